@@ -1,0 +1,54 @@
+"""The harness: a pool of ranks (the `ranks` fixture) and the eager oracle.
+
+    def two_backwards(run):  # runs twice: as the oracle, then with deepcompile
+        for step in range(3):
+            run.loss(step).backward()
+            run.loss(step + 10).backward()
+            run.step()  # records whole gradients and weights, steps, zeroes
+
+    @pytest.mark.parametrize("stage", MODES)
+    def test_two_backwards(ranks, stage):
+        ranks.run(check, stage, two_backwards, world=3)
+
+`ranks.run(function, *args, world=2)` calls any module-level function on each rank and returns the results.
+There, `device()` is the rank's device, `start(stage)` a prepared and compiled model, and `assert_same`
+compares dicts of tensors. `pytest --device cuda` runs the same tests over NCCL on one GPU; tests marked `gpu`
+always do, and the `cpu_ranks` fixture never does.
+"""
+
+from support.oracle import (
+    ALONE,
+    MODES,
+    STAGES,
+    Oracle,
+    Subject,
+    assert_same,
+    assert_same_records,
+    build,
+    check,
+    compiled,
+    sgd,
+    snapshot,
+    start,
+    train,
+)
+from support.pool import RankError, device
+
+__all__ = [
+    "ALONE",
+    "MODES",
+    "STAGES",
+    "Oracle",
+    "RankError",
+    "Subject",
+    "assert_same",
+    "assert_same_records",
+    "build",
+    "check",
+    "compiled",
+    "device",
+    "sgd",
+    "snapshot",
+    "start",
+    "train",
+]

@@ -1,0 +1,202 @@
+"""Ranks that stay alive from test to test, since starting one costs more than most tests do."""
+
+import contextlib
+import datetime
+import faulthandler
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+GRACE_SECONDS = 3  # for the other ranks, which may be waiting for the one that failed
+
+_device = torch.device("cpu")
+
+
+def device():
+    """The device of the rank that calls it."""
+    return _device
+
+
+class RankError(Exception):
+    """A rank raised, died or hung. The message holds its traceback."""
+
+
+class Pool:
+    def __init__(self, device, folder, timeout):
+        self.device, self.folder, self.timeout = device, Path(folder), timeout
+        self._workers = {}
+        self._stores = {}  # worker -> (members, rendezvous file) of the group it is in
+        self._groups_made = 0
+        # A forked process can't use CUDA once an import has probed for it.
+        self._context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+        self._context.set_forkserver_preload(["torch._inductor.compile_fx", "support"])
+
+    def run(self, function, /, *args, world=2, group=True, **kwargs):
+        """Call `function(*args, **kwargs)` on `world` ranks and return their results, by rank.
+
+        The default process group is the test's world, or absent with `group=False`. On a GPU, three
+        ranks become two. The function and its arguments travel by pickle, so no lambdas. A function
+        that makes or destroys the default group itself needs `group=False`.
+        """
+        __tracebackhide__ = True
+        members = tuple(range(world))
+        if self.device == "cuda":  # NCCL is slow to start, so each world keeps processes of its own
+            members = (2,) if world == 1 else (0, 1)
+        store = self._store_for(members) if group else None
+        job = pickle.dumps((function, args, kwargs))
+        try:
+            for rank, member in enumerate(members):
+                self._stores[member] = (members, store)
+                self._pipe(member).send((sys.path, store, rank, len(members), job))
+            return self._collect(members)
+        except BaseException:
+            self.restart()
+            raise
+
+    def restart(self):
+        """End the ranks; the next `run` gets new processes."""
+        for process, pipe in self._workers.values():
+            process.kill()
+            process.join()
+            pipe.close()
+        self._workers.clear()
+        self._stores.clear()
+
+    def _store_for(self, members):
+        known = {self._stores.get(member, (None, None)) for member in members}
+        old_members, store = known.pop()
+        if known or old_members != members or store is None:
+            self._groups_made += 1
+            store = self.folder / f"store{self._groups_made}"
+        return store
+
+    def _pipe(self, member):
+        if member not in self._workers:
+            ours, theirs = self._context.Pipe()
+            args = (theirs, self.device, self.folder / f"stack{member}", self.timeout)
+            process = self._context.Process(target=_serve, args=args)
+            with _environment(ENVIRONMENT | {"NCCL_HOSTID": f"{os.getpid()}-{member}"}):
+                process.start()
+            theirs.close()
+            self._workers[member] = process, ours
+        return self._workers[member][1]
+
+    def _collect(self, members):
+        __tracebackhide__ = True
+        pending = {self._workers[member][1]: rank for rank, member in enumerate(members)}
+        results, failures = {}, []
+        deadline = time.monotonic() + self.timeout
+        while pending and (ready := wait(list(pending), max(0, deadline - time.monotonic()))):
+            for pipe in ready:
+                rank = pending.pop(pipe)
+                try:
+                    outcome, value = pickle.loads(pipe.recv_bytes())
+                except (EOFError, OSError):
+                    outcome, value = "died", self._stack(members[rank])
+                if outcome == "returned":
+                    results[rank] = value
+                else:
+                    failures.append((rank, outcome, value))
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if not failures:
+            failures = [(rank, "hung", self._stack(members[rank])) for rank in pending.values()]
+        if not failures:
+            return [results[rank] for rank in range(len(members))]
+        rank, outcome, text = failures[0]
+        if outcome == "skipped":
+            pytest.skip(text)
+        headline, _, details = text.partition("\n")
+        lines = [f"rank {rank} {outcome}: {headline}", details]
+        for rank, outcome, text in failures[1:]:
+            lines.append(f"rank {rank} {outcome}: " + (text if outcome == "hung" else text.split("\n")[0]))
+        raise RankError("\n".join(lines))
+
+    def _stack(self, member):
+        process = self._workers[member][0]
+        process.join(0.2)
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGUSR1)
+            process.join(0.5)
+        path = self.folder / f"stack{member}"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return "\n".join([f"exit code {process.exitcode}", *lines[:20]])
+
+
+@contextlib.contextmanager
+def _environment(values):
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _describe(error):
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    ours = [frame for frame in frames[:-2] if "site-packages" not in frame.filename] + frames[-2:]
+    lines = [f"  {'/'.join(Path(f.filename).parts[-2:])}:{f.lineno} {f.name}: {f.line}" for f in ours[-12:]]
+    return "\n".join([f"{type(error).__name__}: {str(error)[:1500]}", *lines])
+
+
+def _serve(pipe, device_type, stack_path, timeout):
+    global _device
+    stack = stack_path.open("w")
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+    torch.set_num_threads(1)
+    if device_type == "cuda":
+        _device = torch.device("cuda", 0)
+        torch.cuda.set_device(_device)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    gc.freeze()  # keeps the collection after each job from walking all of torch
+    joined = None
+    while True:
+        try:
+            sys.path[:], store, rank, world, job = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            if dist.is_initialized() and (store is None or store != joined):
+                dist.destroy_process_group()
+            if store is not None and not dist.is_initialized():
+                dist.init_process_group(
+                    "nccl" if device_type == "cuda" else "gloo",
+                    store=dist.FileStore(str(store), world),
+                    rank=rank,
+                    world_size=world,
+                    timeout=datetime.timedelta(seconds=timeout),
+                )
+            joined = store
+            function, args, kwargs = pickle.loads(job)
+            torch.manual_seed(0)
+            launcher = {"RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_RANK": "0"}
+            with _environment(launcher if store else {}):
+                reply = pickle.dumps(("returned", function(*args, **kwargs)))
+            torch.compiler.reset()
+            gc.collect()
+        except pytest.skip.Exception as skip:
+            reply = pickle.dumps(("skipped", str(skip)))
+        except BaseException as error:
+            reply = pickle.dumps(("raised", _describe(error)))
+        pipe.send_bytes(reply)

@@ -1,0 +1,171 @@
+"""Each contender's training step, with the same precision, clipping and optimizer for all."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from models import Batch, Llama
+from settings import Setting
+from torch import Tensor
+
+MAX_NORM = 1.0
+
+
+@dataclass
+class Trainer:
+    backward: Callable[[Batch, bool], Tensor]  # one micro-batch, and whether it is the step's last
+    update: Callable[[], object]
+    warm_up_steps: int = 3
+
+
+def adamw(model: Llama) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def compute_dtype(setting: Setting) -> torch.dtype:
+    return torch.bfloat16 if setting.device == "cuda" else torch.float32
+
+
+def stock_compile(function: Any, setting: Setting) -> Any:
+    return torch.compile(function, backend="inductor" if setting.compiler == "inductor" else "aot_eager")
+
+
+def backpropagate(loss: Tensor, setting: Setting) -> Tensor:
+    (loss / setting.micro_batches if setting.micro_batches > 1 else loss).backward()
+    return loss
+
+
+def updater(optimizer: torch.optim.Optimizer, clip: Callable[[float], object]) -> Callable[[], None]:
+    def update() -> None:
+        clip(MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def stock_updater(model: Llama) -> Callable[[], None]:
+    return updater(adamw(model), partial(torch.nn.utils.clip_grad_norm_, list(model.parameters())))
+
+
+def floor(model: Llama, setting: Setting) -> Trainer:
+    """Compiled forward and backward alone: no collective, no clipping, no optimizer."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(compute_dtype(setting))
+    compiled = stock_compile(model, setting)
+    return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), model.zero_grad)
+
+
+def ours(model: Llama, setting: Setting, **options: Any) -> Trainer:
+    import deepcompile
+
+    model, optimizer = deepcompile.prepare(model, adamw(model), param_dtype=compute_dtype(setting), **options)
+    compiler = None if setting.compiler == "inductor" else {"compiler": "eager"}
+    compiled = torch.compile(model, backend="deepcompile", options=compiler)
+
+    def backward(batch: Batch, last: bool) -> Tensor:
+        with nullcontext() if last else deepcompile.no_sync(model):
+            return backpropagate(compiled(*batch), setting)
+
+    return Trainer(backward, updater(optimizer, partial(deepcompile.clip_grad_norm_, model)))
+
+
+def ddp(model: Llama, setting: Setting, **options: Any) -> Trainer:
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    mixed = compute_dtype(setting) == torch.bfloat16
+    # Dynamo splits the graph at each bucket; 25 MiB would cut the large model at every matrix.
+    options = {"bucket_cap_mb": 200 if setting.model == "large" else 25, **options}
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, broadcast_buffers=False, **options
+    )
+    if mixed and setting.world_size > 1:  # with nothing on the wire, the hook would only add two casts
+        wrapped.register_comm_hook(dist.group.WORLD, bf16_compress_hook)
+    compiled = stock_compile(wrapped, setting)
+
+    def backward(batch: Batch, last: bool) -> Tensor:
+        with nullcontext() if last else wrapped.no_sync():
+            with torch.autocast(setting.device, torch.bfloat16, enabled=mixed):
+                loss = compiled(*batch)
+            return backpropagate(loss, setting)
+
+    return Trainer(backward, stock_updater(model))
+
+
+def fsdp2(
+    model: Llama, setting: Setting, reshard: bool = True, offload: bool = False, no_sync: bool = False
+) -> Trainer:
+    from torch.distributed import fsdp
+
+    shard = partial(
+        fsdp.fully_shard,
+        mesh=dist.device_mesh.init_device_mesh(setting.device, (setting.world_size,)),
+        mp_policy=fsdp.MixedPrecisionPolicy(compute_dtype(setting), cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(setting.device == "cuda") if offload else fsdp.OffloadPolicy(),
+    )
+    for module in [*model.blocks, model.head]:  # the head includes the loss
+        module.forward = stock_compile(module.forward, setting)
+    for module in [model.embedding, *model.blocks]:
+        shard(module, reshard_after_forward=reshard)
+    shard(model.head, reshard_after_forward=False)  # backward needs it at once
+    root: Any = shard(model)
+
+    def backward(batch: Batch, last: bool) -> Tensor:
+        if setting.micro_batches > 1:
+            root.set_reshard_after_backward(reshard or last)
+            root.set_requires_gradient_sync(last or not no_sync)
+            root.set_is_last_backward(last)
+        return backpropagate(root(*batch), setting)
+
+    return Trainer(backward, stock_updater(model))
+
+
+def deepspeed_deepcompile(model: Llama, setting: Setting, stage: int, **options: Any) -> Trainer:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": setting.tokens // model.shape.context,
+        "gradient_accumulation_steps": setting.micro_batches,
+        "gradient_clipping": MAX_NORM,
+        "bf16": {"enabled": compute_dtype(setting) == torch.bfloat16},
+        "zero_optimization": {"stage": stage},
+        "compile": {"deepcompile": True, **options},
+        "steps_per_print": 10**9,
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
+    engine.compile(backend=setting.compiler)
+
+    def backward(batch: Batch, last: bool) -> Tensor:
+        loss = engine(*batch)
+        engine.backward(loss)
+        if not last:
+            engine.step()  # only counts the micro-batch
+        return loss
+
+    return Trainer(backward, engine.step, warm_up_steps=8)  # stage 3 compiles again after five steps
+
+
+@dataclass(frozen=True)
+class Contender:
+    build: Callable[..., Trainer]
+    # Rough bytes per parameter, which decide how many contenders share the GPU at a time.
+    replicated_bytes: int
+    sharded_bytes: int
+
+
+CONTENDERS = {
+    "floor": Contender(floor, 4, 0),
+    "stage0": Contender(partial(ours, zero_stage=0), 19, 0),
+    "stage1": Contender(partial(ours, zero_stage=1), 4, 15),
+    "stage2": Contender(partial(ours, zero_stage=2), 3, 16),
+    "stage3": Contender(partial(ours, zero_stage=3), 2, 17),
+    "ddp": Contender(ddp, 19, 0),
+    "fsdp2": Contender(fsdp2, 1, 16),
+    "fsdp2-keep": Contender(partial(fsdp2, reshard=False), 3, 16),
+    "deepspeed1": Contender(partial(deepspeed_deepcompile, stage=1), 8, 20),
+    "deepspeed3": Contender(partial(deepspeed_deepcompile, stage=3), 8, 20),
+}

@@ -1,0 +1,283 @@
+"""Runs jobs side by side: all compile at once, each in its own processes, then take turns at being timed."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import models
+import torch
+from contenders import CONTENDERS
+from settings import Job, Setting
+
+GIB = 2**30
+CORES = len(os.sched_getaffinity(0))
+Row = dict[str, Any]
+COLUMNS = {
+    "step_ms": ".1f",
+    "x_floor": ".3f",
+    "host_ms": ".1f",
+    "peak_mib": ",.0f",
+    "first_step_s": ".1f",
+    "third_loss": ".4f",
+}
+
+
+class Group:
+    """The processes of one job. After a failure it holds the error, and its processes are gone."""
+
+    def __init__(self, job: Job, folder: Path, compile_threads: int) -> None:
+        self.job = job
+        self.row: Row = {"contender": job.contender, "setting": asdict(job.setting), "rounds": []}
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.pipes: list[Connection] = []
+        self.replies: dict[Connection, Row] = {}
+        self.scratch = tempfile.TemporaryDirectory()
+        label = re.sub(r"[^\w.-]", "_", f"{job.setting.name}-{job.contender}")
+        self.log = folder / "logs" / f"{label}.log"
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("w") as log:
+            for rank in range(job.setting.processes):
+                ours, theirs = multiprocessing.Pipe()
+                process = subprocess.Popen(
+                    [sys.executable, "-u", Path(__file__).with_name("worker.py"), str(theirs.fileno())],
+                    env=self.environment(rank, compile_threads),
+                    pass_fds=[theirs.fileno()],
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+                theirs.close()
+                ours.send(("start", job, rank, f"{self.scratch.name}/store"))
+                self.processes.append(process)
+                self.pipes.append(ours)
+
+    def environment(self, rank: int, compile_threads: int) -> dict[str, str]:
+        setting = self.job.setting
+        return {
+            "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
+            "OMP_NUM_THREADS": str(1 if setting.device == "cpu" else max(1, CORES // setting.processes)),
+            **os.environ,
+            "RANK": str(rank),
+            "LOCAL_RANK": "0",
+            "WORLD_SIZE": str(setting.world_size),
+            "GLOO_SOCKET_IFNAME": "lo",
+            # NCCL lets two ranks share a GPU if it takes them for two hosts.
+            "NCCL_HOSTID": f"rank{rank}",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_IB_DISABLE": "1",
+            **self.job.env,
+        }
+
+    @property
+    def failed(self) -> bool:
+        return "error" in self.row
+
+    def unanswered(self) -> list[Connection]:
+        return [] if self.failed else [pipe for pipe in self.pipes if pipe not in self.replies]
+
+    def receive(self, pipe: Connection) -> None:
+        try:
+            reply = pipe.recv()
+        except (EOFError, OSError):
+            reply = "a process died"
+        if isinstance(reply, str):
+            self.fail(reply)
+        else:
+            self.replies[pipe] = reply
+
+    def call(self, method: str, steps: int, deadline: float) -> Row | None:
+        """Rank 0's reply, once all ranks have answered."""
+        self.replies.clear()
+        for pipe in self.unanswered():
+            with contextlib.suppress(OSError):  # a dead process shows when its reply is read
+                pipe.send((method, steps))
+        collect([self], deadline)
+        return None if self.failed else self.replies[self.pipes[0]]
+
+    def fail(self, error: str) -> None:
+        self.row["error"] = error
+        self.close()
+        tail = "".join(self.log.read_text(errors="replace").splitlines(keepends=True)[-12:])[-1200:]
+        print(f"{self.job.contender} failed: {error[:300]}\nThe end of {self.log}:\n{tail}", flush=True)
+
+    def close(self) -> None:
+        while self.processes:
+            process = self.processes.pop()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        self.scratch.cleanup()
+
+
+def collect(groups: list[Group], deadline: float) -> None:
+    while owners := {pipe: group for group in groups for pipe in group.unanswered()}:
+        ready = wait(list(owners), timeout=max(0.0, deadline - time.monotonic()))
+        if ready:
+            pipe: Any = ready[0]
+            owners[pipe].receive(pipe)
+        else:
+            next(iter(owners.values())).fail("no answer in time: see --timeout and --time-limit")
+
+
+def expected_bytes(job: Job) -> float:
+    setting, contender, shape = job.setting, CONTENDERS[job.kind], models.SHAPES[job.setting.model]
+    per_parameter = contender.replicated_bytes + contender.sharded_bytes / setting.world_size
+    per_token = 2 * shape.layers * (8 * shape.width + 2 * shape.feed_forward) + 6 * shape.vocabulary
+    tensors = per_parameter * models.count_parameters(setting.model) + per_token * setting.tokens
+    return setting.processes * ((job.memory_cap or tensors) + 0.9 * GIB)  # the rest is CUDA's context
+
+
+class Driver:
+    def __init__(self, name: str, args: argparse.Namespace) -> None:
+        self.args, self.path = args, args.out / f"{name}.json"
+        self.end = time.monotonic() + args.time_limit
+        self.rows: list[Row] = []
+        gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+        self.room = args.room * GIB if args.room else 0.93 * gpu.total_memory if gpu else float("inf")
+        self.machine = {"torch": torch.__version__, "gpu": gpu.name if gpu else None, "cores": CORES}
+        print(self.machine, flush=True)
+
+    def adjust(self, setting: Setting) -> Setting:
+        """The setting with the command line's changes."""
+        if self.args.smoke:
+            backend = setting.backend.replace("nccl", "gloo")
+            setting = replace(setting, backend=backend, model="tiny", tokens=64, device="cpu")
+            setting = replace(setting, rounds=2, steps=1, compiler="eager")
+        if setting.device == "cuda" and not self.machine["gpu"]:
+            sys.exit(f"{setting.name} needs a GPU. Without one, choose the setting gloo2, or pass --smoke.")
+        changes = {key: getattr(self.args, key) for key in ("contenders", "tokens", "rounds", "steps")}
+        return replace(setting, **{key: value for key, value in changes.items() if value})
+
+    def run(self, jobs: Sequence[Job], columns: dict[str, str] = COLUMNS, profile: bool = False) -> list[Row]:
+        """Measure the jobs in as few waves as fit on the GPU. The floor takes part in every wave."""
+        if not importlib.util.find_spec("deepspeed") and any("deepspeed" in job.kind for job in jobs):
+            print("deepspeed is not installed: its contenders are left out.")
+            jobs = [job for job in jobs if "deepspeed" not in job.kind]
+        waiting = [job for job in jobs if job.kind != "floor"] or list(jobs)
+        floors = [job for job in jobs if job not in waiting]
+        rows: list[Row] = []
+        retried: list[Job] = []
+        while waiting and time.monotonic() < self.end:
+            wave = self.next_wave(floors, waiting)
+            measured = self.run_wave(wave, profile or self.args.profile)
+            for job, row in zip(wave, measured, strict=True):
+                crowded_out = "out of memory" in row.get("error", "") and not job.memory_cap
+                if crowded_out and job not in floors + retried:
+                    retried.append(job)
+                    waiting.append(job)
+                else:
+                    rows.append(row)
+                    self.rows.append(row)
+            print_table(measured, columns)
+            self.save()
+        if waiting:
+            print("No time was left for:", *(job.contender for job in waiting))
+            self.rows += [{"contender": job.contender, "error": "no time left"} for job in waiting]
+            self.save()
+        return rows
+
+    def next_wave(self, floors: list[Job], waiting: list[Job]) -> list[Job]:
+        wave = [*floors, waiting.pop(0)]
+        for job in list(waiting):
+            if job.setting.device == "cpu" or sum(map(expected_bytes, [*wave, job])) <= self.room:
+                wave.append(job)
+                waiting.remove(job)
+        return wave
+
+    def run_wave(self, jobs: list[Job], profile: bool) -> list[Row]:
+        print(f"\n{jobs[0].setting.name}: compiling", *(job.contender for job in jobs), flush=True)
+        compile_threads = max(1, CORES // sum(job.setting.processes for job in jobs))
+        with contextlib.ExitStack() as stack:
+            groups = [
+                stack.enter_context(contextlib.closing(Group(job, self.args.out, compile_threads)))
+                for job in jobs
+            ]
+            collect(groups, self.deadline(self.args.timeout))
+            for group in groups:
+                if not group.failed:
+                    group.row |= group.replies[group.pipes[0]]
+                    group.row["third_loss"] = mean(reply["losses"][2] for reply in group.replies.values())
+            for _ in range(jobs[0].setting.rounds):
+                for group in groups:
+                    if reply := group.call("time", group.job.setting.steps, self.deadline(60)):
+                        group.row["rounds"].append(reply)
+            for group in groups:
+                steps = min(3, group.job.setting.steps)
+                if profile and (reply := group.call("profile", steps, self.deadline(60))):
+                    with (self.args.out / f"{self.path.stem}-profiles.txt").open("a") as file:
+                        print(f"=== {group.log.stem}", reply.pop("tables"), sep="\n", file=file)
+                    group.row |= reply
+        return summarize([group.row for group in groups])
+
+    def deadline(self, seconds: float) -> float:
+        return min(self.end, time.monotonic() + seconds)
+
+    def save(self) -> None:
+        self.path.write_text(json.dumps({"machine": self.machine, "rows": self.rows}, indent=1))
+
+    def finish(self) -> None:
+        self.save()
+        failures = [row["contender"] for row in self.rows if "error" in row]
+        print(f"\nWrote {self.path}")
+        sys.exit(f"Failed: {' '.join(failures)}" if failures else 0)
+
+
+def summarize(rows: list[Row]) -> list[Row]:
+    timed = [row for row in rows if row["rounds"]]
+    for row in timed:
+        row["step_ms"] = median(result["step_ms"] for result in row["rounds"])
+        row["host_ms"] = median(result["host_ms"] for result in row["rounds"])
+        row["peak_mib"] = row["rounds"][-1]["peak_mib"]
+    if timed and timed[0]["contender"] == "floor":
+        for row in timed:
+            row["x_floor"] = row["step_ms"] / timed[0]["step_ms"]
+    return rows
+
+
+def print_table(rows: list[Row], columns: dict[str, str]) -> None:
+    if not columns:
+        return
+    lines = [["contender", *columns]]
+    for row in rows:
+        cells = [format(row[key], spec) if key in row else "-" for key, spec in columns.items()]
+        lines.append([row["contender"] + " (failed)" * ("error" in row), *cells])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, *cells in lines:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ", flush=True)
+
+
+def contender(text: str) -> str:
+    if text.partition(":")[0] not in CONTENDERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(CONTENDERS)}")
+    return text
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    add = result.add_argument
+    add("--contenders", nargs="+", type=contender, help=f"NAME[:KEY=VALUE,...], of {', '.join(CONTENDERS)}")
+    add("--tokens", type=int, help="per rank and micro-batch")
+    add("--rounds", type=int, help="turns that each contender takes")
+    add("--steps", type=int, help="steps in a turn")
+    add("--profile", action="store_true", help="also write each contender's torch.profiler tables")
+    add("--out", type=Path, default=Path("build/benchmarks"), help="folder for results (%(default)s)")
+    add("--room", type=float, help="GiB of GPU memory that a wave may plan on (93%% of the GPU)")
+    add("--timeout", type=float, default=300, help="seconds for a wave to compile and warm up (%(default)s)")
+    add("--time-limit", type=float, default=float("inf"), help="seconds for the whole command")
+    add("--smoke", action="store_true", help="only try the code: a tiny model on the CPU, without Inductor")
+    return result

@@ -1,0 +1,44 @@
+"""The benchmarks' models. `large` and `llama_70b` also suit `deepcompile plan benchmarks/models.py:large`."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+from llama import Llama, Shape
+
+SHAPES = {
+    "tiny": Shape(width=64, layers=2, heads=2, feed_forward=128, vocabulary=256, context=32),
+    # Ten times as many parameter tensors as "tiny": 210 against 21.
+    "deep": Shape(width=64, layers=23, heads=2, feed_forward=128, vocabulary=256, context=32),
+    "small": Shape(width=512, layers=6, heads=8, feed_forward=1408, vocabulary=8192, context=256),
+    "large": Shape(width=2048, layers=8, heads=16, feed_forward=5632, vocabulary=32000, context=2048),
+    "70b": Shape(8192, 80, 64, 28672, 128256, context=4096, key_value_heads=8),
+}
+
+Batch = tuple[Tensor, Tensor]
+
+
+def build(name: str, tokens: int, rank: int) -> tuple[Llama, Batch]:
+    """The same weights on every rank, and a batch of random tokens that is the rank's own."""
+    shape = SHAPES[name]
+    torch.manual_seed(0)
+    model = Llama(shape)
+    torch.manual_seed(1 + rank)
+    text = torch.randint(shape.vocabulary, (tokens // shape.context, shape.context + 1))
+    return model, (text[:, :-1].contiguous(), text[:, 1:].contiguous())
+
+
+def count_parameters(name: str) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Llama(SHAPES[name]).parameters())
+
+
+def large(rank: int) -> tuple[Llama, Batch]:
+    return build("large", 4096, rank)
+
+
+def llama_70b(rank: int) -> tuple[Llama, Batch]:
+    return build("70b", 4096, rank)

@@ -1,0 +1,67 @@
+"""What is measured: a setting says where and on what, and a job adds the contender."""
+
+import ast
+from dataclasses import dataclass, field
+from typing import Any
+
+STAGES = ("stage0", "stage1", "stage2", "stage3")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    contenders: tuple[str, ...]
+    backend: str
+    world_size: int
+    model: str = "large"
+    tokens: int = 4096  # per rank and micro-batch
+    micro_batches: int = 1
+    device: str = "cuda"  # bf16 over fp32 masters on "cuda", fp32 on "cpu"
+    rounds: int = 5
+    steps: int = 10  # per round
+    compiler: str = "inductor"
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.backend == "fake" else self.world_size
+
+
+@dataclass
+class Job:
+    setting: Setting
+    contender: str  # NAME or NAME:KEY=VALUE,KEY=VALUE
+    memory_cap: int | None = None  # bytes that the CUDA allocator may reserve
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return self.contender.partition(":")[0]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        pairs = (pair.partition("=") for pair in self.contender.partition(":")[2].split(",") if pair)
+        return {key: literal_or_text(value) for key, _, value in pairs}
+
+
+def literal_or_text(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+# DDP can't run on the fake group. Peers stand next to their stages, so that they share a wave.
+SHARDED = ("floor", *STAGES[1:], "fsdp2")
+PAIRED = ("ddp", *STAGES, "fsdp2", "fsdp2-keep")
+BUDGETED = ("stage3:memory_budget=10GiB", "fsdp2", "fsdp2-keep", "stage3")
+SETTINGS = {
+    setting.name: setting
+    for setting in [
+        Setting("nccl1", ("floor", *STAGES, "ddp", "fsdp2", "deepspeed1", "deepspeed3"), "nccl", 1),
+        Setting("fake8", (*SHARDED, "fsdp2-keep"), "fake", 8),
+        Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=4),
+        Setting("nccl2", PAIRED, "nccl", 2, rounds=3, steps=2),
+        Setting("nccl2-accumulate", BUDGETED, "nccl", 2, micro_batches=4, rounds=3, steps=1),
+        Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=9, steps=2),
+    ]
+}

@@ -1,0 +1,152 @@
+"""Measurements beyond step time, one a command.
+
+budget   step time and peak memory of stage 3 against memory_budget, with a plot if matplotlib is there
+offload  offload_optimizer="auto" against FSDP2's CPU offload, under a cap on GPU memory
+overlap  the share of communication that is hidden behind compute, on a slow link
+startup  time to the first step, from a cold and from a warm cache, against plain Inductor
+memory   memory per rank by kind, against the ZeRO arithmetic
+growth   host time with ten times the parameter tensors, and memory over 1,000 steps
+"""
+
+import importlib.util
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import driver
+import models
+from driver import GIB, Driver, Row, print_table
+from settings import SETTINGS, STAGES, Job, Setting
+
+MIB = 2**20
+
+
+def jobs(setting: Setting) -> list[Job]:
+    return [Job(setting, contender) for contender in setting.contenders]
+
+
+def succeeded(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if "error" not in row]
+
+
+def budget(bench: Driver) -> None:
+    setting = bench.adjust(SETTINGS["nccl2-accumulate"])
+    for lean in succeeded(bench.run([Job(setting, "stage3")])):
+        weights_mib = 2 * models.count_parameters(setting.model) / MIB
+        budgets = [round(lean["peak_mib"] + share * weights_mib) + 1 for share in (0.25, 0.5, 0.75, 1.25)]
+        names = {f"stage3:memory_budget={mib * MIB}": mib for mib in budgets}
+        rows = succeeded(bench.run([Job(setting, name) for name in names], {}))
+        for row in rows:
+            row["budget_mib"] = names[row["contender"]]
+        print_table([lean, *rows], {"budget_mib": ",", "peak_mib": ",.0f", "step_ms": ".1f"})
+        if importlib.util.find_spec("matplotlib"):
+            plot_budget(lean, sorted(rows, key=lambda row: row["budget_mib"]), bench.path.with_suffix(".svg"))
+
+
+def plot_budget(lean: Row, rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    time, memory = figure.subplots(1, 2)
+    budgets = [row["budget_mib"] for row in rows]
+    memory.plot(budgets, budgets, ":", color="black", label="the budget")
+    for axes, key, label in [(time, "step_ms", "ms per step"), (memory, "peak_mib", "peak per rank, MiB")]:
+        axes.plot(budgets, [row[key] for row in rows], "o-", label="stage 3")
+        axes.axhline(lean[key], linestyle="--", color="grey", label="stage 3, no budget")
+        axes.set(xlabel="memory_budget, MiB", ylabel=label)
+        axes.legend()
+    time.set_ylim(bottom=0)
+    figure.savefig(path)
+
+
+def offload(bench: Driver) -> None:
+    cap = int(bench.args.cap * GIB)
+    auto = f"offload_optimizer=auto,memory_budget={int(0.9 * cap)}"  # the cap counts fragmentation too
+    contenders = (f"stage3:{auto}", f"stage2:{auto}", "stage3:offload_optimizer=True", "fsdp2:offload=True")
+    setting = bench.adjust(
+        replace(SETTINGS["nccl1"], name="offload", contenders=contenders, rounds=3, steps=3)
+    )
+    bench.run([Job(setting, contender, memory_cap=cap) for contender in setting.contenders])
+
+
+def overlap(bench: Driver) -> None:
+    contenders = ("ddp", "stage0", "stage1", "stage2", "stage3", "fsdp2")
+    setting = replace(SETTINGS["nccl2"], name="overlap", contenders=contenders, tokens=8192, rounds=1)
+    rows = succeeded(bench.run(jobs(bench.adjust(setting)), {}, profile=True))
+    for row in rows:
+        if row["communication_ms"]:  # read from the GPU's kernels
+            row["of_communication"] = row["hidden_ms"] / row["communication_ms"]
+            row["of_compute"] = row["hidden_ms"] / row["compute_ms"]
+    times = dict.fromkeys(["step_ms", "communication_ms", "compute_ms", "hidden_ms"], ".1f")
+    print_table(rows, times | {"of_communication": ".1%", "of_compute": ".1%"})
+
+
+def startup(bench: Driver) -> None:
+    """The floor is plain Inductor. All compile at once, each with its own cache and share of the cores."""
+    setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", *STAGES), rounds=1, steps=1))
+    built = replace(setting, name="build-extension", model="tiny", tokens=32, compiler="eager")
+    bench.run([Job(built, "stage0")], {})
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("cold", "warm"):
+            batch = jobs(replace(setting, name=f"startup-{cache}"))
+            for index, job in enumerate(batch):
+                job.env = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], f"{folder}/{index}")
+            rows = succeeded(bench.run(batch, {}))
+            for row in rows:
+                if rows[0]["contender"] == "floor":
+                    row["x_inductor"] = row["first_step_s"] / rows[0]["first_step_s"]
+            print_table(rows, {"first_step_s": ".1f", "x_inductor": ".2f", "warm_up_s": ".1f"})
+
+
+def memory(bench: Driver) -> None:
+    """What set-up, the first backward and the first update each leave allocated."""
+    setting = bench.adjust(replace(SETTINGS["fake8"], name="memory", contenders=STAGES, rounds=1, steps=1))
+    if any(job.kind not in STAGES for job in jobs(setting)):
+        raise SystemExit(f"The memory study takes only these contenders: {', '.join(STAGES)}.")
+    rows = succeeded(bench.run(jobs(setting), {}))
+    whole = models.count_parameters(setting.model) / MIB
+    shard = whole / setting.world_size
+    for row in rows:
+        stage = STAGES.index(Job(setting, row["contender"]).kind)
+        built, one_backward, two_backwards = row["held_mib"]
+        row |= {"weights": built, "gradients": one_backward - built, "moments": two_backwards - one_backward}
+        masters = 4 * (shard if stage >= 1 else whole)
+        row["zero_weights"] = 2 * (shard if stage >= 3 else whole) + masters
+        row["zero_gradients"] = 4 * shard if stage >= 2 else 2 * whole
+        row["zero_moments"] = 2 * masters
+        row["total"] = two_backwards
+        row["zero_total"] = row["zero_weights"] + row["zero_gradients"] + row["zero_moments"]
+        row["ratio"] = row["total"] / row["zero_total"]
+    kinds = [
+        prefix + kind for kind in ("weights", "gradients", "moments", "total") for prefix in ("", "zero_")
+    ]
+    print("MiB per rank, measured and by the ZeRO arithmetic. Weights include their fp32 masters.")
+    print_table(rows, dict.fromkeys(kinds, ",.0f") | {"ratio": ".3f"})
+
+
+def growth(bench: Driver) -> None:
+    setting = replace(SETTINGS["fake8"], contenders=("floor", "stage2", "stage3"), rounds=10, steps=100)
+    setting = bench.adjust(setting)
+    for model in ("tiny", "deep"):
+        rows = succeeded(
+            bench.run(jobs(replace(setting, name=f"growth-{model}", model=model, tokens=64)), {})
+        )
+        for row in rows:
+            row["first_round_mib"], row["last_round_mib"] = (row["rounds"][i]["idle_mib"] for i in (0, -1))
+        memories = {"first_round_mib": ".3f", "last_round_mib": ".3f"}
+        print_table(rows, {"host_ms": ".2f", "first_step_s": ".1f"} | memories)
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (budget, offload, overlap, startup, memory, growth)}
+    parser = driver.parser(__doc__)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("--cap", type=float, default=8, help="GiB of GPU memory for offload (%(default)s)")
+    args = parser.parse_args()
+    bench = Driver(args.study, args)
+    studies[args.study](bench)
+    bench.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -14,12 +14,16 @@
 There, `device()` is the rank's device, `start(stage)` a prepared and compiled model, and `assert_same`
 compares dicts of tensors. `pytest --device cuda` runs the same tests over NCCL on one GPU; tests marked `gpu`
 always do, and the `cpu_ranks` fixture never does.
+
+`@against_eager()` on a loop, and `@on_ranks()` on any test, say the same in fewer lines.
 """
 
+from support.decorators import against_eager, on_ranks
 from support.oracle import (
     ALONE,
     MODES,
     STAGES,
+    TINY_BUCKET_MB,
     Oracle,
     Subject,
     assert_same,
@@ -38,15 +42,18 @@ __all__ = [
     "ALONE",
     "MODES",
     "STAGES",
+    "TINY_BUCKET_MB",
     "Oracle",
     "RankError",
     "Subject",
+    "against_eager",
     "assert_same",
     "assert_same_records",
     "build",
     "check",
     "compiled",
     "device",
+    "on_ranks",
     "sgd",
     "snapshot",
     "start",

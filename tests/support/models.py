@@ -33,6 +33,11 @@ class Mlp(Model):
         return self.last(self.first(x).tanh()).square().mean()
 
 
+class Ragged(Mlp):
+    def batch(self, step, rank):
+        return (randn(step, rank, 2 + step + rank, WIDTH),)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -51,6 +56,21 @@ class Stack(Model):
         for block in self.blocks:
             x = block(x)
         return x.square().mean()
+
+
+class Heads(Model):
+    """Each rank uses another head, and the next step shifts them by one. Nobody uses the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk = Block()
+        self.heads = nn.ModuleDict({name: nn.Linear(WIDTH, 3) for name in "abcd"})
+
+    def batch(self, step, rank):
+        return randn(step, rank, 4, WIDTH), "abc"[(step + rank) % 3]
+
+    def forward(self, x, head):
+        return self.heads[head](self.trunk(x)).square().mean()
 
 
 class Decoder(nn.Module):

@@ -15,6 +15,7 @@ from support.pool import device
 ALONE = "alone"  # in place of a stage: the backend without `prepare`
 STAGES = [0, 1, 2, 3]
 MODES = [ALONE, *STAGES]
+TINY_BUCKET_MB = 64 / 2**20  # 16 fp32 elements
 
 
 def sgd(model):
@@ -92,8 +93,8 @@ class Oracle:
         """This rank's loss; for the oracle, the mean over all ranks."""
         return sum(loss_of_rank(rank) for rank in range(self.world)) / self.world
 
-    def loss(self, step):
-        return self.mean(lambda rank: self.forward(*self.batch(step, rank)))
+    def loss(self, step, forward=None):
+        return self.mean(lambda rank: (forward or self.forward)(*self.batch(step, rank)))
 
     def grads(self):
         return {name: parameter.grad for name, parameter in self.model.named_parameters()}
@@ -169,7 +170,7 @@ def check(stage, loop=train, model=Mlp, optimizer=sgd, tolerance=1e-5, **options
 
     `model()` builds a module whose `batch(step, rank)` gives the arguments of a forward that returns the
     loss. `compiler` is "eager", "inductor", or None not to compile; `compile_args` go to `torch.compile`
-    and the remaining options to `prepare`.
+    and the remaining options to `prepare`, so the backend alone goes without them.
     """
     module = build(model)
     oracle = Oracle(module, optimizer(module), stage, options.get("process_group"))

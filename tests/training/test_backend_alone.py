@@ -1,0 +1,107 @@
+"""`backend="deepcompile"` without `prepare`: on its own, and inside DDP or FSDP."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import (
+    ALONE,
+    Oracle,
+    assert_same,
+    build,
+    check,
+    compiled,
+    device,
+    on_ranks,
+    sgd,
+    start,
+    train,
+)
+from support.models import Heads, Mlp, Stack
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+@pytest.mark.parametrize("stage", [ALONE, 0])
+@on_ranks()
+def test_grad_is_a_plain_tensor(stage):
+    run = start(stage)
+    run.loss(0).backward()
+    assert {type(p.grad) for p in run.model.parameters()} == {torch.Tensor}
+
+
+@on_ranks(world=1, group=False)
+def test_one_process_with_no_group():
+    model, plain = build(Mlp), build(Mlp)
+    x = model.batch(0, 0)[0].to(device())
+    compiled(model)(x).backward()
+    plain(x).backward()
+    assert_same(*({name: p.grad for name, p in m.named_parameters()} for m in (model, plain)))
+
+
+@on_ranks()
+def test_ranks_that_start_from_different_weights():
+    model = build(Mlp, seed=dist.get_rank())
+    run = Oracle(model, sgd(model))
+    with pytest.raises(RuntimeError, match="prepare"):
+        compiled(model)(*run.batch(0, run.rank)).backward()
+        run.step()
+
+
+@on_ranks(fresh=True)
+def test_ranks_that_use_different_parameters_match_or_are_sent_to_prepare():
+    try:
+        check(ALONE, model=Heads)
+    except RuntimeError as error:
+        assert "prepare" in str(error)
+
+
+def ddp_inside(model):
+    return compiled(DistributedDataParallel(model))
+
+
+def ddp_outside(model):
+    return DistributedDataParallel(compiled(model))
+
+
+def shard(model):
+    mesh = init_device_mesh(device().type, (2,))
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def fsdp_inside(model):
+    return compiled(shard(model))
+
+
+def fsdp_outside(model):
+    for block in model.blocks:
+        block.compile(backend="deepcompile", options={"compiler": "eager"})
+    return shard(model)
+
+
+@pytest.mark.parametrize("wrap", [ddp_inside, ddp_outside, fsdp_inside, fsdp_outside])
+@on_ranks()
+def test_a_wrapper_keeps_the_reduction_to_itself(wrap):
+    plain, model = build(Stack), build(Stack)
+    oracle = Oracle(plain, sgd(plain))
+    train(oracle)
+    forward = wrap(model)
+    optimizer = sgd(model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step, (_, expected) in enumerate(oracle.records[::2]):
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+                forward(*oracle.batch(step, oracle.rank)).backward()
+            grads = {name: p.grad for name, p in model.named_parameters()}
+            if "fsdp" in wrap.__name__:
+                grads = {name: grad.full_tensor() for name, grad in grads.items()}
+            assert_same(grads, expected)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len([warning for warning in caught if "deepcompile" in str(warning.message)]) == 1
+    if "ddp" in wrap.__name__:  # a second average would change no value
+        assert len([event for event in trace.events() if event.name.startswith("c10d::")]) == 1

@@ -1,0 +1,206 @@
+"""Bad input gets an error that names it, on every rank, and leaves the model as it was."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import (
+    STAGES,
+    Oracle,
+    Subject,
+    assert_same,
+    assert_same_records,
+    build,
+    compiled,
+    device,
+    on_ranks,
+    sgd,
+    snapshot,
+    start,
+    train,
+)
+from support.models import Mlp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import deepcompile
+
+REFUSAL = (ValueError, TypeError, RuntimeError)
+
+
+@contextlib.contextmanager
+def refused(match, model, optimizer):
+    def identities():
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        return [(id(p), type(p), p.requires_grad) for p in [*model.parameters(), *held]]
+
+    before, weights = identities(), snapshot(model.state_dict())
+    with pytest.raises(REFUSAL, match=match):
+        yield
+    assert identities() == before
+    assert_same(snapshot(model.state_dict()), weights, tolerance=0)
+
+
+def assert_trains(model, optimizer):
+    plain = build(Mlp)
+    oracle, subject = Oracle(plain, sgd(plain)), Subject(model, optimizer, 2)
+    train(oracle)
+    train(subject)
+    assert_same_records(subject, oracle)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("zero_stage", 4),
+        ("zero_stage", "2"),
+        ("zero_stage", True),
+        ("zero_stag", 2),
+        ("param_dtype", torch.int8),
+        ("param_dtype", "bf16"),
+        ("reduce_dtype", torch.int32),
+        ("bucket_mb", 0),
+        ("bucket_mb", -1.0),
+        ("bucket_mb", float("nan")),
+        ("bucket_mb", "25"),
+        ("process_group", "world"),
+        ("grad_transform", 0.5),
+        ("memory_budget", "plenty"),
+        ("memory_budget", -1),
+        ("offload_optimizer", "cpu"),
+        ("init_fn", 3),
+    ],
+    ids=str,
+)
+@on_ranks()
+def test_a_wrong_option(option, value):
+    model = build(Mlp, seed=dist.get_rank())
+    optimizer = sgd(model)
+    with refused(option, model, optimizer):
+        deepcompile.prepare(model, optimizer, **{option: value})
+    assert_trains(model, optimizer)
+
+
+DIFFERENCES = {
+    "shape": (lambda model: setattr(model, "last", nn.Linear(7, 4, device=device())), "last.weight"),
+    "dtype": (lambda model: model.last.double(), "last.weight"),
+    "extra": (lambda model: setattr(model, "extra", nn.Linear(1, 1, device=device())), "extra"),
+    "frozen": (lambda model: model.last.bias.requires_grad_(False), "last.bias"),
+    "buffer": (lambda model: model.register_buffer("table", torch.ones(2, device=device())), "table"),
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+@on_ranks()
+def test_models_that_differ_between_ranks(difference):
+    change, name = DIFFERENCES[difference]
+    model = build(Mlp, seed=dist.get_rank())
+    if dist.get_rank() == 1:
+        change(model)
+    optimizer = sgd(model)
+    for stage in (0, 3):
+        with refused(name, model, optimizer):
+            deepcompile.prepare(model, optimizer, zero_stage=stage, param_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("option", ["zero_stage", "bucket_mb"])
+@on_ranks()
+def test_options_that_differ_between_ranks(option):
+    model = build(Mlp)
+    optimizer = sgd(model)
+    with refused(option, model, optimizer):
+        deepcompile.prepare(model, optimizer, **{option: 1 + dist.get_rank()})
+    assert_trains(model, optimizer)
+
+
+@on_ranks()
+def test_an_optimizer_that_holds_parameters_of_another_model():
+    model = build(Mlp, seed=dist.get_rank())
+    optimizer = torch.optim.SGD([*model.parameters(), *build(Mlp).last.parameters()], lr=0.1)
+    with refused(r"(?s)optimizer.*model", model, optimizer):
+        deepcompile.prepare(model, optimizer, zero_stage=3, param_dtype=torch.bfloat16)
+    assert_trains(model, sgd(model))
+
+
+@on_ranks()
+def test_arguments_of_the_wrong_kind():
+    model = build(Mlp)
+    optimizer = sgd(model)
+    with refused("model", model, optimizer):
+        deepcompile.prepare(optimizer, model)
+    with refused("optimizer", model, optimizer):
+        deepcompile.prepare(model, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+
+
+@on_ranks()
+def test_a_lazy_module_that_has_not_run():
+    with pytest.raises(REFUSAL, match=r"(?s)weight.*(forward|run)"):
+        deepcompile.prepare(nn.LazyLinear(3, device=device()), None)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_prepare_called_twice(stage):
+    plain = build(Mlp)
+    oracle, run = Oracle(plain, sgd(plain)), start(stage)
+    for again in (run.model, run.forward, run.model.first, nn.Sequential(run.model)):
+        with pytest.raises(REFUSAL, match="already"):
+            deepcompile.prepare(again, None, zero_stage=stage)
+    train(oracle)
+    train(run)
+    assert_same_records(run, oracle)
+
+
+@on_ranks()
+def test_a_model_in_ddp():
+    wrapped = DistributedDataParallel(build(Mlp))
+    optimizer = sgd(wrapped)
+    for model in (wrapped, wrapped.module):
+        with refused("DDP|DistributedDataParallel", wrapped, optimizer):
+            deepcompile.prepare(model, optimizer)
+
+
+@on_ranks()
+def test_a_model_in_fsdp():
+    model = build(Mlp)
+    fully_shard(model.last, mesh=init_device_mesh(device().type, (2,)))
+    with pytest.raises(REFUSAL, match=r"FSDP|fully_shard"):
+        deepcompile.prepare(model, sgd(model))
+    assert type(model.first.weight) is nn.Parameter
+
+
+@on_ranks(world=1)
+def test_functions_on_a_model_that_was_never_prepared():
+    with pytest.raises(REFUSAL, match="prepare"), deepcompile.no_sync(build(Mlp)):
+        pass
+    with pytest.raises(REFUSAL, match="prepare"):
+        deepcompile.full_grads(build(Mlp))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ({"options": {"compiler": "tvm"}}, "tvm"),
+        ({"options": {"no_such_option": 1}}, "no_such_option"),
+        ({"mode": "reduce-overhead"}, "reduce-overhead"),
+    ],
+    ids=str,
+)
+@on_ranks(world=1)
+def test_a_wrong_argument_to_torch_compile(arguments, name):
+    run = start(2)
+    with pytest.raises(REFUSAL, match=name):
+        run.loss(0, torch.compile(run.model, backend="deepcompile", **arguments)).backward()
+
+
+@on_ranks(world=1, group=False)
+def test_a_launcher_but_no_process_group():
+    os.environ["WORLD_SIZE"] = "2"
+    model = build(Mlp)
+    loss = compiled(model)(model.batch(0, 0)[0].to(device()))
+    with pytest.raises(RuntimeError, match="init_distributed"):
+        loss.backward()

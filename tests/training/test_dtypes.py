@@ -1,0 +1,270 @@
+"""Mixed precision: 16-bit compute over fp32 master weights, and gradients of other dtypes."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import (
+    MODES,
+    STAGES,
+    TINY_BUCKET_MB,
+    Oracle,
+    against_eager,
+    assert_same,
+    assert_same_records,
+    build,
+    device,
+    on_ranks,
+    sgd,
+    start,
+    train,
+)
+from support.models import WIDTH, Decoder, Mlp, Model, randn
+from torch import nn
+
+BF16 = torch.bfloat16
+BF16_TOLERANCE = 4 * torch.finfo(BF16).eps  # kernels that fuse differently round differently
+each_stage = pytest.mark.parametrize("stage", STAGES)
+
+
+class Dot(nn.Module):
+    """Its gradient is its input, so that tests can state exact results."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(5))
+
+    def forward(self, x):
+        return (self.weight * x).sum()
+
+
+def full(value):
+    return torch.full((5,), float(value), device=device())
+
+
+def compare_updates_in_bf16(stage, compiler, optimizer):
+    def loop(run):
+        initial = {name: value.clone() for name, value in run.weights().items()}
+        for step in range(3):
+            run.loss(step).backward()
+            run.record("gradient", {name: grad.float() for name, grad in run.grads().items()})
+            run.record("norm", run.clip(0.5))
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+            run.record("update", {name: value - initial[name] for name, value in run.weights().items()})
+
+    def forward_in_bf16(*batch):
+        weights = {name: p.to(BF16) for name, p in masters.named_parameters()}
+        return torch.func.functional_call(masters, weights, batch)
+
+    masters = build(Decoder)
+    oracle = Oracle(masters, optimizer(masters))
+    oracle.forward = forward_in_bf16
+    subject = start(stage, Decoder, optimizer, compiler, param_dtype=BF16, bucket_mb=8 * TINY_BUCKET_MB)
+    assert {p.dtype for p in subject.model.parameters()} == {BF16}
+    loop(oracle)
+    loop(subject)
+    assert_same_records(subject, oracle, BF16_TOLERANCE)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.01, eps=0.1)
+
+
+@pytest.mark.parametrize(("stage", "world"), [(0, 2), (1, 1), (1, 2), (2, 3), (3, 2)])
+def test_bf16_over_master_weights(ranks, stage, world):
+    ranks.run(compare_updates_in_bf16, stage, "eager", sgd, world=world)
+    ranks.run(compare_updates_in_bf16, stage, "inductor", adamw, world=world)
+
+
+@each_stage
+@pytest.mark.parametrize("cast_by", ["prepare", "user"])
+@on_ranks()
+def test_updates_too_small_for_bf16_add_up_in_the_masters(stage, cast_by):
+    model, dtype = (Dot, BF16) if cast_by == "prepare" else (lambda: Dot().to(BF16), None)
+    run = start(stage, model, lambda m: torch.optim.SGD(m.parameters(), 2**-12), param_dtype=dtype)
+    for step in range(1, 17):
+        run.forward(full(1).to(BF16)).backward()
+        run.step()
+        with run.gathered():  # reading must not round the masters
+            assert_same(run.model.weight.detach(), full(1 - step * 2**-12).to(BF16), tolerance=0)
+    assert_same(run.weights()["weight"], full(1 - 2**-8), tolerance=0)
+
+
+@each_stage
+@on_ranks()
+def test_edits_reach_the_masters_and_spare_the_other_elements(stage):
+    def model():
+        dot = Dot()
+        dot.weight.data.fill_(1 + 2**-12)
+        return dot
+
+    run = start(stage, model, lambda m: torch.optim.SGD(m.parameters(), 1), param_dtype=BF16)
+    expected = full(1 + 2**-12)
+    with run.gathered(), torch.no_grad():
+        run.model.weight[0] = expected[0] = 3
+    with torch.no_grad():
+        run.model.weight[4] = expected[4] = 5
+    run.model.weight.data[2] = expected[2] = 7
+    run.forward(full(0.5)).backward()
+    run.step()
+    assert_same(run.weights()["weight"], expected - 0.5, tolerance=0)
+
+
+@each_stage
+@on_ranks()
+def test_load_state_dict_keeps_the_precision_of_the_masters(stage):
+    run = start(stage, Dot, param_dtype=BF16)
+    run.model.load_state_dict({"weight": full(2 + 2**-12)})
+    assert_same(run.weights()["weight"], full(2 + 2**-12), tolerance=0)
+    assert run.forward(full(1)).item() == 10
+
+
+@each_stage
+@pytest.mark.parametrize(
+    ("param_dtype", "reduce_dtype", "mean"),
+    [(BF16, None, 128), (BF16, torch.float32, 128.5), (None, BF16, 128)],
+    ids=["bf16", "bf16-sent-as-fp32", "fp32-sent-as-bf16"],
+)
+@on_ranks()
+def test_reduce_dtype(stage, param_dtype, reduce_dtype, mean):
+    run = start(stage, Dot, param_dtype=param_dtype, reduce_dtype=reduce_dtype)
+    run.forward(full(256 if run.rank else 1)).backward()  # bf16 has no 257
+    assert_same(run.grads()["weight"].float(), full(mean), tolerance=0)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@on_ranks()
+def test_shards_accumulate_in_fp32(stage):
+    run = start(stage, Dot, param_dtype=BF16)
+    for value in (256, 1, 1, 1):
+        run.forward(full(value)).backward()
+    assert_same(run.grads()["weight"], full(259), tolerance=0)
+
+
+@each_stage
+@on_ranks()
+def test_the_mean_of_large_fp16_gradients_does_not_overflow(stage):
+    run = start(stage, Dot, param_dtype=torch.float16)
+    run.forward(full(40960)).backward()
+    assert_same(run.grads()["weight"].float(), full(40960), tolerance=0)
+
+
+class ScaleWithFp32Gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, grad.float() * ctx.saved_tensors[0].float()
+
+
+@pytest.mark.parametrize(("stage", "compiler"), [*((stage, "eager") for stage in MODES), (2, "inductor")])
+@on_ranks()
+def test_an_fp32_gradient_for_a_bf16_weight(stage, compiler):
+    class Custom(Dot):
+        def forward(self, x):
+            return ScaleWithFp32Gradient.apply(x, self.weight).sum()
+
+    run = start(stage, lambda: Custom().to(BF16), compiler=compiler)
+    for step in range(3):
+        run.forward(full(step + 2 * run.rank).to(BF16)).backward()
+        assert_same(run.grads()["weight"].float(), full(step + 1), tolerance=0)
+        run.step()
+
+
+@each_stage
+@on_ranks()
+def test_buffers_keep_their_dtype_and_floating_inputs_are_cast(stage):
+    class Rotary(Dot):
+        def __init__(self):
+            super().__init__()
+            self.frozen = nn.Parameter(torch.ones(5), requires_grad=False)
+            self.register_buffer("frequency", torch.full((5,), 1 + 2**-20))
+
+        def forward(self, x, positions, *, nested):
+            return x * self.weight * self.frozen, positions * self.frequency, nested["y"][0]
+
+    run = start(stage, Rotary, param_dtype=BF16)
+    positions = torch.arange(1000, 1005, device=device())
+    for forward in (run.model, run.forward):
+        scaled, angles, y = forward(full(1), positions, nested={"y": [full(1)]})
+        assert scaled.dtype == y.dtype == BF16
+        assert_same(angles, positions * full(1 + 2**-20), tolerance=0)
+    dtypes = {name: value.dtype for name, value in run.weights().items()}
+    assert dtypes == {"weight": torch.float32, "frozen": BF16, "frequency": torch.float32}
+
+
+@each_stage
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+@on_ranks(world=3)
+def test_one_bad_element_on_one_rank_shows_in_the_norm_of_every_rank(stage, bad):
+    run = start(stage, Dot)
+    x = full(1)
+    x[0] = bad if run.rank == dist.get_world_size() - 1 else 1
+    run.forward(x).backward()
+    assert not run.clip(1.0).isfinite()
+    run.optimizer.zero_grad()  # the step is skipped, and nothing of it stays
+    run.forward(full(1)).backward()
+    assert_same(run.grads()["weight"], full(1))
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB)
+def test_grad_scaler_skips_the_same_step_on_every_rank(run):
+    scaler = torch.amp.GradScaler(device().type, init_scale=1024.0, growth_interval=2)
+    for step in range(4):
+        loss = run.loss(step)
+        if step == 1:
+            loss = loss + run.mean(lambda rank: run.model.last.bias[0] * (float("inf") if rank else 0))
+        scaler.scale(loss).backward()
+        if step >= 2:
+            scaler.unscale_(run.optimizer)
+            run.record("norm", torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.1))
+        scaler.step(run.optimizer)
+        scaler.update()
+        run.optimizer.zero_grad()
+        run.record("scale", scaler.get_scale())
+        run.record("weight", run.weights())
+
+
+@against_eager(optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.05, eps=0.1, fused=True))
+def test_grad_scaler_with_a_fused_optimizer(run):
+    scaler = torch.amp.GradScaler(device().type, init_scale=1024.0)
+    for step in range(3):
+        scaler.scale(run.loss(step) * (float("inf") if step == 1 else 1)).backward()
+        scaler.step(run.optimizer)
+        scaler.update()
+        run.optimizer.zero_grad()
+        run.record("weight", run.weights())
+
+
+class Mixed(Model):
+    def __init__(self):
+        super().__init__()
+        self.single = nn.Linear(WIDTH, 3)
+        self.wide = nn.Linear(3, 2, dtype=torch.float64)
+        self.scalar = nn.Parameter(torch.tensor(1.5))
+        self.integer = nn.Parameter(torch.tensor([2, 3]), requires_grad=False)
+
+    def forward(self, x):
+        return (self.wide(self.single(x).double()) * self.scalar * self.integer).tanh().square().mean()
+
+
+@against_eager(model=Mixed)
+def test_parameters_of_several_dtypes(run):
+    train(run)
+
+
+class Doubles(Mlp):
+    def batch(self, step, rank):
+        return (randn(step, rank, 4, WIDTH).double(),)
+
+
+@against_eager(model=lambda: Doubles().double(), optimizer=adamw, tolerance=1e-12)
+def test_fp64_keeps_its_precision(run):
+    for step in range(3):
+        run.loss(step).backward()
+        if run.stage in STAGES:
+            run.record("norm", run.clip(0.1))
+        run.step()

@@ -1,0 +1,305 @@
+"""What a training loop may do to gradients. docs/idioms.md has a row for each test."""
+
+import pytest
+import torch
+from support import (
+    ALONE,
+    MODES,
+    STAGES,
+    TINY_BUCKET_MB,
+    against_eager,
+    assert_same,
+    build,
+    on_ranks,
+    start,
+    train,
+)
+from support.models import WIDTH, Mlp, Stack, tokens
+from torch import nn
+
+each_mode = pytest.mark.parametrize("stage", MODES)
+
+
+def each_grad(action):
+    def apply(run):
+        for parameter in run.model.parameters():
+            if parameter.grad is not None:
+                action(parameter)
+
+    return apply
+
+
+CLEARINGS = [
+    lambda run: run.model.zero_grad(),
+    lambda run: run.model.zero_grad(set_to_none=False),
+    lambda run: run.optimizer.zero_grad(),
+    lambda run: run.optimizer.zero_grad(set_to_none=False),
+    lambda run: run.model.last.zero_grad(),
+    each_grad(lambda p: setattr(p, "grad", None)),
+    each_grad(lambda p: p.grad.zero_()),
+    each_grad(lambda p: p.grad.data.zero_()),
+    lambda run: None,
+]
+
+
+@against_eager(bucket_mb=2 * TINY_BUCKET_MB)
+def test_zero_grad(run):
+    for step, clear in enumerate(CLEARINGS):
+        run.loss(step).backward()
+        clear(run)  # throws a backward away
+        run.loss(step + 10).backward()
+        run.record("gradient", run.grads())
+        run.optimizer.step()
+        clear(run)
+        run.record("cleared", run.grads())
+        run.optimizer.step()  # momentum moves a weight whose gradient is zero, but not one with none
+        run.record("weight", run.weights())
+
+
+@against_eager()
+def test_zero_grad_between_forward_and_backward(run):
+    for step in range(3):
+        loss = run.loss(step)
+        run.optimizer.zero_grad()
+        loss.backward()
+        run.optimizer.step()
+        run.record("gradient after the step", run.grads())
+        run.record("weight", run.weights())
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB)
+def test_stock_clipping(run):
+    for step, norm_type in enumerate([2, 1, float("inf"), 2]):
+        run.loss(step).backward()
+        parameters = (run.model.last if step == 3 else run.model).parameters()
+        norm = nn.utils.clip_grad_norm_(parameters, 0.01, norm_type, foreach=[None, False, True, None][step])
+        assert type(norm) is torch.Tensor
+        run.record("norm", norm)
+        run.step()
+
+
+@against_eager()
+def test_clip_grad_value(run):
+    for step in range(3):
+        run.loss(step).backward()
+        nn.utils.clip_grad_value_(run.model.parameters(), 0.01)
+        run.step()
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB)
+def test_scaling_gradients_in_place(run):
+    for step in range(3):
+        run.loss(step).backward()
+        for parameter in run.model.parameters():
+            parameter.grad /= 3
+            parameter.grad.data.mul_(torch.tensor(2.0)).add_(0.01).clamp_(max=0.05)
+        run.loss(step + 10).backward()
+        run.step()
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB)
+def test_logging_gradient_norms(run):
+    for step in range(3):
+        run.loss(step).backward()
+        grads = [parameter.grad for parameter in run.model.parameters()]
+        run.record("shapes", [grad.shape for grad in grads])
+        run.record("norms", torch.stack([grad.norm() for grad in grads]))
+        run.record("data norms", torch.stack([grad.detach().data.norm(2) for grad in grads]))
+        run.record("total", nn.utils.get_total_norm(grads))
+        run.step()
+
+
+@each_mode
+@on_ranks()
+def test_other_reads_of_a_sharded_gradient(stage):
+    run = start(stage)
+    run.loss(0).backward()
+    grad, whole = run.model.first.weight.grad, run.grads()["first.weight"].to(run.model.first.weight.device)
+    for read in (lambda g: g[0] * 1, lambda g: g.t() @ g, lambda g: g.cumsum(0)):
+        if stage in (ALONE, 0):
+            assert_same(read(grad), read(whole))
+        else:
+            with pytest.raises(RuntimeError, match="full_grads"):
+                read(grad)
+
+
+@against_eager(STAGES)
+def test_assigning_a_gradient(run):
+    for step in range(3):
+        if step != 1:
+            run.loss(step).backward()
+        bias = run.model.first.bias
+        bias.grad = run.mean(lambda rank, bias=bias: torch.full(bias.shape, 1.0 + rank, device=bias.device))
+        if step == 2:
+            run.loss(step + 10).backward()
+        run.step()
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])
+def test_tensor_hooks(run):
+    train(run, 1)
+    handle = run.model.first.weight.register_hook(lambda grad: 3 * grad.flip(0))
+    train(run, 2)
+    handle.remove()
+    train(run, 1)
+
+
+def local_grads(run, step):
+    plain = build(Mlp)
+    plain.load_state_dict(run.weights())
+    plain(*run.batch(step, run.rank)).backward()
+    return {name: parameter.grad for name, parameter in plain.named_parameters()}
+
+
+@each_mode
+@on_ranks()
+def test_tensor_hooks_see_the_local_gradient(stage):
+    run, seen = start(stage), []
+    run.model.first.weight.register_hook(seen.append)
+    for step in range(2):
+        expected = local_grads(run, step)["first.weight"]
+        run.loss(step).backward()
+        run.step()
+        assert len(seen) == step + 1
+        assert_same(seen[-1], expected)
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB)
+def test_post_accumulate_grad_hooks(run):
+    norms = []
+
+    def hook(parameter):
+        norms.append(parameter.grad.norm())
+        parameter.grad.mul_(0.5)
+
+    run.model.first.weight.register_post_accumulate_grad_hook(hook)
+    for step in range(3):
+        run.loss(step).backward()
+        run.model.last.bias.square().sum().backward()  # leaves the hooked parameter out
+        run.step()
+    run.record("norms", torch.stack(norms))
+
+
+@against_eager(model=Stack)
+def test_module_hooks(run):
+    first, second, third = run.model.blocks
+    first.register_forward_hook(lambda module, args, output: output * module.linear.bias)
+    second.register_forward_pre_hook(lambda module, args: (args[0] / 2,))
+    third.register_full_backward_hook(lambda module, grad_input, grad_output: (grad_input[0] * 3,))
+    train(run)
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])
+def test_backward_with_inputs(run):
+    for step in range(3):
+        run.loss(step).backward(inputs=[run.model.first.weight, run.model.last.bias])
+        (x,) = run.batch(step, run.rank)
+        run.forward(x.requires_grad_()).backward(inputs=[x])
+        run.record("input's gradient", x.grad)
+        run.step()
+
+
+@against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])
+def test_autograd_grad(run):
+    names, parameters = zip(*run.model.named_parameters(), strict=True)
+    for step in range(3):
+        if step == 1:
+            run.loss(step).backward()
+        grads = torch.autograd.grad(run.forward(*run.batch(step + 10, run.rank)), parameters)
+        run.record("untouched", run.grads())
+        run.loss(step).backward()
+        run.step()
+        run.record("local", dict(zip(names, grads, strict=True)))
+
+
+@against_eager(STAGES, compiler=None)
+def test_a_gradient_penalty_in_eager_code(run):
+    def penalised(x):
+        loss = run.model(x.requires_grad_())
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return loss + 100 * slope.square().sum()
+
+    for step in range(3):
+        run.loss(step, penalised).backward()
+        run.step()
+
+
+@each_mode
+@on_ranks()
+def test_double_backward_through_a_compiled_graph(stage):
+    run = start(stage)
+    (x,) = run.batch(0, run.rank)
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        loss = run.forward(x.requires_grad_())
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        (loss + slope.square().sum()).backward()
+
+
+@pytest.mark.parametrize("compiler", ["eager", None])
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@on_ranks()
+def test_backward_with_create_graph(stage, compiler):
+    with pytest.raises(RuntimeError, match=r"(?s)create_graph.*autograd\.grad"):
+        start(stage, compiler=compiler).loss(0).backward(create_graph=True)
+
+
+class Sparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(9, WIDTH, sparse=True, padding_idx=0)
+        self.head = nn.Linear(WIDTH, 2)
+
+    def batch(self, step, rank):
+        return (tokens(step, rank, 9, 7),)
+
+    def forward(self, text):
+        return self.head(self.embedding(text)).square().mean()
+
+
+@against_eager(STAGES, model=Sparse, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
+def test_sparse_gradients(run):
+    train(run)
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupted_backward(run, step):
+    """Backward runs through the last two blocks, then raises."""
+
+    def interrupt(grad):
+        raise Interrupted
+
+    def forward(x):
+        for index, block in enumerate(run.model.blocks):
+            x = run.compile(block)(x)
+            if index == 0:
+                x.register_hook(interrupt)
+        return x.square().mean()
+
+    with pytest.raises(Interrupted):
+        run.loss(step, forward).backward()
+
+
+@pytest.mark.parametrize("owner", ["model", "optimizer"])
+@against_eager(model=Stack, bucket_mb=TINY_BUCKET_MB)
+def test_zero_grad_after_an_exception_in_backward(run, owner):
+    for step in range(3):
+        if step == 2:
+            run.loss(20).backward()
+        interrupted_backward(run, step + 10)
+        getattr(run, owner).zero_grad()
+        run.loss(step).backward()
+        run.step()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_going_on_after_an_exception_in_backward(stage):
+    for go_on in (lambda run: run.optimizer.step(), lambda run: run.loss(0).backward()):
+        run = start(stage, Stack, bucket_mb=TINY_BUCKET_MB)
+        train(run, 1)
+        interrupted_backward(run, 0)
+        with pytest.raises(RuntimeError, match="zero_grad"):
+            go_on(run)

@@ -1,0 +1,183 @@
+"""How a training loop may run its models. docs/idioms.md has a row for each test."""
+
+import gc
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    ALONE,
+    MODES,
+    STAGES,
+    TINY_BUCKET_MB,
+    Oracle,
+    Subject,
+    against_eager,
+    assert_same_records,
+    build,
+    check,
+    device,
+    on_ranks,
+    sgd,
+    start,
+    train,
+)
+from support.models import WIDTH, Block, Mlp, Model, Stack, randn
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+each_mode = pytest.mark.parametrize("stage", MODES)
+
+
+@against_eager(inductor=[2], tolerance=4 * torch.finfo(torch.bfloat16).eps)
+def test_autocast(run):
+    for step in range(3):
+        with torch.autocast(device().type, torch.bfloat16):
+            loss = run.loss(step)
+        loss.backward()
+        run.step()
+
+
+class Checkpointed(Stack):
+    def forward(self, x, reentrant):
+        x = self.blocks[0](x)
+        for block in [*self.blocks, self.blocks[1]]:
+            x = checkpoint(block, x, use_reentrant=reentrant)
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@against_eager(model=Checkpointed, inductor=[3], bucket_mb=TINY_BUCKET_MB)
+def test_checkpointing_inside_a_graph(run, reentrant):
+    for step in range(3):
+        run.loss(step, lambda x: run.forward(x, reentrant)).backward()
+        run.step()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@against_eager(model=Checkpointed, bucket_mb=TINY_BUCKET_MB)
+def test_checkpointing_around_graphs(run, reentrant):
+    for block in run.model.blocks:
+        block.forward = run.compile(block.forward)
+    for step in range(3):
+        run.loss(step, lambda x: run.model(x, reentrant)).backward()
+        run.step()
+
+
+@against_eager(inductor=[3])
+def test_evaluation(run):
+    for step, mode in enumerate([torch.inference_mode, torch.no_grad, torch.inference_mode]):
+        with mode():
+            run.record("compiled", run.forward(*run.batch(9, run.rank)))
+            run.record("eager", run.model(*run.batch(9, run.rank)))
+        run.loss(step).backward()
+        with mode():
+            run.record("before the step", run.forward(*run.batch(9, run.rank)))
+        run.step()
+
+
+class Stock(Model):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.LSTM(WIDTH, 4, batch_first=True)
+        self.encoder = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+
+    def batch(self, step, rank):
+        return (randn(step, rank, 2, 3, WIDTH),)
+
+    def forward(self, x):
+        return self.encoder(self.recurrent(x)[0])[..., 0].square().mean()
+
+
+@against_eager(STAGES, model=Stock)
+def test_recurrent_and_attention_layers(run):
+    train(run)
+
+
+class TwoOutputs(Stack):
+    def forward(self, x):
+        return self.blocks[0](x), self.blocks[1](x), self.blocks[2].linear.bias
+
+
+@against_eager(model=TwoOutputs)
+def test_an_output_that_the_loss_ignores(run):
+    for step in range(3):
+
+        def loss(x):
+            used, _, parameter = run.forward(x)
+            return (used * parameter).square().mean()
+
+        run.loss(step, loss).backward()
+        for parameter in run.model.blocks[1].parameters() if run.is_oracle else ():
+            parameter.grad = torch.zeros_like(parameter)
+        run.step()
+
+
+class Generator(Block, Model):
+    pass
+
+
+@pytest.mark.parametrize("stages", [(ALONE, ALONE), (0, 2), (2, 2), (3, 1), (3, 3)], ids=str)
+@on_ranks()
+def test_two_models_in_one_backward(stages):
+    runs = []
+    for kind in (Oracle, Subject):
+        models = build(Generator), build(Mlp, seed=1)
+        maker, critic = (kind(m, sgd(m), stage) for m, stage in zip(models, stages, strict=True))
+        critic.records = maker.records
+        make, judge = maker.compile(maker.model), critic.compile(critic.model)
+        for step in range(3):
+            maker.loss(step, lambda x, make=make, judge=judge: judge(make(x).detach()) - judge(x)).backward()
+            critic.step()
+            maker.loss(step, lambda x, make=make, judge=judge: -judge(make(x))).backward()
+            maker.step()
+            critic.record("critic's gradient", critic.grads())
+            critic.optimizer.zero_grad()
+        runs.append(maker)
+    assert_same_records(runs[1], runs[0])
+
+
+@against_eager(STAGES)
+def test_a_frozen_reference_model(run):
+    reference = type(run)(build(Mlp, seed=1).requires_grad_(False), None, run.stage)
+    forward = run.compile(reference.model)
+    for step in range(3):
+        run.loss(step, lambda x: (run.forward(x) - forward(x)).square()).backward()
+        run.step()
+    run.record("reference", reference.weights())
+
+
+@each_mode
+@on_ranks()
+def test_deleting_a_model(stage):
+    run = start(stage)
+    train(run, 2)
+    run.loss(0).backward()
+    watched = [weakref.ref(item) for item in (run.model, run.optimizer, *run.model.parameters())]
+    storage = StorageWeakRef(run.model.first.weight.untyped_storage()) if stage != 3 else None
+    del run
+    gc.collect()
+    assert [reference() is None for reference in watched] == [True] * len(watched)
+    assert storage is None or storage.expired()
+    check(stage)  # the next model takes over its graphs, and nothing else
+
+
+def test_the_docs_have_a_row_for_each_idiom_and_a_test_for_each_row():
+    folder = Path(__file__).parent
+
+    def tests_in(pattern):
+        return {
+            name for path in folder.glob(pattern) for name in re.findall(r"def (test_\w+)", path.read_text())
+        }
+
+    lines = (folder.parents[1] / "docs" / "idioms.md").read_text().splitlines()
+    rows = [line for line in lines if line.startswith("| ") and not line.startswith(("| Idiom", "| ---"))]
+    cited = [set(re.findall(r"`(test_\w+)`", row)) for row in rows]
+    assert rows and all(cited)
+    assert set().union(*cited) <= tests_in("test_*.py")
+    assert tests_in("test_*_idioms.py") - set().union(*cited) == {
+        test_the_docs_have_a_row_for_each_idiom_and_a_test_for_each_row.__name__
+    }

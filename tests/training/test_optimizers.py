@@ -1,0 +1,238 @@
+"""Optimizers on shards: every elementwise one matches, and the others are refused by name."""
+
+import copy
+
+import pytest
+import torch
+from support import (
+    ALONE,
+    MODES,
+    STAGES,
+    TINY_BUCKET_MB,
+    Oracle,
+    Subject,
+    against_eager,
+    assert_same_records,
+    build,
+    check,
+    on_ranks,
+    sgd,
+    start,
+    train,
+)
+from support.models import Heads, Mlp
+from torch import optim
+
+SHARDED = [1, 2, 3]
+
+
+class SoftSign(optim.Optimizer):
+    """A user's elementwise optimizer, with state that is a tensor and state that is not."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    state = self.state[p]
+                    state["count"] = state.get("count", 0) + 1
+                    state["sum"] = state.get("sum", torch.zeros_like(p)) + p.grad
+                    self.update(p, state["sum"] / state["count"], group["lr"])
+
+    def update(self, p, mean, lr):
+        p.data.sub_(mean / (mean.abs() + 0.1), alpha=lr)
+
+
+class TrustRatio(SoftSign):
+    """A user's optimizer that is not elementwise: it takes norms of whole parameters, as LAMB does."""
+
+    def update(self, p, mean, lr):
+        p.sub_(mean * p.norm() / mean.norm(), alpha=lr)
+
+
+class HalvedAdamW(optim.AdamW):
+    """A subclass, whose `step` a fused kernel must not replace."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["lr"] /= 2
+        return super().step(closure)
+
+
+# A large eps keeps the update sensitive to the gradient's scale.
+ELEMENTWISE = {
+    "ASGD": (optim.ASGD, {}),
+    "Adadelta": (optim.Adadelta, {"eps": 0.01}),
+    "Adagrad": (optim.Adagrad, {"eps": 0.01, "initial_accumulator_value": 0.1}),
+    "Adam": (optim.Adam, {"eps": 0.01, "weight_decay": 0.1}),
+    "Adam-amsgrad-maximize": (optim.Adam, {"eps": 0.01, "amsgrad": True, "maximize": True}),
+    "Adam-decoupled": (optim.Adam, {"eps": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    "AdamW": (optim.AdamW, {"eps": 0.01, "betas": (0.8, 0.9)}),
+    "AdamW-fused": (optim.AdamW, {"eps": 0.01, "fused": True}),
+    "AdamW-subclass": (HalvedAdamW, {"eps": 0.01}),
+    "Adamax": (optim.Adamax, {"eps": 0.01}),
+    "NAdam": (optim.NAdam, {"eps": 0.01}),
+    "RAdam": (optim.RAdam, {"eps": 0.01}),
+    "RMSprop": (optim.RMSprop, {"eps": 0.01, "centered": True, "momentum": 0.5}),
+    "Rprop": (optim.Rprop, {}),
+    "SGD-nesterov-foreach": (optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": True}),
+    "custom": (SoftSign, {}),
+}
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+@on_ranks()
+def test_elementwise_optimizers(name):
+    kind, arguments = ELEMENTWISE[name]
+    for stage in STAGES:  # heads take turns, so each parameter keeps a step count of its own
+        check(
+            stage,
+            lambda run: train(run, 4),
+            Heads,
+            lambda model: kind(model.parameters(), lr=0.05, **arguments),
+            compiler=None,
+            bucket_mb=3 * TINY_BUCKET_MB,
+        )
+
+
+def two_groups(model):
+    weights, biases = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    groups = [{"params": weights, "weight_decay": 0.5}, {"params": biases, "lr": 0.1, "weight_decay": 0}]
+    optimizer = optim.AdamW(groups, lr=0.01, eps=0.01)
+    optimizer.scheduler = optim.lr_scheduler.OneCycleLR(optimizer, [0.05, 0.2], total_steps=6)
+    return optimizer
+
+
+@against_eager(optimizer=two_groups)
+def test_two_groups_under_a_scheduler_made_before_prepare(run):
+    for step in range(4):
+        run.loss(step).backward()
+        run.step()
+        run.optimizer.scheduler.step()
+
+
+@against_eager([2], optimizer=lambda model: optim.AdamW(model.parameters(), torch.tensor(0.05), eps=0.01))
+def test_a_tensor_learning_rate_under_a_scheduler_made_after_prepare(run):
+    scheduler = optim.lr_scheduler.StepLR(run.optimizer, 1, 0.5)
+    for step in range(3):
+        run.loss(step).backward()
+        run.step()
+        scheduler.step()
+
+
+@against_eager(optimizer=lambda model: sgd(model.last))
+def test_add_param_group(run):
+    train(run, 2)  # until it is added, the first layer's gradient piles up, as in eager
+    run.optimizer.add_param_group({"params": run.model.first.parameters(), "lr": 0.02})
+    train(run, 2)
+
+
+@against_eager(STAGES)
+def test_step_with_a_closure(run):
+    for step in range(3):
+
+        def closure(step=step):
+            run.optimizer.zero_grad()
+            run.loss(step).backward()
+            return step
+
+        assert run.optimizer.step(closure) == step
+        run.record("weight", run.weights())
+
+
+@against_eager(STAGES)
+def test_optimizer_hooks(run):
+    calls = []
+    run.optimizer.register_step_pre_hook(lambda *_: calls.append(run.clip(0.05)))
+    run.optimizer.register_step_post_hook(lambda *_: calls.append(run.model.last.weight.detach().sum()))
+    train(run)
+    run.record("calls", dict(enumerate(calls)))
+
+
+@against_eager(STAGES, optimizer=lambda model: optim.Adam(model.parameters(), 0.05, eps=0.01))
+def test_optimizer_state_dict_round_trip(run):
+    train(run, 2)
+    saved = copy.deepcopy(run.optimizer.state_dict())
+    train(run, 1)
+    run.optimizer.load_state_dict(saved)
+    run.optimizer.param_groups[0]["lr"] = 0.02
+    train(run, 2)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_an_optimizer_that_stepped_before_prepare(stage):
+    runs = []
+    for kind in (Oracle, Subject):
+        model = build(Mlp)
+        optimizer = optim.Adam(model.parameters(), 0.05, eps=0.01)
+        train(Oracle(model, optimizer), 2)
+        runs.append(kind(model, optimizer, stage))
+        train(runs[-1])
+    assert_same_records(runs[1], runs[0])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_a_list_of_optimizers(stage):
+    runs = []
+    for kind in (Oracle, Subject):
+        model = build(Mlp)
+        run = kind(model, [sgd(model.first), optim.AdamW(model.last.parameters(), 0.05, eps=0.01)], stage)
+        for step in range(3):
+            run.loss(step, run.compile(model)).backward()
+            for optimizer in run.optimizer[: 1 if step == 1 else 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+                run.record("gradient", run.grads())
+                run.record("weight", run.weights())
+        runs.append(run)
+    assert_same_records(runs[1], runs[0])
+
+
+def on_matrices(name):
+    return lambda model: getattr(optim, name)([p for p in model.parameters() if p.ndim == 2], lr=0.01)
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+@pytest.mark.parametrize("stage", MODES)
+@on_ranks()
+def test_optimizers_of_whole_matrices(stage, name):
+    if stage in (ALONE, 0):
+        check(stage, optimizer=on_matrices(name))
+    else:
+        with pytest.raises((ValueError, TypeError), match=rf"(?s){name}.*zero_stage=0"):
+            start(stage, optimizer=on_matrices(name))
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "LBFGS"])
+@on_ranks()
+def test_sparse_adam_and_lbfgs_are_refused(name):
+    for stage in STAGES:
+        with pytest.raises((ValueError, TypeError), match=name):
+            start(stage, optimizer=on_matrices(name))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_a_custom_optimizer_that_is_not_elementwise(stage):
+    def make(model):
+        return TrustRatio(model.parameters(), lr=0.05)
+
+    if stage == 0:
+        check(stage, optimizer=make)
+    else:
+        with pytest.raises((ValueError, RuntimeError), match=r"(?s)TrustRatio.*zero_stage=0"):
+            train(start(stage, optimizer=make))
+
+
+@pytest.mark.parametrize("stage", SHARDED)
+@on_ranks()
+def test_an_optimizer_that_prepare_never_saw(stage):
+    run = start(stage)
+    run.optimizer = sgd(run.model)
+    with pytest.raises(RuntimeError, match="prepare"):
+        train(run)

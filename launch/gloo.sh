@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Ranks on this machine's CPUs, over gloo and loopback, whether or not it has GPUs.
+#   [RANKS=2] launch/gloo.sh [OPTIONS OF torchrun] SCRIPT [ARGUMENTS]
+set -euo pipefail
+: "${1:?name the script to run, such as examples/train.py}"
+
+export CUDA_VISIBLE_DEVICES= GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo} OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# Otherwise restarted ranks would find the addresses of the dead ones in the store.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+exec torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "${RANKS:-2}" "$@"

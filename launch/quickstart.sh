@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Set everything up and train the example: on the GPUs if there are some, otherwise on two gloo ranks.
+#   launch/quickstart.sh [ARGUMENTS OF examples/train.py]
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+set_up
+
+launcher=gloo.sh
+if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then launcher=gpus.sh; fi
+exec "$CHECKOUT/launch/$launcher" "$CHECKOUT/examples/train.py" "$@"

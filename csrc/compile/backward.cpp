@@ -1,0 +1,254 @@
+#include "backward.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <mutex>
+
+namespace dc {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::variable_list;
+
+// One graph task: for each leaf that it accumulates into, the edges that have yet to deliver.
+struct Task {
+  static constexpr int kDelivered = -1;
+  std::unordered_map<Node*, int> open_edges;
+  std::unordered_set<int> idle_runtimes;
+  bool offered_leaves = false;
+};
+
+// One call of backward(), with the graph tasks nested in it. The engine's callback owns it.
+struct Backward {
+  std::unordered_map<int, Task> tasks;
+  std::vector<std::shared_ptr<Runtime>> runtimes;
+  bool nested = false;
+};
+
+// The engine has a thread for each device. None of them holds the GIL when it takes this lock.
+std::recursive_mutex backward_mutex;
+std::weak_ptr<Backward> running;
+// Never destroyed: it holds a Python object, and static destructors run after Python has ended.
+auto& adopter = *new std::function<void(const std::vector<Tensor>&)>;
+
+// False under torch.autograd.grad(), and for leaves left out of backward(inputs=...).
+bool accumulates(Node* leaf) {
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
+  if (!wanted || wanted->empty()) return true;
+  const auto entry = wanted->find(leaf);
+  return entry != wanted->end() && entry->second.needed_;
+}
+
+void finish_after_task(std::shared_ptr<Backward> backward);
+
+struct FinishLater final : autograd::FunctionPostHook {
+  std::shared_ptr<Backward> backward;
+  variable_list operator()(const variable_list& outputs, const variable_list&) override {
+    if (backward) finish_after_task(std::move(backward));
+    return outputs;
+  }
+};
+
+void finish(const std::shared_ptr<Backward>& backward) {
+  const std::lock_guard lock(backward_mutex);
+  if (const NodePtr outer = autograd::get_current_node()) {
+    // Only a nested task has ended. The node that ran it passes the job on to its own task.
+    auto hook = std::make_unique<FinishLater>();
+    hook->backward = backward;
+    backward->nested = true;
+    outer->add_post_hook(std::move(hook));
+    return;
+  }
+  running.reset();
+  PlainMode plain;
+  auto runtimes = std::move(backward->runtimes);
+  std::stable_sort(runtimes.begin(), runtimes.end(),
+                   [](const auto& a, const auto& b) { return a->id < b->id; });
+  for (const auto& runtime : runtimes) runtime->end_backward(backward->nested || backward->tasks.size() > 1);
+  // The engine skipped these hooks, since the accumulators got no gradient.
+  for (const auto& runtime : runtimes) {
+    for (const Slot& slot : runtime->slots) {
+      const auto& hook = autograd::impl::post_acc_grad_hooks(slot.param);
+      if (hook && slot.reached && slot.param.grad().defined()) (*hook)(slot.param);
+    }
+  }
+}
+
+void finish_after_task(std::shared_ptr<Backward> backward) {
+  autograd::Engine::get_default_engine().queue_callback(
+      [backward = std::move(backward)] { finish(backward); });
+}
+
+std::pair<std::shared_ptr<Backward>, Task*> current_task() {
+  auto backward = running.lock();
+  if (!backward) {
+    running = backward = std::make_shared<Backward>();
+    finish_after_task(backward);
+  }
+  const auto [entry, is_new] = backward->tasks.try_emplace(autograd::get_current_graph_task_id());
+  Task& task = entry->second;
+  if (!is_new) return {backward, &task};
+  const auto count_edges = [&](Node* node) {
+    for (const auto& edge : node->next_edges()) {
+      Node* next = edge.function.get();
+      if (dynamic_cast<autograd::AccumulateGrad*>(next) && accumulates(next)) ++task.open_edges[next];
+    }
+  };
+  const auto& nodes = *autograd::get_current_graph_task_nodes_in_graph();
+  for (Node* node : nodes) count_edges(node);
+  // The engine's list leaves out the root.
+  if (const NodePtr node = autograd::get_current_node(); !nodes.count(node.get())) count_edges(node.get());
+  return {backward, &task};
+}
+
+bool joined(const Backward& backward, const std::shared_ptr<Runtime>& runtime) {
+  return std::find(backward.runtimes.begin(), backward.runtimes.end(), runtime) != backward.runtimes.end();
+}
+
+Task& join(const std::shared_ptr<Runtime>& runtime) {
+  const auto [backward, task] = current_task();
+  if (!joined(*backward, runtime)) {
+    backward->runtimes.push_back(runtime);
+    const auto& edges = task->open_edges;
+    runtime->begin_backward(backward,
+                            [&](const Slot& slot) { return edges.count(slot.accumulator.get()) > 0; });
+  }
+  return *task;
+}
+
+// Sits on a parameter's accumulator. It marks the parameter as a runtime's, and takes eager gradients.
+struct Intake final : autograd::FunctionPreHook {
+  std::weak_ptr<Runtime> owner;
+  int slot = 0;
+
+  variable_list operator()(const variable_list& grads) override {
+    const std::lock_guard lock(backward_mutex);
+    const auto runtime = owner.lock();
+    if (!runtime || !runtime->slots[slot].param.requires_grad()) return grads;
+    Slot& target = runtime->slots[slot];
+    TORCH_CHECK(!at::GradMode::is_enabled(),
+                "backward(create_graph=True) can't make the reduced gradient of ", target.name,
+                " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
+    PlainMode plain;
+    Task& task = join(runtime);
+    if (grads[0].defined()) {
+      runtime->add_grad(slot, grads[0]);
+      target.took_eager_path = true;
+    }
+    int& open_edges = task.open_edges[target.accumulator.get()];
+    if (std::exchange(open_edges, Task::kDelivered) != Task::kDelivered) runtime->delivered(slot);
+    return {Tensor()};
+  }
+};
+
+const Intake* intake_of(Node* leaf) {
+  for (const auto& hook : leaf->pre_hooks()) {
+    const auto* intake = dynamic_cast<const Intake*>(hook.get());
+    if (intake && !intake->owner.expired()) return intake;
+  }
+  return nullptr;
+}
+
+void offer_unknown_leaves() {
+  Task& task = *current_task().second;
+  if (std::exchange(task.offered_leaves, true)) return;
+  std::vector<Tensor> unknown;
+  for (const auto& [leaf, edges] : task.open_edges) {
+    if (!intake_of(leaf)) unknown.push_back(static_cast<autograd::AccumulateGrad*>(leaf)->variable);
+  }
+  if (!unknown.empty()) adopter(unknown);
+}
+
+// The graph returns None for a rewritten gradient. This puts it back for whoever else wants it.
+struct HandBack final : autograd::FunctionPostHook {
+  std::map<int64_t, Tensor> grads;
+
+  variable_list operator()(const variable_list& outputs, const variable_list&) override {
+    variable_list result = outputs;
+    for (auto& [edge, grad] : std::exchange(grads, {})) {
+      if (at::GradMode::is_enabled()) {
+        // Under create_graph=True a constant would drop second derivatives silently.
+        autograd::DelayedError error(
+            "torch.compile does not support double backward. Run this part of the model uncompiled.", 1);
+        grad = error.apply({grad.set_requires_grad(true)})[0];
+      }
+      result[edge] = std::move(grad);
+    }
+    return result;
+  }
+};
+
+void hand_back(Node& node, int64_t edge, Gradient gradient) {
+  auto& hooks = node.post_hooks();
+  if (hooks.empty() || !dynamic_cast<HandBack*>(hooks.front().get())) {
+    hooks.insert(hooks.begin(), std::make_unique<HandBack>());
+  }
+  // Post-hooks run after the engine has checked shapes and dtypes.
+  const auto& next = node.next_edge(edge);
+  const auto& expected = next.function->input_metadata(next.input_nr);
+  const Tensor grad = gradient.right ? at::mm(gradient.left, *gradient.right) : gradient.left.clone();
+  TORCH_CHECK(expected.is_same_shape(grad), "a gradient has shape ", grad.sizes(), ", but its parameter has ",
+              expected.shape_as_dim_vector(), ".\nCheck the custom backward that produces it.");
+  static_cast<HandBack&>(*hooks.front()).grads[edge] = grad.to(expected.options().dtype());
+}
+
+}  // namespace
+
+void take_gradient(int64_t edge, Gradient gradient) {
+  const std::lock_guard lock(backward_mutex);
+  const NodePtr node = autograd::get_current_node();
+  TORCH_CHECK(node && edge < node->num_outputs(),
+              "dc::reduce_grad ran outside its graph's backward. Compiled autograd and CUDA graphs do that: "
+              "switch them off for this model.");
+  if (!node->task_should_compute_output(edge)) return;
+  PlainMode plain;
+  auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node->next_edge(edge).function.get());
+  if (!leaf || !accumulates(leaf)) return hand_back(*node, edge, gradient);
+
+  offer_unknown_leaves();
+  const Intake* intake = intake_of(leaf);
+  if (!intake || !leaf->variable.requires_grad()) return hand_back(*node, edge, gradient);
+  const auto runtime = intake->owner.lock();
+  Task& task = join(runtime);
+  if (!leaf->tensor_pre_hooks().empty()) return hand_back(*node, edge, gradient);
+  if (gradient.right) {
+    runtime->add_product(intake->slot, gradient.left, *gradient.right);
+  } else {
+    runtime->add_grad(intake->slot, gradient.left);
+  }
+  if (int& open_edges = task.open_edges[leaf]; open_edges > 0 && --open_edges == 0) {
+    open_edges = Task::kDelivered;
+    runtime->delivered(intake->slot);
+  }
+}
+
+void join_backward_if_training(const std::shared_ptr<Runtime>& runtime) {
+  if (!autograd::get_current_node()) return;
+  const std::lock_guard lock(backward_mutex);
+  const auto [backward, task] = current_task();
+  if (joined(*backward, runtime) || task->idle_runtimes.count(runtime->id)) return;
+  for (const Slot& slot : runtime->slots) {
+    if (task->open_edges.count(slot.accumulator.get())) return static_cast<void>(join(runtime));
+  }
+  task->idle_runtimes.insert(runtime->id);
+}
+
+void attach(const std::shared_ptr<Runtime>& runtime, int index) {
+  Slot& slot = runtime->slots[index];
+  if (!slot.param.is_floating_point() && !slot.param.is_complex()) return;
+  // A frozen parameter gets its accumulator now, so that unfreezing it needs no further call.
+  const bool trainable = slot.param.requires_grad();
+  slot.accumulator = autograd::impl::grad_accumulator(slot.param.set_requires_grad(true));
+  slot.param.set_requires_grad(trainable);
+  auto intake = std::make_unique<Intake>();
+  intake->owner = runtime;
+  intake->slot = index;
+  slot.accumulator->add_pre_hook(std::move(intake));
+}
+
+void set_adopter(std::function<void(const std::vector<Tensor>&)> function) { adopter = std::move(function); }
+
+}  // namespace dc

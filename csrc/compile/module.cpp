@@ -1,0 +1,109 @@
+// What Python controls and reads.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backward.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace dc;
+  using py::arg;
+  using Blocking = py::call_guard<py::gil_scoped_release, PlainMode>;
+  constexpr auto borrowed = py::return_value_policy::reference_internal;
+
+  module.def("set_adopter", &set_adopter);
+
+  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
+      .def(py::init<c10d::ProcessGroup*, bool, c10d::Backend*>(), arg("data").none(), arg("gloo"),
+           arg("control").none())
+      .def(
+          "meet", [](Channel& self, const std::string& purpose) { self.meet(purpose); }, Blocking())
+      .def("exchange", &Channel::exchange, Blocking())
+      .def(
+          "all_gather",
+          [](Channel& self, const Tensor& whole, const Tensor& shard, const std::string& name) {
+            self.group.all_gather(whole, shard, name).wait();
+          },
+          Blocking());
+
+  py::class_<Slot>(module, "Slot")
+      .def(py::init([](std::string name, int bucket, int64_t offset, std::vector<int64_t> sizes,
+                       std::vector<int64_t> strides) {
+        return Slot{std::move(name), Tensor(), bucket, offset, std::move(sizes), std::move(strides)};
+      }))
+      .def_readonly("took_eager_path", &Slot::took_eager_path);
+
+  py::class_<Bucket>(module, "Bucket")
+      .def(py::init([](std::string label, int64_t numel, at::ScalarType dtype, at::ScalarType reduce_dtype,
+                       at::ScalarType accumulate_dtype, std::optional<Tensor> weights) {
+        return Bucket{std::move(label),          numel, dtype, reduce_dtype, accumulate_dtype,
+                      weights.value_or(Tensor())};
+      }))
+      .def_readonly("local", &Bucket::local)
+      .def_readonly("reduced", &Bucket::reduced)
+      .def_readonly("whole", &Bucket::whole)
+      .def_readonly("holds", &Bucket::holds)
+      .def_readonly("gathers", &Bucket::gathers)
+      .def_readonly("reduces", &Bucket::reduces);
+
+  py::class_<Step>(module, "Step")
+      .def_readonly("bucket", &Step::bucket)
+      .def_readonly("gather", &Step::gather)
+      .def_readonly("number", &Step::number)
+      .def_readonly("start", &Step::start)
+      .def_readonly("keep", &Step::keep);
+  module.def("make_plan", &make_plan);
+
+  py::class_<Event>(module, "Event")
+      .def_readonly("kind", &Event::kind)
+      .def_readonly("bucket", &Event::bucket)
+      .def_readonly("seconds", &Event::seconds)
+      .def_readonly("gathered_bytes", &Event::gathered_bytes);
+
+  py::class_<Callbacks>(module, "Callbacks")
+      .def(py::init<decltype(Callbacks::lazy_grads), decltype(Callbacks::after_backward),
+                    decltype(Callbacks::check_finite)>());
+
+  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
+      .def(py::init(&Runtime::create))
+      .def("attach",
+           [](const std::shared_ptr<Runtime>& self, const std::vector<Tensor>& params) {
+             for (const int slot : c10::irange(params.size())) {
+               self->slots.at(slot).param = params[slot];
+               attach(self, slot);
+             }
+           })
+      .def(
+          "slot", [](Runtime& self, int index) -> Slot& { return self.slots.at(index); }, borrowed)
+      .def(
+          "bucket", [](Runtime& self, int index) -> Bucket& { return self.buckets.at(index); }, borrowed)
+      .def("has_grads",
+           [](const Runtime& self) {
+             std::vector<bool> marks;
+             for (const Slot& slot : self.slots) marks.push_back(slot.has_grad);
+             return marks;
+           })
+      .def("settle", &Runtime::settle, arg("purpose"), arg("flag") = false, Blocking())
+      .def("notice_user_changes", &Runtime::notice_user_changes, Blocking())
+      .def("zero_grad", &Runtime::zero_grad, Blocking())
+      .def("apply_scale", &Runtime::apply_scale, Blocking())
+      .def("wait_grad", &Runtime::wait_grad, Blocking())
+      .def("wait_allgather", &Runtime::wait_allgather, Blocking())
+      .def("hold", &Runtime::hold, Blocking())
+      .def("unhold", &Runtime::unhold, Blocking())
+      .def("publish", &Runtime::publish, Blocking())
+      .def("set_memory_plan", &Runtime::set_memory_plan, Blocking())
+      .def("agreed_plan", &Runtime::agreed_plan, arg("backward"))
+      .def("in_backward", &Runtime::in_backward)
+      .def("note", &Runtime::note)
+      .def_readwrite("sync", &Runtime::sync)
+      .def_readwrite("scale", &Runtime::scale)
+      .def_readwrite("peak_gathered_bytes", &Runtime::peak_gathered_bytes)
+      .def_readonly("gathered_bytes", &Runtime::gathered_bytes)
+      .def_readonly("handles", &Runtime::handles)
+      .def_readonly("unsettled", &Runtime::unsettled)
+      .def_readonly("backwards", &Runtime::backwards)
+      .def_property_readonly("events", [](const Runtime& self) { return self.events; });
+}

@@ -1,0 +1,49 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace dc {
+
+Plan make_plan(const Trace& trace, const std::vector<int64_t>& bucket_bytes, int64_t prefetch_bytes) {
+  constexpr int kHeldAcross = 2;  // other gathers between two needs that share one gather
+  Plan gathers;
+  std::vector<Plan> reduces_after(1);  // by the number of gathers needed so far
+  std::vector<int> latest(bucket_bytes.size(), -1);
+  for (const int64_t event : trace) {
+    const int bucket = event / 2, count = gathers.size();
+    Step* earlier = latest[bucket] < 0 ? nullptr : &gathers[latest[bucket]];
+    if (event == ready(bucket)) {
+      reduces_after.back().push_back({bucket, false});
+    } else if (earlier && count - earlier->keep <= kHeldAcross) {
+      earlier->keep = count;
+    } else {
+      int start = std::max(count - 1, 0);
+      int64_t between = 0;
+      while (start > 0 && (between += bucket_bytes[gathers[start].bucket]) < prefetch_bytes) --start;
+      start = std::max({start, earlier ? earlier->keep : 0, count ? gathers.back().start : 0});
+      gathers.push_back({bucket, true, count, start, count + 1});
+      reduces_after.emplace_back();
+      latest[bucket] = count;
+    }
+  }
+  Plan plan;
+  auto gather = gathers.begin();
+  for (int count = 0; count < static_cast<int>(reduces_after.size()); ++count) {
+    for (; gather != gathers.end() && gather->start < count; ++gather) plan.push_back(*gather);
+    plan.insert(plan.end(), reduces_after[count].begin(), reduces_after[count].end());
+  }
+  return plan;
+}
+
+void History::record(int64_t event) {
+  if (seen.empty() || seen.back() != event) seen.push_back(event);
+}
+
+void History::close() {
+  if (seen.empty()) return;
+  if (previous.empty() || seen == previous) candidate = seen;
+  previous = std::exchange(seen, {});
+}
+
+}  // namespace dc

@@ -1,0 +1,189 @@
+"""The backend without prepare(): models are found at their first backward, and run at stage 0.
+
+A graph shows only some parameters, in an order that may differ by rank. The module that holds them gives
+all of them, with names, and tells whether DDP or FSDP already reduces them.
+"""
+
+import functools
+import gc
+import sys
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _compat, _ops
+from ._config import Config, debug_from_environment
+from ._distributed import ranks_of
+from ._layout import make_layout
+from ._state import ModelState, checksum, owner_of, spec_of, states_of
+
+paused: list[nn.Module] = []  # inside no_sync()
+_wrapped: Any = WeakIdKeyDictionary()  # parameters that a wrapper reduces
+_strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
+_loose_states: list[ModelState] = []  # for parameters outside any module
+
+
+@functools.cache
+def install() -> None:
+    _ops.load().set_adopter(torch.compiler.disable(_adopt))
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+
+
+def is_paused(state: ModelState) -> bool:
+    return any(owner_of(param) is state for model in paused for param in model.parameters())
+
+
+def wrapper_of(model: nn.Module) -> str | None:
+    """The name of whatever already distributes the model."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            return "DDP"
+        if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+            return "FSDP"
+    tensor = sys.modules.get("torch.distributed.tensor")
+    return (
+        "DTensor"
+        if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters())
+        else None
+    )
+
+
+def roots_holding(params: list[Any]) -> list[nn.Module]:
+    """The outermost live modules with any of these parameters, largest first."""
+    wanted = set(map(id, params))
+    # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
+    modules = [
+        item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)
+    ]
+    children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
+    roots = [module for module in modules if id(module) not in children]
+    roots = [root for root in roots if any(id(param) in wanted for param in _named_parameters(root).values())]
+    return sorted(roots, key=lambda root: (not wrapper_of(root), -len(_named_parameters(root))))
+
+
+def _named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(nn.Module.named_parameters(root))
+
+
+def _adopt(leaves: list[Tensor]) -> None:
+    _strays.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
+    unknown = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in _wrapped}
+    if not unknown:
+        return
+    for leaf in unknown.values():
+        if (state := owner_of(leaf)) and state.prepared:
+            raise RuntimeError(
+                f"{state.layout.slots[state.slot_of[id(leaf)]].name} changed its dtype or device after prepare(). "
+                "Pass param_dtype= and device= to prepare() instead."
+            )
+    claimed: set[int] = set()
+    found: list[tuple[nn.Module | None, dict[str, Any]]] = []
+    for root in roots_holding(list(unknown.values())):
+        named = {name: param for name, param in _named_parameters(root).items() if id(param) not in claimed}
+        claimed.update(map(id, named.values()))
+        if wrapper := wrapper_of(root):
+            _wrapped.update({param: True for param in named.values()})
+            _leave_to(wrapper)
+        elif named := {
+            name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)
+        }:
+            found.append((root, named))
+    loose = [leaf for key, leaf in unknown.items() if key not in claimed]
+    if loose and not any(isinstance(leaf, Tensor) and type(leaf) is not nn.Parameter for leaf in loose):
+        loose.sort(key=lambda leaf: (leaf.shape, checksum(leaf)))
+        found.append(
+            (
+                None,
+                {f"parameter {index} of shape {tuple(leaf.shape)}": leaf for index, leaf in enumerate(loose)},
+            )
+        )
+    # Every rank must start the models in the same order.
+    for root, named in sorted(
+        found,
+        key=lambda entry: [(name, param.shape, checksum(param)) for name, param in entry[1].items()][:8],
+    ):
+        for device in dict.fromkeys(param.device for param in named.values()):
+            _start(root, {name: param for name, param in named.items() if param.device == device}, device)
+
+
+@functools.cache
+def _leave_to(wrapper: str) -> None:
+    warnings.warn(
+        f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.", stacklevel=1
+    )
+
+
+def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) -> None:
+    named = {
+        name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter
+    }
+    config = Config(zero_stage=0, debug=debug_from_environment())
+    layout = make_layout(
+        [spec_of(*entry) for entry in named.items()], config.bucket_bytes(device.type), shards=1
+    )
+    state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
+    if state.ranks.size > 1 and (difference := state.replica_difference()):
+        raise RuntimeError(
+            f"the ranks start from different models: {difference}. Seed them alike, or call deepcompile.prepare(), "
+            "which gives every rank rank 0's weights."
+        )
+    state.start_runtime()
+    state.attach(root.modules() if root is not None else [])
+    state.scales_loss = any(param.dtype == torch.float16 for param in state.params)
+    state.runtime.sync = not is_paused(state)
+    if root is None:
+        _loose_states.append(state)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """No optimizer may use a gradient that is still local."""
+    if hasattr(optimizer, "_deepcompile"):
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    states = states_of(params)
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    for state in states:
+        if state.prepared and (state.config.zero_stage > 0 or state.masters):
+            raise RuntimeError(
+                f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
+                "prepare(). Pass it there; several optimizers go in a list."
+            )
+        if not state.prepared and state.ranks.size != world:
+            raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
+        if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
+            raise RuntimeError(
+                "LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer."
+            )
+        state.settle("optimizer.step()")
+        if state.config.debug:
+            state.check_replicas()
+        state.steps += 1
+    for number, group in enumerate(optimizer.param_groups if world > 1 else []):
+        for position, param in enumerate(group["params"]):
+            unreduced = param.grad is not None and not owner_of(param) and param not in _wrapped
+            if (
+                unreduced
+                and not _compat.is_traceable_wrapper_subclass(param)
+                and (states or param in _strays)
+            ):
+                raise RuntimeError(
+                    f"the gradient of {_describe(param, f'tensor {position} of parameter group {number}')} was not "
+                    "averaged over the ranks. Make it an nn.Parameter of the model, and call deepcompile.prepare()."
+                )
+
+
+def _describe(param: Tensor, otherwise: str) -> str:
+    names = [
+        name
+        for root in roots_holding([param])
+        for name, other in _named_parameters(root).items()
+        if other is param
+    ]
+    return f"{names[0] if names else otherwise}, of shape {tuple(param.shape)},"

@@ -1,0 +1,155 @@
+"""What a training loop calls on a model, prepared or not."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _adopt, _kernels
+from ._state import ModelState, owner_of, plain_name, states_of, unwrap
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Backwards inside accumulate without communicating at stages 0 and 1, and skip grad_transform."""
+    model = unwrap(model)
+    _adopt.paused.append(model)
+    for state in states_of(model.parameters()):
+        state.runtime.sync = False
+    try:
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
+            yield
+    finally:
+        _adopt.paused.remove(model)
+        for state in states_of(model.parameters()):
+            state.runtime.sync = not _adopt.is_paused(state)
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scales the gradients to a 2-norm of at most `max_norm`, and returns the norm they had. Collective."""
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be zero or more, not {max_norm!r}.")
+    params = list(unwrap(model).parameters())
+    states = states_of(params)
+    for state in states:
+        state.settle("clip_grad_norm_()")
+    if len(states) != 1 or states[0].slot_of.keys() != set(map(id, params)):
+        return nn.utils.clip_grad_norm_(params, max_norm)
+
+    state, runtime = states[0], states[0].runtime
+    runtime.apply_scale()
+    shards = [runtime.bucket(index).reduced for index in range(len(state.layout.buckets))]
+    total = _kernels.sum_of_squares([shard for shard in shards if shard is not None], state.device)
+    if state.layout.shards > 1:
+        state.ranks.all_reduce(total)
+    norm = total.sqrt()
+    runtime.scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    if state.config.zero_stage == 0:  # nothing stands between the user and a plain param.grad
+        runtime.apply_scale()
+    return norm
+
+
+@torch.no_grad()
+def full_state_dict(
+    model: nn.Module, *, rank0_only: bool = False, trainable_only: bool = False
+) -> dict[str, Any]:
+    """The plain model's state_dict(), as whole CPU tensors at master precision. Collective.
+
+    With `rank0_only`, other ranks get an empty dict. Buffers are this rank's own.
+    """
+    entries = unwrap(model).state_dict(keep_vars=True)
+    if trainable_only:
+        entries = {name: value for name, value in entries.items() if getattr(value, "requires_grad", False)}
+    states = [state for state in states_of(entries.values()) if state.prepared]
+    rank = (
+        states[0].ranks.rank
+        if states
+        else torch.distributed.get_rank()
+        if torch.distributed.is_initialized()
+        else 0
+    )
+    keep = rank == 0 or not rank0_only
+    wanted, copies = set(map(id, entries.values())), {}
+    for state in states:
+        copies |= _whole_copies(state, wanted, state.precise_shard, "full_state_dict()", keep)
+    for value in entries.values():
+        if isinstance(value, Tensor) and id(value) not in copies:
+            copies[id(value)] = value.detach().to("cpu", copy=True)
+    return {plain_name(name): copies.get(id(value), value) for name, value in entries.items()} if keep else {}
+
+
+@torch.no_grad()
+def full_grads(model: nn.Module) -> dict[str, Tensor | None]:
+    """Each parameter's whole reduced gradient as a CPU tensor, or None. Collective."""
+    params = dict(unwrap(model).named_parameters())
+    copies: dict[int, Tensor | None] = {}
+    for state in states_of(params.values()):
+        state.settle("full_grads()")
+        state.runtime.apply_scale()
+        wanted = {id(param) for param in params.values() if param.grad is not None}
+        copies |= _whole_copies(
+            state, wanted, functools.partial(_reduced_shard, state), "full_grads()", keep=True
+        )
+    for param in params.values():
+        if param.grad is not None and not owner_of(param):
+            copies[id(param)] = param.grad.to("cpu", copy=True)
+    return {plain_name(name): copies.get(id(param)) for name, param in params.items()}
+
+
+def _reduced_shard(state: ModelState, bucket: int) -> Tensor:
+    shard = state.runtime.bucket(bucket).reduced
+    return shard.to(state.layout.buckets[bucket].master_dtype) if state.prepared else shard
+
+
+def _whole_copies(
+    state: ModelState, wanted: set[int], shard_of: Callable[[int], Tensor], purpose: str, keep: bool
+) -> dict[int, Tensor | None]:
+    """By the parameter's id. One bucket at a time is whole on the device."""
+    copies: dict[int, Tensor | None] = {}
+    for index, bucket in enumerate(state.layout.buckets):
+        if slots := [slot for slot in bucket.slots if id(state.params[slot]) in wanted]:
+            whole = state.gather(shard_of(index), index, purpose)
+            for slot in slots:
+                copies[id(state.params[slot])] = (
+                    state.layout.slots[slot].view(whole).to("cpu", copy=True) if keep else None
+                )
+    return copies
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Whole parameters of a model or submodule, for each rank to use on its own. Collective.
+
+    On leaving, rank 0's edits become every rank's, in the shards and the master weights.
+    """
+    params = list(unwrap(model).parameters())
+    with contextlib.ExitStack() as stack:
+        for state in states_of(params):
+            if state.prepared:
+                slots = [state.slot_of[id(param)] for param in params if id(param) in state.slot_of]
+                stack.enter_context(
+                    _holding(state, sorted({state.layout.slots[slot].bucket for slot in slots}))
+                )
+        yield
+
+
+@contextlib.contextmanager
+def _holding(state: ModelState, buckets: list[int]) -> Iterator[None]:
+    sharded = state.config.zero_stage == 3
+    state.ranks.meet(f"gathered(), for buckets {buckets}")
+    wholes = [state.runtime.hold(bucket) if sharded else state.weights[bucket] for bucket in buckets]
+    try:
+        yield
+        state.ranks.meet("the end of gathered()")
+        for whole in wholes:
+            state.ranks.broadcast(whole)
+    finally:
+        for bucket, whole in zip(buckets if sharded else [], wholes, strict=False):
+            state.weights[bucket].copy_(whole.view(state.layout.shards, -1)[state.shard])
+            state.runtime.unhold(bucket)

@@ -1,0 +1,123 @@
+"""Every private torch API that the package uses, so that a new torch version touches one file."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.registry import register_backend
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._ops import OpOverload
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "AsyncCollectiveTensor",
+    "CustomPartitionerFn",
+    "FakeTensorMode",
+    "OpOverload",
+    "OptimizedModule",
+    "aot_autograd",
+    "cache_dir",
+    "descriptors",
+    "functorch_config",
+    "inductor_config",
+    "is_fake",
+    "is_non_overlapping_and_dense_or_false",
+    "is_traceable_wrapper_subclass",
+    "min_cut_rematerialization_partition",
+    "register_backend",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+TESTED_TORCH = ((2, 11), (2, 13), (2, 16))
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+foreach_add_ = torch._foreach_add_
+
+
+@functools.cache
+def warn_if_untested() -> None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) not in TESTED_TORCH:
+        tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED_TORCH)
+        warnings.warn(f"deepcompile is tested with torch {tested}, not {torch.__version__}.", stacklevel=2)
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """What torch.compile's own backend makes of these arguments, with its checks."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def compile_with_inductor(
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
+    settings: dict[str, Any],
+    rewrite: Callable[[torch.fx.GraphModule, str], None],
+) -> Any:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second to import
+
+    def inner_compile(part: torch.fx.GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
+        kind = (
+            "backward"
+            if kwargs.get("is_backward")
+            else "inference"
+            if kwargs.get("is_inference")
+            else "forward"
+        )
+        rewrite(part, kind)
+        return compile_fx_inner(part, part_inputs, **kwargs)
+
+    return compile_fx(graph, inputs, inner_compile=inner_compile, config_patches=settings)
+
+
+def boxed(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
+    """Runs the graph in AOTAutograd's convention, which frees each input after its last use."""
+    graph.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    graph.recompile()
+
+    def run(inputs: list[Any]) -> Any:
+        return graph.forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def keep_saved_tensors_intact() -> None:
+    """A backward that may overwrite its saved tensors refuses retain_graph=True ever after."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    return group._get_backend(device).options._timeout
+
+
+@contextlib.contextmanager
+def no_autocast() -> Iterator[None]:
+    with torch._C._DisableAutocast():
+        yield

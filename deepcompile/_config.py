@@ -1,0 +1,90 @@
+"""The keywords of prepare(), checked."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+MIB = 2**20
+_UNITS = {"": 1, "b": 1} | {
+    f"{letter}{suffix}": base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Config:
+    zero_stage: int = 2
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    bucket_mb: float | None = None
+    grad_transform: Callable[[torch.Tensor], torch.Tensor] | None = None
+    memory_budget: int | str | None = None
+    offload_optimizer: bool | Literal["auto"] = False
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        self._require(
+            "zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3"
+        )
+        for name in ("param_dtype", "reduce_dtype"):
+            self._require(
+                name, getattr(self, name) in (None, *_FLOAT_DTYPES), f"None or one of {_FLOAT_DTYPES}"
+            )
+        self._require(
+            "bucket_mb", self.bucket_mb is None or _is_positive(self.bucket_mb), "a positive number of MiB"
+        )
+        self._require(
+            "grad_transform", self.grad_transform is None or callable(self.grad_transform), "a function"
+        )
+        offload = self.offload_optimizer
+        self._require(
+            "offload_optimizer", isinstance(offload, bool) or offload == "auto", 'True, False or "auto"'
+        )
+        self._require("debug", isinstance(self.debug, bool), "True or False")
+        if offload and self.zero_stage == 0:
+            raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
+        if self.memory_budget not in (None, "auto"):
+            parse_size(self.memory_budget)
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+    def bucket_bytes(self, device_type: str) -> int:
+        return math.ceil((self.bucket_mb or (16 if device_type == "cpu" else 64)) * MIB)
+
+
+def debug_from_environment() -> bool:
+    return os.environ.get("DEEPCOMPILE_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def parse_size(size: Any) -> int:
+    """Bytes, from a number or from text such as "60GiB"."""
+    value = size
+    if isinstance(size, str) and (
+        match := re.fullmatch(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*([a-z]*)\s*", size.lower())
+    ):
+        value = float(match[1]) * _UNITS.get(match[2], 0)
+    if not _is_positive(value):
+        raise ValueError(
+            f'memory_budget must be a number of bytes, a size such as "60GiB", or "auto", not {size!r}.'
+        )
+    return int(value)
+
+
+def format_size(size: float) -> str:
+    for unit, name in ((2**30, "GiB"), (MIB, "MiB"), (2**10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:,.2f} {name}"
+    return f"{size:.0f} B"
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf

@@ -1,0 +1,360 @@
+"""Runs the user's optimizer on this rank's shards.
+
+Outside step() the optimizer holds the model's own parameters, so schedulers, zero_grad() and GradScaler
+see what they expect. optimizer.state[param] holds this rank's part, or the whole at stage 0.
+"""
+
+import contextlib
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _compat, _kernels
+from ._layout import ALIGNMENT, round_up
+from ._offload import Flats
+from ._probe import unhooked_step
+from ._state import ModelState, adopt_edits
+
+_MASTER = "master weights"
+Work = list[tuple[int, int]]  # the slots of one bucket that have gradients, each with its parameter group
+
+
+class ShardOptimizer:
+    def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
+        assert state.planner
+        self._optimizer, self.state, self.offload = weakref.ref(optimizer), state, state.planner.offload
+        # By bucket: the state tensors of its slots, joined. Only the kernel and the offload need them so.
+        self.flats: dict[int, Flats] = {}
+        self._views: dict[tuple[int, str], Tensor] = {}
+        state.optimizers.add(self)
+        for param, entry in optimizer.state.items():
+            if (slot := state.slot_of.get(id(param))) is not None:
+                entry.update(
+                    {key: self._shard_state(slot, value) for key, value in entry.items() if key != "step"}
+                )
+        self._take_over(optimizer)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None  # it owns this object
+        return optimizer
+
+    def _take_over(self, optimizer: Any) -> None:
+        optimizer._deepcompile = self
+        optimizer._step_supports_amp_scaling = False  # GradScaler then unscales and skips by itself
+        step: Any = Optimizer.profile_hook_step(_step)
+        if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+            step._wrapped_by_lr_sched = True
+        optimizer.step = types.MethodType(torch.compiler.disable(step), optimizer)
+        optimizer.zero_grad = types.MethodType(_zero_grad, optimizer)
+        if self.state.config.zero_stage > 0:
+            optimizer.register_state_dict_pre_hook(_refuse_state_dict)
+            optimizer.register_load_state_dict_pre_hook(_refuse_state_dict)
+        elif self.state.masters:
+            optimizer.load_state_dict = types.MethodType(_load_state_dict, optimizer)
+
+    def _shard_state(self, slot: int, value: Any) -> Any:
+        """State that the optimizer had before prepare()."""
+        state, place = self.state, self.state.layout.slots[slot]
+        if not isinstance(value, Tensor) or value.shape != place.spec.size:
+            return value
+        if value.is_meta:  # Adagrad fills its sums when it is built
+            value = torch.full_like(
+                value, self.optimizer.defaults.get("initial_accumulator_value", 0), device=state.device
+            )
+        value = value if state.config.zero_stage == 0 else state.own_part(slot, value)
+        return value.to(state.device, state.layout.buckets[place.bucket].master_dtype, copy=True)
+
+    def piece(self, slot: int, shard: Tensor) -> Tensor:
+        """What the optimizer sees of a slot: this rank's part, or the true shape at stage 0."""
+        return (
+            self.state.layout.slots[slot].view(shard)
+            if self.state.config.zero_stage == 0
+            else shard[self.state.parts[slot]]
+        )
+
+    @torch.no_grad()
+    def step(self) -> None:
+        state, runtime = self.state, self.state.runtime
+        assert state.planner
+        if state.settle("optimizer.step()", state.planner.wants_replan()):
+            state.planner.replan()
+        self._check_params()
+        runtime.note("step", -1)
+        work = self._find_work()
+        fused = _kernels.available(state.device) and suits_kernel(self.optimizer)
+        fused = fused and all(state.layout.buckets[bucket].master_dtype == torch.float32 for bucket in work)
+        if not fused:
+            runtime.apply_scale()
+        resident = {bucket: slots for bucket, slots in work.items() if bucket not in self.offload.buckets}
+        # Each bucket's all-gather starts while the next is updated, but a stock step is called once for all.
+        for batch in [{bucket: slots} for bucket, slots in resident.items()] if fused else [resident]:
+            self._update(batch, fused)
+        self._update_offloaded(
+            {bucket: slots for bucket, slots in work.items() if bucket not in resident}, fused
+        )
+        for bucket in work:
+            runtime.wait_allgather(bucket)
+        updated = [slot for slots in work.values() for slot, _ in slots]
+        # Autograd can then tell that a graph from before the step is out of date.
+        torch.autograd.graph.increment_version(
+            [tensors[slot] for tensors in (state.params, state.handles) for slot in updated]
+        )
+        state.grad_norms.clear()
+        state.steps += 1
+        runtime.note("step done", -1)
+        if state.config.debug:
+            state.check_replicas()
+
+    def _check_params(self) -> None:
+        state = self.state
+        if state.config.zero_stage == 3:
+            if any(state.runtime.bucket(index).holds for index in range(len(state.weights))):
+                raise RuntimeError(
+                    "optimizer.step() can't run inside gathered() at stage 3. Leave the context first."
+                )
+            return
+        for param, slot in zip(state.params, state.layout.slots, strict=True):
+            flat = state.weights[slot.bucket]
+            if (
+                param.data_ptr() == flat.data_ptr() + slot.offset * flat.itemsize
+                and param.stride() == slot.spec.stride
+            ):
+                continue
+            if (param.shape, param.dtype, param.device) != (slot.spec.size, flat.dtype, flat.device):
+                raise RuntimeError(
+                    f"{slot.name} changed its shape, dtype or device after prepare(). Make that change before it, "
+                    "or through its param_dtype= and device=."
+                )
+            param.data = slot.view(flat).copy_(param.clone())  # the user has assigned to .data
+
+    def _find_work(self) -> dict[int, Work]:
+        state, groups = self.state, {}
+        for number, group in enumerate(self.optimizer.param_groups):
+            for param in group["params"]:
+                if id(param) not in state.slot_of:
+                    raise RuntimeError(
+                        f"parameter group {number} holds a parameter of shape {tuple(param.shape)} that was not the "
+                        "model's at prepare(). Add it to the model before that call."
+                    )
+                groups[state.slot_of[id(param)]] = number
+        has_grads = state.runtime.has_grads()
+        work = {
+            index: [(slot, groups[slot]) for slot in bucket.slots if has_grads[slot] and slot in groups]
+            for index, bucket in reversed(list(enumerate(state.layout.buckets)))
+        }
+        return {bucket: slots for bucket, slots in work.items() if slots}
+
+    def _update(self, work: dict[int, Work], fused: bool) -> None:
+        state = self.state
+        for bucket in work:
+            dtype = state.layout.buckets[bucket].master_dtype
+            if (
+                bucket not in state.masters and dtype != state.weights[bucket].dtype
+            ):  # unfrozen since prepare()
+                state.masters[bucket] = state.weight_shard(bucket).to(dtype)
+        if fused:
+            for bucket, slots in work.items():
+                self._run_kernel(bucket, slots)
+        else:
+            self._run_stock_step(work)
+        for bucket in work:
+            state.runtime.publish(bucket)
+
+    def _update_offloaded(self, work: dict[int, Work], fused: bool) -> None:
+        order = list(work)
+        homes = {bucket: self._join_state(bucket) for bucket in order}
+        arriving = self.offload.fetch(homes[order[0]]) if order else None
+        for position, bucket in enumerate(order):
+            assert arriving
+            self._rebind(bucket, self.offload.arrive(arriving))
+            arriving = self.offload.fetch(homes[order[position + 1]]) if order[position + 1 :] else None
+            self._update({bucket: work[bucket]}, fused)
+            staged, home = self._join_state(bucket, self.state.device), homes[bucket]
+            home |= {key: self.offload.place(flat, bucket) for key, flat in staged.items() if key not in home}
+            self.offload.send_home(staged, home)
+            self._rebind(bucket, home)
+        self.offload.finish_step()
+
+    def relocate(self, bucket: int) -> None:
+        """Moves the bucket's state to where the plan now has it."""
+        self._rebind(
+            bucket, {key: self.offload.place(flat, bucket) for key, flat in self._join_state(bucket).items()}
+        )
+
+    def _entries(self, bucket: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        for slot in self.state.layout.buckets[bucket].slots:
+            if entry := self.optimizer.state.get(self.state.params[slot]):
+                yield slot, entry
+
+    def _join_state(self, bucket: int, device: torch.device | None = None) -> Flats:
+        """The bucket's master and state as flat tensors, taking in whatever the optimizer has made anew."""
+        flats = self.flats.setdefault(bucket, {})
+        for slot, entry in self._entries(bucket):
+            for key, value in entry.items():
+                if (
+                    isinstance(value, Tensor)
+                    and value is not self._views.get((slot, key))
+                    and self.is_per_weight(slot, key, value)
+                ):
+                    if key not in flats:
+                        flat = value.new_zeros(self.state.layout.shard_numel(bucket))
+                        flats[key] = flat.to(device) if device else self.offload.place(flat, bucket)
+                    if flats[key].device != self.state.device:
+                        self.offload.synchronize()
+                    entry[key] = self._views[slot, key] = self.piece(slot, flats[key]).copy_(value)
+        return flats | ({_MASTER: self.state.masters[bucket]} if bucket in self.state.masters else {})
+
+    def is_per_weight(self, slot: int, key: str, value: Tensor) -> bool:
+        """As opposed to a counter, which is the same on all ranks."""
+        part = self.state.parts[slot]
+        shape = (
+            self.state.layout.slots[slot].spec.size
+            if self.state.config.zero_stage == 0
+            else (part.stop - part.start,)
+        )
+        return value.shape == shape and key != "step"
+
+    def _rebind(self, bucket: int, flats: Flats) -> None:
+        self.flats[bucket] = {key: flat for key, flat in flats.items() if key != _MASTER}
+        if _MASTER in flats:
+            self.state.masters[bucket] = flats[_MASTER]
+        for slot, entry in self._entries(bucket):
+            for key in entry.keys() & flats.keys():
+                entry[key] = self._views[slot, key] = self.piece(slot, flats[key])
+
+    def _run_kernel(self, bucket: int, work: Work) -> None:
+        state, optimizer = self.state, self.optimizer
+        flats = self._join_state(bucket, state.device)
+        weights, grads = state.weight_shard(bucket), state.runtime.bucket(bucket).reduced
+        for key in ("exp_avg", "exp_avg_sq"):
+            if key not in flats:
+                flats[key] = self.flats[bucket][key] = torch.zeros_like(weights, dtype=torch.float32)
+        counters = []
+        for slot, _ in work:
+            if not (entry := optimizer.state[state.params[slot]]):
+                entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+                for key in ("exp_avg", "exp_avg_sq"):
+                    entry[key] = self._views[slot, key] = self.piece(slot, flats[key]).zero_()
+            entry["step"] = entry["step"].cpu()
+            counters.append(entry["step"])
+        _compat.foreach_add_(counters, 1)
+        # One launch for each run of neighbouring slots that share a group and a step count.
+        position = {slot: index for index, slot in enumerate(state.layout.buckets[bucket].slots)}
+        keyed = [
+            ((position[slot] - index, group, counter.item()), slot)
+            for index, ((slot, group), counter) in enumerate(zip(work, counters, strict=True))
+        ]
+        for (_, group, count), run in itertools.groupby(keyed, key=lambda item: item[0]):
+            slots = [slot for _, slot in run]
+            span = slice(state.parts[slots[0]].start, round_up(state.parts[slots[-1]].stop, ALIGNMENT))
+            tensors = (weights, flats.get(_MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"])
+            _kernels.adam_step(
+                *(tensor[span] for tensor in tensors),
+                state.runtime.scale,
+                optimizer.param_groups[group],
+                int(count),
+            )
+
+    def _run_stock_step(self, work: dict[int, Work]) -> None:
+        state, optimizer = self.state, self.optimizer
+        pieces: list[dict[int, Tensor]] = [{} for _ in optimizer.param_groups]
+        for bucket, slots in work.items():
+            shard = state.weight_shard(bucket)
+            if bucket in state.masters:
+                shard = state.masters[bucket].copy_(adopt_edits(state.masters[bucket], shard))
+            grads = state.runtime.bucket(bucket).reduced.to(shard.dtype)
+            for slot, group in slots:
+                piece = pieces[group][slot] = self.piece(slot, shard).detach().requires_grad_()
+                piece.grad = self.piece(slot, grads)
+                entry = optimizer.state.get(state.params[slot], {})
+                if "step" in entry and any(
+                    optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")
+                ):
+                    entry["step"] = entry["step"].to(state.device)
+        with self.holding(pieces):
+            unhooked_step(optimizer)(optimizer)
+        for bucket in work.keys() & state.masters.keys():
+            state.weight_shard(bucket).copy_(state.masters[bucket])
+
+    @contextlib.contextmanager
+    def holding(self, pieces: list[dict[int, Tensor]]) -> Iterator[None]:
+        """Inside, each parameter group holds these tensors in place of its parameters."""
+        optimizer, params = self.optimizer, self.state.params
+        originals = [group["params"] for group in optimizer.param_groups]
+        for group, by_slot in zip(optimizer.param_groups, pieces, strict=True):
+            group["params"] = list(by_slot.values())
+            optimizer.state.update(
+                {
+                    piece: optimizer.state.pop(params[slot])
+                    for slot, piece in by_slot.items()
+                    if params[slot] in optimizer.state
+                }
+            )
+        try:
+            yield
+        finally:
+            for group, original, by_slot in zip(optimizer.param_groups, originals, pieces, strict=True):
+                group["params"] = original
+                optimizer.state.update(
+                    {
+                        params[slot]: optimizer.state.pop(piece)
+                        for slot, piece in by_slot.items()
+                        if piece in optimizer.state
+                    }
+                )
+
+
+def suits_kernel(optimizer: Optimizer) -> bool:
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not any(
+        group["amsgrad"]
+        or group["maximize"]
+        or group["differentiable"]
+        or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
+        for group in optimizer.param_groups
+    )
+
+
+def _step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+    optimizer._opt_called = True  # for schedulers
+    with torch.enable_grad():
+        loss = closure() if closure else None
+    with _compat.no_autocast():
+        optimizer._deepcompile.step()
+    return loss
+
+
+@torch.compiler.disable
+def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    type(optimizer).zero_grad(optimizer, *args, **kwargs)
+    optimizer._deepcompile.state.runtime.notice_user_changes()  # frees the gradients now
+
+
+def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """Loading casts state to each parameter's dtype, so it is shown fp32 ones."""
+    shards = optimizer._deepcompile
+    stand_ins = [
+        {
+            shards.state.slot_of[id(param)]: param.new_empty(
+                0, dtype=torch.promote_types(param.dtype, torch.float32)
+            )
+            for param in group["params"]
+        }
+        for group in optimizer.param_groups
+    ]
+    with shards.holding(stand_ins):
+        type(optimizer).load_state_dict(optimizer, state_dict)
+
+
+def _refuse_state_dict(optimizer: Optimizer, *_: Any) -> None:
+    raise RuntimeError(
+        "at stages 1 to 3 an optimizer's state_dict() would hold only this rank's parts. "
+        "Use deepcompile.save() and deepcompile.load()."
+    )

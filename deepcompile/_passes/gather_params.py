@@ -1,0 +1,53 @@
+"""Stage 3: gathers each parameter just before its first use, and releases it after its last."""
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import _compat
+from .._ops import dc
+from .graphs import PassContext, add_call, calls, is_view, with_views
+
+aten = torch.ops.aten
+_COPIES = (torch.ops.prims.convert_element_type, aten._to_copy, aten.clone, aten.cat, aten.constant_pad_nd)
+
+
+def gather_params(module: GraphModule, context: PassContext) -> None:
+    graph = module.graph
+    output = graph.output_node()
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for read in calls(graph, dc.read_param):
+        for view in list(with_views(read)):
+            if output in view.users:  # the result must outlive the release
+                copy = add_call(graph, view, aten.clone, view)
+                position[copy] = position[view] + 0.5  # type: ignore[assignment]
+                output.replace_input_with(view, copy)
+        last_use = max(
+            (user for view in with_views(read) for user in view.users), key=position.__getitem__, default=None
+        )
+        if last_use is not None:
+            handle = read.args[0]
+            gathering = add_call(graph, read, dc.allgather_param, *read.args)
+            whole = add_call(graph, gathering, dc.wait_allgather, gathering, handle)
+            read.replace_all_uses_with(whole)
+            add_call(graph, _after_unpacking(last_use), dc.release_param, whole, handle)
+        graph.erase_node(read)
+
+
+def _after_unpacking(node: Node) -> Node:
+    while getattr(node.next.target, "__name__", "") == "getitem":
+        node = node.next
+    return node
+
+
+def gather_again_in_backward(joint: GraphModule) -> None:
+    """Before partitioning: nothing as large as a weight, and made from weights alone, may be saved."""
+    from_weights: set[Node] = set()
+    for node in joint.graph.nodes:
+        op = node.target if isinstance(node.target, _compat.OpOverload) else None
+        cheap = is_view(node) or (op and (torch.Tag.pointwise in op.tags or op.overloadpacket in _COPIES))
+        derived = cheap and node.all_input_nodes and from_weights.issuperset(node.all_input_nodes)
+        if op is dc.read_param.default or derived:
+            from_weights.add(node)
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            node.meta["ac_graph_id"] = 2**31  # or a checkpointed region that reads it would save it

@@ -1,0 +1,55 @@
+"""What explain() and the planner know of each compiled graph.
+
+A cache hit skips the passes, so a record is kept on disk beside Inductor's cache.
+"""
+
+import contextlib
+import json
+import os
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import _compat
+from ._activations import Activations
+
+
+@dataclass(eq=False)
+class GraphRecord:
+    key: str
+    graph_break: str | None  # why Dynamo ended the graph early, and where
+    param_ids: set[int]  # of parameters that it has run on
+    listings: dict[str, dict[str, str]] = field(default_factory=dict)  # by kind of graph, then by pass
+    activations: Activations = field(default_factory=Activations)
+
+    def __post_init__(self) -> None:
+        _live[self] = None
+
+    def _path(self) -> Path:
+        return Path(_compat.cache_dir(), "deepcompile", f"{self.key}.json")
+
+    def save(self) -> None:
+        path = self._path()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_suffix(f".{os.getpid()}")
+        temporary.write_text(json.dumps({"listings": self.listings, "activations": vars(self.activations)}))
+        temporary.replace(path)
+
+    def restore(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            stored = json.loads(self._path().read_text())
+            self.listings, self.activations = stored["listings"], Activations(**stored["activations"])
+
+
+_live: weakref.WeakKeyDictionary[GraphRecord, None] = weakref.WeakKeyDictionary()
+
+
+def records_of(params: Iterable[object]) -> list[GraphRecord]:
+    """The graphs that have run on any of these parameters, in the order of their compilation."""
+    ids = set(map(id, params))
+    return [record for record in _live if record.param_ids & ids]
+
+
+def any_compiled() -> bool:
+    return bool(_live)

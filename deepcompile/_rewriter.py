@@ -1,0 +1,127 @@
+"""Takes one Dynamo graph through AOTAutograd, the passes and the verifier."""
+
+import functools
+import hashlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from . import _activations, _compat
+from ._passes import Gradient, Pass, PassContext, run_passes
+from ._passes.gather_params import gather_again_in_backward
+from ._records import GraphRecord
+
+_descriptors = _compat.descriptors
+
+
+class Rewriter(_compat.CustomPartitionerFn):
+    """Stands in as the partitioner, which sees both graphs and whose uuid() is part of every cache key."""
+
+    def __init__(
+        self,
+        names: dict[int, str],
+        identity: str,
+        record: GraphRecord,
+        passes: Sequence[Pass],
+        disabled: Collection[str],
+        partitioner: Any = None,
+    ) -> None:
+        self._names = names  # of the parameters, by their place among Dynamo's inputs
+        self._identity, self._record, self._passes, self._disabled = identity, record, passes, disabled
+        self._partitioner = partitioner  # the user's own
+        self._gradients: tuple[Gradient, ...] = ()
+        self._placeholders: dict[str, str] = {}
+
+    def uuid(self) -> str | None:
+        inner = self._partitioner.uuid() if self._partitioner else ""
+        return None if inner is None else f"deepcompile {source_digest()} {self._identity} {inner}"
+
+    def __reduce__(self) -> Any:
+        return str, (self.uuid(),)  # caches pickle Inductor's settings
+
+    def __deepcopy__(self, memo: Any) -> "Rewriter":
+        return self
+
+    def __call__(
+        self, joint: GraphModule, joint_inputs: Sequence[object], **kwargs: Any
+    ) -> tuple[GraphModule, GraphModule]:  # type: ignore[override]
+        gather_again_in_backward(joint)
+        edges = _number_edges(joint)
+        self._placeholders = self._name_placeholders(joint)
+        partition = self._partitioner or _compat.min_cut_rematerialization_partition
+        forward, backward = partition(joint, joint_inputs, **kwargs)
+        output = backward.graph.output_node()
+        gradients = []
+        for index, (node, description) in enumerate(
+            zip(output.args[0], output.meta.get("desc") or (), strict=False)
+        ):
+            # The gradient of a tensor subclass has another description, and takes the eager path.
+            is_plain = isinstance(node, Node) and isinstance(description, _descriptors.GradAOTOutput)
+            if is_plain and (name := self._name_of(description.grad_of)):
+                gradients.append(Gradient(name, index, edges[description.grad_of]))
+        self._gradients = tuple(gradients)
+        self._record.activations = _activations.estimate(
+            forward, backward, {gradient.output for gradient in gradients}
+        )
+        return forward, backward
+
+    def rewrite(self, module: GraphModule, kind: str) -> None:
+        if kind == "forward":
+            _compat.keep_saved_tensors_intact()
+        elif kind == "inference":
+            self._placeholders = self._name_placeholders(module)
+            self._record.activations = _activations.estimate(module, None)
+        context = PassContext(kind, self._gradients if kind == "backward" else (), self._placeholders)
+        self._record.listings[kind] = run_passes(module, context, self._passes, self._disabled)
+        self._record.save()
+
+    def _name_of(self, description: Any) -> str | None:
+        return (
+            self._names.get(description.idx) if isinstance(description, _descriptors.PlainAOTInput) else None
+        )
+
+    def _name_placeholders(self, module: GraphModule) -> dict[str, str]:
+        named = {
+            node.name: self._name_of(_outermost(node)) for node in module.graph.find_nodes(op="placeholder")
+        }
+        return {placeholder: name for placeholder, name in named.items() if name}
+
+
+def _outermost(placeholder: Node) -> Any:
+    """The input that a placeholder is, or is an inner tensor of."""
+    description = placeholder.meta.get("desc")
+    while isinstance(description, _descriptors.SubclassGetAttrAOTInput):
+        description = description.base
+    return description
+
+
+def _number_edges(joint: GraphModule) -> dict[Any, int]:
+    """The autograd node has one edge per tensor input. Dynamo's inputs would miscount merged aliases."""
+    edges: dict[Any, int] = {}
+    kinds = (
+        _descriptors.PlainAOTInput,
+        _descriptors.ParamAOTInput,
+        _descriptors.BufferAOTInput,
+        _descriptors.ViewBaseAOTInput,
+        _descriptors.SyntheticBaseAOTInput,
+    )
+    for node in joint.graph.find_nodes(op="placeholder"):
+        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(
+            description := _outermost(node), kinds
+        ):
+            edges.setdefault(description, len(edges))
+    return edges
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of everything that shapes a compiled graph."""
+    package = Path(__file__).parent
+    files = [
+        *sorted(package.glob("_passes/*.py")),
+        *(package / f"_{name}.py" for name in ("rewriter", "ops", "sharded", "sharded_param")),
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

@@ -1,0 +1,179 @@
+"""A tensor of the true shape whose elements are spread over the ranks.
+
+Views of it stay sharded. Any other operator gathers it, runs on the whole, and writes an edit back.
+Subclasses say how to read and write, and which operators need no gather.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from . import _compat
+
+aten = torch.ops.aten
+_OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
+
+
+class Geometry(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.size, self.stride, whole.storage_offset() + self.offset)
+
+    def empty(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty_strided(self.size, self.stride, dtype=dtype or self.dtype, device=device)
+
+
+class ShardedTensor(Tensor):
+    handle: Tensor  # names the slot
+    form: Geometry  # of the whole slot
+    geometry: Geometry  # of this view of it
+    token: Any  # what the subclass needs to tell whether the view is out of date
+
+    __torch_function__ = _compat.no_torch_function
+
+    @classmethod
+    def wrap(cls, handle: Tensor, form: Geometry, geometry: Geometry, token: Any = None) -> Self:
+        size, stride, offset, dtype = geometry
+        tensor = _compat.make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=handle.device)
+        tensor.handle, tensor.form, tensor.geometry, tensor.token = handle, form, geometry, token
+        return tensor
+
+    def reading(self) -> contextlib.AbstractContextManager[Tensor]:
+        """The whole slot, valid inside the context."""
+        raise NotImplementedError
+
+    def editing(self, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
+        """The whole slot, which is written back. With `overwrite`, its values are not needed."""
+        raise NotImplementedError
+
+    def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name.endswith("_like") or name.startswith("new_"):
+            return op(self.geometry.empty(self.device), *args[1:], **kwargs)
+        if op in (aten.detach.default, aten.alias.default):
+            return self.wrap(self.handle, self.form, self.geometry, self.token)
+        if not op.is_view or op is aten.view.dtype or _compat.is_fake(self.handle):
+            return NotImplemented
+        views = op(self.geometry.of(self.form.empty("meta", self.dtype)), *args[1:], **kwargs)
+
+        def sharded(view: Tensor) -> Tensor:
+            geometry = Geometry(tuple(view.shape), view.stride(), int(view.storage_offset()), view.dtype)
+            return self.wrap(self.handle, self.form, geometry, self.token)
+
+        return _compat.tree_map_only(Tensor, sharded, views)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
+            raise RuntimeError(
+                f"{op} would reshape a sharded tensor in place. Use the form without the underscore."
+            )
+        # Under inference_mode, operators such as reshape and linear arrive undecomposed.
+        if (
+            torch.is_inference_mode_enabled()
+            and (result := op.decompose(*args, **kwargs)) is not NotImplemented
+        ):
+            return result
+        first = args[0][0] if args and isinstance(args[0], list) and args[0] else args[0] if args else None
+        if (
+            isinstance(first, ShardedTensor)
+            and (result := first.run_without_gather(op, args, kwargs)) is not NotImplemented
+        ):
+            return result
+        return _run_on_wholes(op, args, kwargs)
+
+    def gathered_copy(self) -> Tensor:
+        with self.reading() as whole:
+            return self.geometry.of(whole).clone()
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.device) != (
+            self.shape,
+            self.device,
+        ) or not value.is_floating_point() == self.is_floating_point():
+            raise RuntimeError("a sharded tensor can't change shape or device. Do that before prepare().")
+        self.data.copy_(value.detach())
+
+    def tolist(self) -> Any:
+        return self.gathered_copy().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.gathered_copy().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = self.gathered_copy()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise RuntimeError(
+            "a sharded tensor can't be pickled, since this rank holds only a part of it. Use deepcompile.save(), "
+            "deepcompile.full_state_dict() or deepcompile.full_grads()."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        # Printing never communicates.
+        return f"{type(self).__name__}(size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    for position, argument in enumerate(_compat.schema_of(op).arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            yield from _compat.tree_leaves(
+                args[position] if position < len(args) else kwargs.get(argument.name)
+            )
+
+
+def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    written = {id(tensor): tensor for tensor in _written_arguments(op, args, kwargs)}
+    wholes: dict[int, Tensor] = {}
+    originals: dict[int, Tensor] = {}
+    with contextlib.ExitStack() as stack:
+
+        def whole_of(tensor: ShardedTensor) -> Tensor:
+            if id(tensor) not in wholes:
+                if id(tensor) in written:
+                    overwrite = op.overloadpacket in _OVERWRITES and tensor.geometry == tensor.form
+                    whole = stack.enter_context(tensor.editing(overwrite))
+                else:
+                    whole = stack.enter_context(tensor.reading())
+                wholes[id(tensor)] = (
+                    whole if tensor.geometry[:3] == tensor.form[:3] else tensor.geometry.of(whole)
+                )
+                originals[id(wholes[id(tensor)])] = tensor
+            return wholes[id(tensor)]
+
+        args, kwargs = _compat.tree_map_only(ShardedTensor, whole_of, (args, kwargs))
+        # An edit runs at master precision, and some operators insist on equal dtypes.
+        if len(dtypes := {wholes[key].dtype for key in written if key in wholes}) == 1:
+            (dtype,) = dtypes
+            args = _compat.tree_map_only(
+                Tensor,
+                lambda t: (
+                    t.to(dtype)
+                    if t.is_floating_point() and t.itemsize < dtype.itemsize and id(t) not in written
+                    else t
+                ),
+                args,
+            )
+        result = op(*args, **kwargs)
+        if op is aten.view.dtype:
+            return result.clone()
+    return (
+        _compat.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+        if written
+        else result
+    )

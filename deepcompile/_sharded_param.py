@@ -1,0 +1,103 @@
+"""A stage-3 parameter. Its inner tensor is only a handle, so that every layer compiles to the same graph."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _compat
+from ._ops import dc
+from ._sharded import Geometry, ShardedTensor, aten
+from ._state import ModelState, locate
+
+
+class ShardedParam(ShardedTensor):
+    @classmethod
+    def new(cls, state: ModelState, slot: int) -> "ShardedParam":
+        spec = state.layout.slots[slot].spec
+        form = Geometry(spec.size, spec.stride, 0, spec.dtype)
+        return cls.wrap(state.handles[slot], form, form)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["handle"], (tuple(self.form), tuple(self.geometry))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: Any, size: Any, stride: Any
+    ) -> "ShardedParam":
+        return ShardedParam.wrap(inner["handle"], Geometry(*context[0]), Geometry(*context[1]))
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.form, self.geometry, self.device, self.requires_grad))
+
+    def _held(self) -> Tensor | None:
+        """The whole parameter, inside gathered()."""
+        state, slot = locate(self.handle)
+        place = state.layout.slots[slot]
+        bucket = state.runtime.bucket(place.bucket)
+        return place.view(bucket.whole) if bucket.holds else None
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Tensor]:
+        size, stride, _, dtype = self.form
+        if _compat.is_fake(self.handle):
+            yield dc.read_param(self.handle, size, stride, dtype).to(self.dtype)
+            return
+        if self.token is not None and self.token != locate(self.handle)[0].steps:
+            raise RuntimeError(
+                "this cast of a stage-3 parameter is older than the last step. To keep one, clone() it."
+            )
+        whole = dc.allgather_param(self.handle, size, stride, dtype)
+        try:
+            yield dc.wait_allgather(whole, self.handle).to(self.dtype)
+        finally:
+            dc.release_param(whole, self.handle)
+
+    @contextlib.contextmanager
+    def editing(self, overwrite: bool) -> Iterator[Tensor]:
+        if _compat.is_fake(self.handle) or self.dtype != self.form.dtype:
+            raise RuntimeError(
+                "compiled code can't change a stage-3 parameter in place, and no code can change a cast of one. "
+                "Make the edit outside torch.compile, on the parameter or on a clone()."
+            )
+        if (held := self._held()) is not None:
+            yield held
+            return
+        state, slot = locate(self.handle)
+        place = state.layout.slots[slot]
+        if overwrite:
+            whole = self.form.empty(self.device, state.masters.get(place.bucket, self).dtype)
+        else:
+            whole = place.view(
+                state.gather(state.precise_shard(place.bucket), place.bucket, f"an edit of {place.name}")
+            )
+        yield whole
+        part = state.own_part(slot, whole)
+        state.write_master(slot, part)
+        state.weights[place.bucket][state.parts[slot]].copy_(part)
+        state.runtime.wait_allgather(place.bucket)
+        if (gathered := state.runtime.bucket(place.bucket).whole) is not None:
+            place.view(gathered).copy_(whole)
+
+    def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args[0] is not self:
+            return NotImplemented
+        if not _compat.is_fake(self.handle):
+            if (
+                op is aten.detach.default
+                and self.dtype == self.form.dtype
+                and (held := self._held()) is not None
+            ):
+                return self.geometry.of(held)  # so that state_dict() and .data give plain tensors
+            if op is aten._to_copy.default and self._is_autocast(kwargs):
+                # Autograd saves this cast for backward. Left lazy, it is gathered again there.
+                cast = self.geometry._replace(dtype=kwargs["dtype"])
+                return self.wrap(self.handle, self.form, cast, locate(self.handle)[0].steps)
+        return super().run_without_gather(op, args, kwargs)
+
+    def _is_autocast(self, kwargs: dict[str, Any]) -> bool:
+        to_low_precision = kwargs == {"dtype": torch.get_autocast_dtype(self.device.type)}
+        is_weight = isinstance(self, torch.nn.Parameter) and self.dtype != kwargs.get("dtype")
+        return to_low_precision and is_weight and torch.is_grad_enabled()

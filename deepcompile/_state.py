@@ -1,0 +1,256 @@
+"""What the package keeps for one model: its layout, its weights and its C++ runtime."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _compat, _ops
+from ._config import Config
+from ._distributed import Ranks
+from ._layout import Layout, Spec
+from ._passes import Pass, reduced_graph
+
+if TYPE_CHECKING:
+    from ._optimizer import ShardOptimizer
+    from ._planner import Planner
+
+
+class ModelState:
+    """Lives as long as any module of the model, or its optimizer, and refers to neither."""
+
+    def __init__(
+        self,
+        params: Sequence[nn.Parameter],
+        layout: Layout,
+        ranks: Ranks,
+        config: Config,
+        device: torch.device,
+    ) -> None:
+        self.params, self.layout, self.ranks, self.config, self.device = (
+            list(params),
+            layout,
+            ranks,
+            config,
+            device,
+        )
+        self.shard = ranks.rank if config.zero_stage else 0
+        self.slot_of = {id(param): slot for slot, param in enumerate(params)}
+        self.parts = [layout.part(slot, self.shard)[0] for slot in range(len(params))]
+        # By bucket. Both stay empty without prepare(), which leaves the weights where they are.
+        self.weights: list[Tensor] = []  # the shard at stage 3, otherwise the whole
+        self.masters: dict[int, Tensor] = {}  # the shard in fp32; on the host if offloaded
+        self.optimizers: weakref.WeakSet[ShardOptimizer] = weakref.WeakSet()
+        self.planner: Planner | None = None
+        self.passes: tuple[Pass, ...] = ()
+        self.reduced_graph: reduced_graph.ReducedGraph | None = None
+        self.steps = 0
+        self.scales_loss = False  # fp16 is in use, so an overflow is routine
+        self.lazy_grads: dict[int, object] = {}  # by slot, a token for the ShardedGrad that is current
+        self.unused_grads: set[int] = set()
+        self.grad_norms: dict[tuple[int, float], Tensor] = {}  # cleared whenever gradients change
+
+    @property
+    def prepared(self) -> bool:
+        return self.planner is not None
+
+    def start_runtime(self) -> None:
+        extension, config = _ops.load(), self.config
+        slots = [
+            extension.Slot(s.name, s.bucket, s.offset, s.spec.size, s.spec.stride) for s in self.layout.slots
+        ]
+        buckets = [
+            extension.Bucket(
+                bucket.label,
+                bucket.numel,
+                bucket.dtype,
+                (bucket.dtype.is_floating_point and config.reduce_dtype) or bucket.dtype,
+                bucket.master_dtype if self.weights else bucket.dtype,
+                self.weights[index] if self.weights else None,
+            )
+            for index, bucket in enumerate(self.layout.buckets)
+        ]
+        callbacks = extension.Callbacks(
+            *map(_callback, (self._new_lazy_grads, self._after_backward, self._check_finite))
+        )
+        self.runtime = extension.Runtime(
+            self.ranks.channel, config.zero_stage, config.debug, self.device, slots, buckets, callbacks
+        )
+        self.handles: list[Tensor] = self.runtime.handles
+        self.slot_of_handle = {handle.data_ptr(): slot for slot, handle in enumerate(self.handles)}
+        _by_handle.update(dict.fromkeys(self.slot_of_handle, self))
+
+    def attach(self, modules: Iterable[nn.Module]) -> None:
+        """From here on, the parameters' gradients go to the runtime."""
+        self.runtime.attach(self.params)
+        _by_param.update(dict.fromkeys(self.slot_of, self))
+        for module in modules:
+            _by_module.setdefault(module, []).append(self)
+
+    def weight_shard(self, bucket: int) -> Tensor:
+        if self.config.zero_stage == 3:
+            return self.weights[bucket]
+        length = self.layout.shard_numel(bucket)
+        return self.weights[bucket].narrow(0, self.shard * length, length)
+
+    def precise_shard(self, bucket: int) -> Tensor:
+        """This rank's shard at master precision. A weight that was edited since the last step wins."""
+        weights = self.weight_shard(bucket)
+        if bucket not in self.masters:
+            return weights
+        self.wait_for_offload()
+        return adopt_edits(self.masters[bucket].to(self.device), weights)
+
+    def own_part(self, slot: int, whole: Tensor) -> Tensor:
+        """This rank's elements of a tensor of the parameter's shape."""
+        spec = self.layout.slots[slot].spec
+        if whole.stride() != spec.stride:
+            whole = whole.new_empty_strided(spec.size, spec.stride).copy_(whole)
+        return whole.as_strided((spec.numel,), (1,))[self.layout.part(slot, self.shard)[1]]
+
+    def write_master(self, slot: int, part: Tensor) -> None:
+        if (master := self.masters.get(self.layout.slots[slot].bucket)) is not None:
+            self.wait_for_offload()
+            master[self.parts[slot]].copy_(part)
+
+    def gather(self, shard: Tensor, bucket: int, purpose: str) -> Tensor:
+        """A whole bucket from every rank's shard of it. Collective."""
+        if self.layout.shards == 1:
+            return shard
+        label = self.layout.buckets[bucket].label
+        self.ranks.meet(f"{purpose}, at {label}")
+        whole = shard.new_empty(shard.numel() * self.layout.shards)
+        self.ranks.channel.all_gather(whole, shard, label)
+        return whole
+
+    def settle(self, purpose: str, flag: bool = False) -> bool:
+        """Reduces the gradients that are still local. Collective; tells whether any rank raised `flag`."""
+        self.grad_norms.clear()
+        return self.runtime.settle(purpose, flag)
+
+    def wait_for_offload(self) -> None:
+        if self.planner:
+            self.planner.offload.synchronize()
+
+    def replica_difference(self) -> str | None:
+        """Collective, and waits for the device."""
+        purpose = "a comparison of the ranks' weights"
+        self.ranks.meet(purpose)
+        lines = [
+            f"{slot.name} with checksum {checksum(param):x}"
+            for slot, param in zip(self.layout.slots, self.params, strict=True)
+        ]
+        return self.ranks.first_difference(lines, purpose)
+
+    def check_replicas(self) -> None:
+        if self.config.zero_stage < 3 and (difference := self.replica_difference()):
+            raise RuntimeError(
+                f"the ranks' weights differ after step {self.steps}: {difference}. Look for an edit of it, or of "
+                "its gradient or learning rate, that differs by rank."
+            )
+
+    def _new_lazy_grads(self, slots: list[int]) -> list[Tensor]:
+        from ._sharded_grad import ShardedGrad  # it imports this module
+
+        self.unused_grads.clear()
+        return [ShardedGrad.new(self, slot) for slot in slots]
+
+    def _after_backward(self) -> None:
+        if self.reduced_graph:
+            self.reduced_graph.run(self.runtime, self.handles)
+
+    def _check_finite(self, slot: int) -> None:
+        names = self.ranks.collect(
+            self.layout.slots[slot].name if slot >= 0 else "", "the check for non-finite gradients"
+        )
+        found = [
+            f"rank {rank}: the first non-finite gradient is that of {name}."
+            for rank, name in enumerate(names)
+            if name
+        ]
+        if found and self.scales_loss:
+            warnings.warn(" ".join(found), stacklevel=1)
+        elif found:
+            raise RuntimeError(
+                "\n".join([*found, "Check that rank's batch, and the layers after that parameter."])
+            )
+
+
+def adopt_edits(master: Tensor, weights: Tensor) -> Tensor:
+    return torch.where(master.to(weights.dtype) == weights, master, weights)
+
+
+def checksum(tensor: Tensor) -> int:
+    words = tensor.detach().contiguous().view(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    # Two strides make the sum depend on the order.
+    return sum(int(words[::stride].sum()) << shift for stride, shift in ((1, 0), (3, 20))) % 2**64
+
+
+def spec_of(name: str, param: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Spec:
+    dense = _compat.is_non_overlapping_and_dense_or_false(param)
+    stride = param.stride() if dense else torch.empty(param.shape, device="meta").stride()
+    compute_dtype = dtype if dtype and param.is_floating_point() else param.dtype
+    return Spec(plain_name(name), tuple(param.shape), stride, compute_dtype, param.requires_grad, **placement)
+
+
+def plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected the model, a torch.nn.Module, not a {type(model).__name__}.")
+    while isinstance(model, _compat.OptimizedModule):
+        model = model.get_submodule("_orig_mod")
+    return model
+
+
+def _callback(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Weak, because the garbage collector can't see a cycle that runs through C++."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        if (bound := reference()) is None:
+            raise RuntimeError("a model was deleted during its backward. Keep it until backward() returns.")
+        return bound(*args)
+
+    return torch.compiler.disable(call)
+
+
+_by_module: Any = WeakIdKeyDictionary()  # the owning references
+_by_param: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
+_by_handle: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
+
+
+def owner_of(param: object) -> ModelState | None:
+    return _by_param.get(id(param))
+
+
+def states_of(params: Iterable[Tensor]) -> list[ModelState]:
+    return list(dict.fromkeys(state for param in params if (state := owner_of(param))))
+
+
+def prepared_state(model: nn.Module, caller: str) -> ModelState:
+    states = [state for state in states_of(unwrap(model).parameters()) if state.prepared]
+    if len(states) != 1:
+        raise RuntimeError(
+            f"{caller} needs one prepared model, but got {len(states)}. Call deepcompile.prepare() on it first."
+        )
+    return states[0]
+
+
+def locate(handle: Tensor) -> tuple[ModelState, int]:
+    if (state := _by_handle.get(handle.data_ptr())) is None:
+        raise RuntimeError(
+            "this sharded tensor's model has been deleted. Keep the model while its tensors are in use."
+        )
+    return state, state.slot_of_handle[handle.data_ptr()]
+
+
+def forget(state: ModelState) -> None:
+    for states in list(_by_module.values()):
+        states[:] = [other for other in states if other is not state]

@@ -109,18 +109,32 @@ def test_logging_gradient_norms(run):
         run.step()
 
 
+@against_eager(bucket_mb=TINY_BUCKET_MB)
+def test_other_reads_and_edits_of_a_gradient(run):
+    for step in range(3):
+        run.loss(step).backward()
+        weight, bias = run.model.first.parameters()
+        run.record("reads", {"row": weight.grad[0] * 1, "product": weight.grad.t() @ weight.grad})
+        weight.grad[1:3] = 0
+        weight.grad.add_(weight.detach(), alpha=0.1)
+        bias.grad = bias.grad.flip(0) * 0.5
+        run.model.last.bias.grad.data = bias.grad[:5].clone()
+        run.step()
+
+
 @each_mode
 @on_ranks()
-def test_other_reads_of_a_sharded_gradient(stage):
+def test_keeping_a_gradient_past_zero_grad(stage):
     run = start(stage)
     run.loss(0).backward()
-    grad, whole = run.model.first.weight.grad, run.grads()["first.weight"].to(run.model.first.weight.device)
-    for read in (lambda g: g[0] * 1, lambda g: g.t() @ g, lambda g: g.cumsum(0)):
-        if stage in (ALONE, 0):
-            assert_same(read(grad), read(whole))
-        else:
-            with pytest.raises(RuntimeError, match="full_grads"):
-                read(grad)
+    kept, expected = run.model.first.weight.grad, run.grads()["first.weight"].clone()
+    run.step()
+    run.loss(1).backward()
+    if stage in (ALONE, 0):
+        assert_same(kept, expected)
+    else:
+        with pytest.raises(RuntimeError, match="clone"):
+            kept.sum()
 
 
 @against_eager(STAGES)

@@ -152,7 +152,14 @@ def test_optimizer_hooks(run):
     run.record("calls", dict(enumerate(calls)))
 
 
-@against_eager(STAGES, optimizer=lambda model: optim.Adam(model.parameters(), 0.05, eps=0.01))
+@pytest.mark.parametrize("stage", SHARDED)
+@on_ranks()
+def test_the_state_dict_of_a_sharded_optimizer(stage):
+    with pytest.raises(RuntimeError, match=r"deepcompile\.save"):
+        start(stage).optimizer.state_dict()
+
+
+@against_eager([ALONE, 0], optimizer=lambda model: optim.Adam(model.parameters(), 0.05, eps=0.01))
 def test_optimizer_state_dict_round_trip(run):
     train(run, 2)
     saved = copy.deepcopy(run.optimizer.state_dict())

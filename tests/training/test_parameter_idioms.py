@@ -77,7 +77,13 @@ def test_load_state_dict(run):
     train(run, 1)
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@on_ranks()
+def test_saving_a_state_dict_at_stage_3():
+    with pytest.raises(RuntimeError, match="full_state_dict"):
+        torch.save(start(3).model.state_dict(), io.BytesIO())
+
+
+@against_eager([ALONE, 0, 1, 2], bucket_mb=TINY_BUCKET_MB)
 def test_saving_a_state_dict(run):
     for _ in range(2):
         train(run, 1)
@@ -94,6 +100,7 @@ EDITS = [
     lambda p: p[1].zero_(),
     lambda p: p.data[:, 2:4].fill_(0.3),
     lambda p: p.copy_(p.flip(0)),
+    lambda p: p.copy_(p),
     lambda p: p.div_(p.norm(dim=1, keepdim=True)),
     lambda p: torch._foreach_mul_([p], 0.5),
     lambda p: torch.mul(p.flip(1), 2, out=p),
@@ -116,10 +123,30 @@ def test_editing_weights_in_place(run):
 def test_assigning_to_data(run):
     for _ in range(2):
         run.model.first.weight.data = run.model.first.weight.data * 0.5
+        run.record("assigned", run.weights())
         train(run, 2)
     vector = nn.utils.parameters_to_vector(run.model.parameters()).detach()
     nn.utils.vector_to_parameters(vector.flip(0), run.model.parameters())
     train(run, 2)
+
+
+@against_eager()
+def test_swapping_data_for_an_evaluation(run):
+    for _ in range(2):
+        train(run, 1)
+        weight = run.model.first.weight
+        backup, weight.data = weight.data, torch.ones(weight.shape, device=device())
+        with torch.no_grad():
+            run.record("evaluation", run.forward(*run.batch(9, run.rank)))
+        weight.data = backup
+    train(run, 1)
+
+
+@each_stage
+@on_ranks()
+def test_an_embedding_with_max_norm(stage):
+    with pytest.raises(ValueError, match="max_norm"):
+        start(stage, lambda: nn.Embedding(9, WIDTH, max_norm=0.5))
 
 
 class Constrained(Mlp):
@@ -244,8 +271,6 @@ class Spectral(Model):
         return (torch.fft.fft(x) * self.filter).abs().mean()
 
 
-@each_stage
-@on_ranks()
-def test_complex_parameters(stage):
-    with pytest.raises((ValueError, TypeError), match=r"(?s)filter.*complex"):
-        start(stage, Spectral)
+@against_eager(model=Spectral)
+def test_complex_parameters(run):
+    train(run)

@@ -2,18 +2,24 @@
 
 from . import _backend, experimental
 from ._api import clip_grad_norm_, full_grads, full_state_dict, gathered, no_sync
+from ._checkpoint import load, save
 from ._distributed import init_distributed
+from ._engine import add_config_arguments, initialize
 from ._prepare import prepare
 
 __all__ = [
+    "add_config_arguments",
     "clip_grad_norm_",
     "experimental",
     "full_grads",
     "full_state_dict",
     "gathered",
     "init_distributed",
+    "initialize",
+    "load",
     "no_sync",
     "prepare",
+    "save",
 ]
 
 _backend.register_if_not_installed()

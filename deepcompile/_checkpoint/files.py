@@ -1,0 +1,72 @@
+"""Writes that are all or nothing, and errors that reach every rank."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+
+def rank_and_world(group: dist.ProcessGroup | None) -> tuple[int, int]:
+    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+
+
+def gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+@contextlib.contextmanager
+def together(group: dist.ProcessGroup | None = None, prefix: str = "") -> Iterator[None]:
+    """Runs a block that doesn't communicate. If it fails on one rank, it raises on all."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    for rank, message in enumerate(gather(failure and (str(failure) or repr(failure)), group)):
+        if message:
+            raise RuntimeError(f"rank {rank}: {prefix}{message}") from failure
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        write(partial)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_weights(path: Path, weights: dict[str, Any]) -> None:
+    """Writes safetensors if the name says so, and torch's format otherwise."""
+    if path.suffix != ".safetensors":
+        return write_atomically(path, lambda file: torch.save(weights, file))
+    tensors, seen = {}, set()
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor):
+            raise RuntimeError(f"{key} is not a tensor, so safetensors can't hold it. Write a .pt file.")
+        # safetensors refuses shared memory, and a strict load wants a tied weight under each of its names.
+        tensors[key] = value.contiguous().clone() if value.data_ptr() in seen else value.contiguous()
+        seen.add(value.data_ptr())
+    write_atomically(path, lambda file: save_file(tensors, file, metadata={"format": "pt"}))

@@ -1,0 +1,131 @@
+"""An optimizer's side of a checkpoint, keyed by the parameters' names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .reader import Checkpoint
+from .shard import Shard
+from .weights import Weights, listed, locate, shard_of
+
+# These choose an implementation, which is up to the run that loads.
+_NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable")
+
+
+class OptimizerState:
+    """State with one value for each weight is sharded like the weight. The rest goes into a summary."""
+
+    def __init__(self, optimizer: Optimizer, number: int, weights: Weights) -> None:
+        self._optimizer, self._prefix = optimizer, f"optimizer.{number}"
+        groups = [group["params"] for group in optimizer.param_groups]
+        if any(id(param) not in weights.keys_of for params in groups for param in params):
+            raise RuntimeError(f"optimizer {number} holds parameters that are not this model's.")
+        self._groups = [[weights.keys_of[id(param)][0] for param in params] for params in groups]
+        self._params = {name: weights.entries[name] for names in self._groups for name in names}
+        self._shards = getattr(optimizer, "_deepcompile", None)
+        if self._shards is None and any(map(locate, self._params.values())):
+            raise RuntimeError(f"optimizer {number} was not given to prepare() with this model.")
+        self._sharded = bool(self._shards and self._shards.state.config.zero_stage)
+
+    def _shard(self, param: Tensor, values: Tensor | None = None) -> Shard:
+        place = locate(param)
+        assert place
+        state, slot = place
+        part = state.parts[slot]
+        return shard_of(
+            state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values
+        )
+
+    def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
+        if self._shards:
+            self._shards.state.wait_for_offload()
+        entries = {name: entry for name, p in self._params.items() if (entry := self._optimizer.state.get(p))}
+        # For a scalar parameter, the shape can't tell a counter from a moment. Other parameters can.
+        counters = {"step"}
+        for name, entry in entries.items():
+            if self._sharded or self._params[name].dim():
+                counters |= {
+                    key for key, value in entry.items() if isinstance(value, Tensor) and not value.dim()
+                }
+        shards: dict[str, Shard] = {}
+        rest: dict[str, dict] = {name: {} for name in entries}
+        per_weight: dict[str, list] = {name: [] for name in entries}
+        for name, entry in entries.items():
+            param = self._params[name]
+            shape = self._shard(param).values.shape if self._sharded else param.shape
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and value.shape == shape and key not in counters:
+                    shard = self._shard(param, value.contiguous()) if self._sharded else Shard.whole(value)
+                    shards[f"{self._prefix}.{name}.{key}"] = shard
+                    per_weight[name].append(key)
+                elif (
+                    self._sharded and key not in counters and isinstance(value, Tensor | list | tuple | dict)
+                ):
+                    raise RuntimeError(
+                        f"the optimizer's {key!r} for {name} can't be resharded. Use zero_stage=0."
+                    )
+                else:
+                    rest[name][key] = value.clone() if isinstance(value, Tensor) else value
+        groups = [
+            {key: value for key, value in group.items() if key not in _NOT_SAVED} | {"params": names}
+            for group, names in zip(self._optimizer.param_groups, self._groups, strict=True)
+        ]
+        kind = type(self._optimizer).__name__
+        return shards, {"type": kind, "groups": groups, "state": rest, "per_weight": per_weight}
+
+    def read(self, source: Checkpoint, summary: dict[str, Any]) -> None:
+        """Checks the source against the optimizer, and keeps this rank's values for `restore`."""
+        remedy = "Build the optimizer that was saved, or pass optimizer=None to load the weights alone."
+        if summary["type"] != (kind := type(self._optimizer).__name__):
+            raise RuntimeError(f"the file holds the state of {summary['type']}, not of {kind}. {remedy}")
+        saved = [group["params"] for group in summary["groups"]]
+        if len(saved) != len(self._groups):
+            raise RuntimeError(
+                f"the file has {len(saved)} parameter groups, not {len(self._groups)}. {remedy}"
+            )
+        for theirs, ours in zip(saved, self._groups, strict=True):
+            if moved := set(theirs) ^ set(ours):
+                raise RuntimeError(
+                    f"the parameter groups differ from the file's in {listed(moved)}. {remedy}"
+                )
+        self._summary = summary
+        self._values = {
+            name: {
+                key: source.read(
+                    f"{self._prefix}.{name}.{key}", self._shard(self._params[name]) if self._sharded else None
+                )
+                for key in keys
+            }
+            for name, keys in summary["per_weight"].items()
+        }
+
+    def restore(self) -> None:
+        optimizer, buckets = self._optimizer, set()
+        optimizer.state.clear()
+        for group, saved in zip(optimizer.param_groups, self._summary["groups"], strict=True):
+            for key in saved.keys() - {"params"}:
+                if isinstance(group.get(key), Tensor) and key == "lr":
+                    group[key].fill_(saved[key])  # compiled code and schedulers hold this tensor
+                else:
+                    group[key] = saved[key]
+            step_on_device = group.get("fused") or group.get("capturable")
+            for name in filter(self._values.__contains__, saved["params"]):
+                param, entry = self._params[name], self._summary["state"][name]
+                for key, value in entry.items():
+                    if isinstance(value, Tensor) and (key != "step" or step_on_device):
+                        entry[key] = value.to(param.device)
+                dtype = param.dtype
+                if place := locate(param):
+                    buckets.add(bucket := place[0].layout.slots[place[1]].bucket)
+                    dtype = place[0].layout.buckets[bucket].master_dtype
+                for key, value in self._values[name].items():
+                    value = value.to(dtype) if value.is_floating_point() else value
+                    entry[key] = (
+                        value if self._sharded else torch.empty_like(param, dtype=value.dtype).copy_(value)
+                    )
+                optimizer.state[param] = entry
+        for bucket in buckets if self._sharded else ():
+            assert self._shards
+            self._shards.relocate(bucket)  # from the host to where the plan keeps it

@@ -1,0 +1,182 @@
+"""Reads a checkpoint folder or safetensors weights, block by block, without running code from them."""
+
+import json
+import pickle
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from .shard import Shard
+
+VERSION = 1
+MANIFEST = "deepcompile.json"
+DATA_FOLDER = r"data-[0-9a-f]{16}"
+_FIELDS = {"data": str, "world_size": int, "files": dict, "tied": dict, "omitted": list}
+
+
+def fingerprint(file: Path) -> dict[str, int]:
+    checksum = 0
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**24):
+            checksum = zlib.crc32(chunk, checksum)
+        return {"bytes": stream.tell(), "crc32": checksum}
+
+
+def _read_json(file: Path, fields: dict[str, type]) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise RuntimeError(f"{file} is damaged: {error}.") from None
+    for name, kind in fields.items():
+        if not isinstance(content, dict) or not isinstance(content.get(name), kind):
+            raise RuntimeError(f"{file} is damaged: it has no valid {name!r}.")
+    return content
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    file = path / MANIFEST
+    if not file.is_file():
+        found = "holds no finished deepcompile checkpoint" if path.exists() else "doesn't exist"
+        raise RuntimeError(
+            f"{path} {found}: {MANIFEST} is missing. Weights from elsewhere can be loaded as safetensors."
+        )
+    if (version := _read_json(file, {"version": int})["version"]) > VERSION:
+        raise RuntimeError(f"{file} has format version {version}. Upgrade deepcompile: it reads {VERSION}.")
+    manifest = _read_json(file, _FIELDS)
+    if not re.fullmatch(DATA_FOLDER, manifest["data"]) or any("/" in name for name in manifest["files"]):
+        raise RuntimeError(f"{file} is damaged: it points outside the checkpoint.")
+    return manifest
+
+
+class _Properties:
+    """Stands in for TensorProperties, which older versions of torch can't unpickle from newer ones."""
+
+    def __setstate__(self, state: tuple) -> None:
+        self.dtype = state[0]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch.distributed.checkpoint pickles its index, and would unpickle anything."""
+
+    _ALLOWED = re.compile(
+        r"torch:Size|torch\.serialization:_get_layout|torch\.distributed\.checkpoint\.(filesystem:_StorageInfo"
+        r"|metadata:(Metadata|MetadataIndex|(Tensor|Chunk)StorageMetadata|_MEM_FORMAT_ENCODING))"
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "TensorProperties":
+            return _Properties
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and not self._ALLOWED.fullmatch(f"{module}:{name}"):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    def __init__(self, blocks: dict[str, list[torch.Tensor]]) -> None:
+        super().__init__()
+        self._blocks = blocks
+
+    def lookup_tensor(self, index: Any) -> torch.Tensor:
+        return self._blocks[index.fqn][index.index]
+
+
+class Checkpoint:
+    """A folder that `save` wrote. The ranks share the work of checking its files."""
+
+    def __init__(self, path: Path, rank: int = 0, world: int = 1) -> None:
+        self.manifest = read_manifest(path)
+        self._data = path / self.manifest["data"]
+        for number, (name, expected) in enumerate(self.manifest["files"].items()):
+            if name == ".metadata" or number % world == rank:
+                found = fingerprint(self._data / name)
+                if found != expected:
+                    raise RuntimeError(
+                        f"{self._data / name} is cut short or damaged: {found}, not {expected}."
+                    )
+        with (self._data / ".metadata").open("rb") as stream:
+            try:
+                self._metadata = _MetadataUnpickler(stream).load()
+            except pickle.UnpicklingError as error:
+                raise RuntimeError(f"{stream.name} is not the index of a checkpoint: {error}.") from None
+        self.tensors = self._metadata.state_dict_metadata
+        self.shapes = {
+            k.removeprefix("model."): v.size for k, v in self.tensors.items() if k.startswith("model.")
+        }
+        self.shapes |= {alias: self.shapes[key] for alias, key in self.manifest["tied"].items()}
+
+    def local(self, rank: int) -> dict[str, Any]:
+        file = self._data / f"rank{rank}.pt"
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise RuntimeError(f"{file} holds an object that is not safe to load. {error}") from None
+
+    def read(self, key: str, shard: Shard | None = None) -> torch.Tensor:
+        """The flat values that `shard` covers, or the whole tensor, in the dtype that was saved."""
+        stored = self.tensors[key]
+        values = torch.empty(
+            shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu"
+        )
+        blocks = list((shard.holding(values) if shard else Shard.whole(values)).blocks())
+        chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in blocks]
+        files = dcp.FileSystemReader(self._data)
+        files.set_up_storage_reader(self._metadata, False)
+        plan = dcp.LoadPlan(create_read_items_for_chunk_list(key, stored, chunks))
+        files.read_data(plan, _Planner({key: [block for _, block in blocks]})).wait()
+        return values
+
+    def weight(self, key: str, shard: Shard | None = None) -> torch.Tensor:
+        return self.read("model." + self.manifest["tied"].get(key, key), shard)
+
+
+class Safetensors:
+    """One file, or a folder as Hugging Face writes it."""
+
+    def __init__(self, path: Path) -> None:
+        index = path / "model.safetensors.index.json"
+        if path.is_file():
+            files = [path]
+        elif (path / "model.safetensors").exists():
+            files = [path / "model.safetensors"]
+        elif index.exists():
+            names = _read_json(index, {"weight_map": dict})["weight_map"].values()
+            files = sorted({path / Path(name).name for name in names})
+        else:
+            files = sorted(path.glob("*.safetensors"))
+        self.shapes: dict[str, torch.Size] = {}
+        self._files: dict[str, Path] = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as tensors:
+                    shapes = {key: torch.Size(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise RuntimeError(f"{file} is cut short, or not a safetensors file: {error}.") from None
+            for key in shapes.keys() & self.shapes.keys():
+                raise RuntimeError(f"{key} is in both {self._files[key]} and {file}. Move one of them away.")
+            self.shapes |= shapes
+            self._files |= dict.fromkeys(shapes, file)
+
+    def weight(self, key: str, shard: Shard | None = None) -> torch.Tensor:
+        with safe_open(self._files[key], "pt") as tensors:
+            whole = tensors.get_tensor(key)  # mapped, so only the pages that are copied get read
+            if shard is None:
+                return whole
+            values = whole.new_empty(shard.values.shape)
+            for offsets, block in shard.holding(values).blocks():
+                block.copy_(
+                    whole[tuple(slice(at, at + n) for at, n in zip(offsets, block.shape, strict=True))]
+                )
+            return values
+
+
+def open_source(path: Path, rank: int, world: int) -> Checkpoint | Safetensors:
+    if not (path / MANIFEST).exists() and (path.is_file() or any(path.glob("*.safetensors"))):
+        return Safetensors(path)
+    return Checkpoint(path, rank, world)

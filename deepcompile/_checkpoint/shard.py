@@ -1,0 +1,47 @@
+"""A rank holds a flat range of a tensor; files hold rectangular blocks. This maps one to the other."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+
+@dataclasses.dataclass
+class Shard:
+    values: torch.Tensor  # flat and contiguous
+    start: int  # where `values` begin in the whole tensor's memory
+    shape: torch.Size  # of the whole tensor
+    order: Sequence[int]  # its dimensions, from the largest stride to the smallest
+
+    @staticmethod
+    def whole(tensor: torch.Tensor) -> "Shard":
+        return Shard(tensor.detach().contiguous().view(-1), 0, tensor.shape, range(tensor.dim()))
+
+    def holding(self, values: torch.Tensor) -> "Shard":
+        return dataclasses.replace(self, values=values)
+
+    def blocks(self) -> Iterator[tuple[torch.Size, torch.Tensor]]:
+        """Views that cover `values`, each with its offsets in the whole tensor."""
+        back = [self.order.index(dim) for dim in range(len(self.shape))]
+        shape, done = [self.shape[dim] for dim in self.order], 0
+        for offsets, sizes in _rectangles(shape, self.start, self.start + len(self.values)):
+            block = self.values[done : done + math.prod(sizes)].view(sizes).permute(back)
+            yield torch.Size(offsets[dim] for dim in back), block
+            done += block.numel()
+
+
+def _rectangles(shape: list[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Offsets and sizes for a row-major range: the end of one row, whole rows, the start of another."""
+    if start < stop and not shape:
+        yield [], []
+    while start < stop and shape:
+        width = math.prod(shape[1:])
+        row, column = divmod(start, width)
+        if column == 0 and (rows := (stop - start) // width):
+            yield [row] + [0] * len(shape[1:]), [rows, *shape[1:]]
+            start += rows * width
+        else:
+            for offsets, sizes in _rectangles(shape[1:], column, min(width, stop - row * width)):
+                yield [row, *offsets], [1, *sizes]
+            start = (row + 1) * width

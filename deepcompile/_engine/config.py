@@ -1,0 +1,178 @@
+"""Checks a DeepSpeed config, fills in its defaults and translates it into `prepare`'s keywords."""
+
+import difflib
+import os
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .config_file import read_config_file
+from .config_keys import AUTO_FALLBACK, AUTO_FROM_ARGS, IGNORED, SUPPORTED, UNSUPPORTED
+
+_KNOWN = {*SUPPORTED, *IGNORED, *UNSUPPORTED}
+_SECTIONS = {key.rpartition(".")[0] for key in _KNOWN} - {""}
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a name", dict: "an object"}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known key, or the same key in its right section."""
+    section, _, leaf = name.lower().rpartition(".")
+    nearest_last = sorted(known, key=lambda key: (key.rpartition(".")[0] == section, key))
+    by_leaf = {key.rpartition(".")[2].lower(): key for key in nearest_last}
+    matches = difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.7)
+    return f" Did you mean {by_leaf[matches[0]]!r}?" if matches else ""
+
+
+def _unquote(value: Any) -> Any:
+    """Turns "5e8" and "true" into what they spell."""
+    if not isinstance(value, str):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        return {"true": True, "false": False}.get(value.strip().lower(), value)
+    return int(number) if number.is_integer() else number
+
+
+def checked(key: str, value: Any, kind: Any, least: float | None = None) -> Any:
+    """`value` as a `kind`, which is a type or a tuple of choices."""
+    if isinstance(kind, tuple):
+        choice = value.lower() if isinstance(value, str) else value
+        if choice in kind:
+            return kind[kind.index(choice)]
+        expected = "one of " + ", ".join(map(repr, kind))
+    else:
+        if kind in (int, float):
+            is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+            valid = is_number and kind(value) == value and (least is None or value >= least)
+        else:
+            valid = value in (0, 1) if kind is bool else isinstance(value, kind)
+        if valid:
+            return kind(value)
+        expected = _KINDS[kind] + (f" of at least {least}" if least is not None else "")
+    raise ValueError(f"{key} must be {expected}, but is {reprlib.repr(value)}.")
+
+
+class Config:
+    """The settings by dotted key, as in `config["zero_optimization.stage"]`.
+
+    `overridden` names the sections that give way to an object that the caller passed.
+    """
+
+    def __init__(
+        self,
+        source: Mapping[str, Any] | str | os.PathLike,
+        world_size: int,
+        args: Any = None,
+        overridden: Collection[str] = (),
+    ) -> None:
+        if not isinstance(source, Mapping | str | os.PathLike):
+            raise TypeError(f"config must be a dict or the path of a file, not a {type(source).__name__}.")
+        self.raw = source if isinstance(source, Mapping) else read_config_file(source)
+        self.ignored: list[str] = []
+        self._values = {key: default for key, (_, default, _) in SUPPORTED.items()}
+        self._args, self._overridden = args, overridden
+        self._problems: list[str] = []
+        self._read_section(self.raw, "")
+        if self["fp16.enabled"] and self["bf16.enabled"]:
+            self._problems.append("fp16.enabled and bf16.enabled are both true. Choose one.")
+        for section in ("optimizer", "scheduler"):
+            if self[f"{section}.params"] and not self[f"{section}.type"]:
+                self._problems.append(f"{section}.params is given, but {section}.type is missing.")
+        if not self._problems:
+            self._complete_batch_keys(world_size)
+        if self._problems:
+            where = "The config" if source is self.raw else source
+            raise ValueError("\n  ".join([f"{where} can't be used:", *self._problems]))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def prepare_keywords(self) -> dict[str, Any]:
+        dtype = next((_DTYPES[name] for name in ("fp16", "bf16") if self[f"{name}.enabled"]), None)
+        keywords = {
+            "zero_stage": self["zero_optimization.stage"],
+            "param_dtype": dtype,
+            "reduce_dtype": _DTYPES.get(self["communication_data_type"]),
+        }
+        # One bucket serves both collectives here, so it has to respect both limits. They count elements.
+        limits = [self[f"zero_optimization.{name}_bucket_size"] for name in ("reduce", "allgather")]
+        if any(limits):
+            keywords["bucket_mb"] = min(filter(None, limits)) * (dtype or torch.float32).itemsize / 2**20
+        if (
+            self["zero_optimization.offload_optimizer.device"] == "cpu"
+            or self["zero_optimization.cpu_offload"]
+        ):
+            keywords["offload_optimizer"] = True
+        elif self["compile.offload_opt_states"]:
+            keywords.update(offload_optimizer="auto", memory_budget="auto")
+        return keywords
+
+    def _read_section(self, section: Mapping[str, Any], prefix: str) -> None:
+        for name, value in section.items():
+            key = "bf16" if f"{prefix}{name}" == "bfloat16" else f"{prefix}{name}"
+            if str(name).startswith(("_", "#", "//", "$")) or name == "comment":
+                continue
+            try:
+                self._read(key, _unquote(value))
+            except ValueError as problem:
+                self._problems.append(str(problem))
+
+    def _read(self, key: str, value: Any) -> None:
+        if key not in _KNOWN and key not in _SECTIONS:
+            hint = suggestion(key, _KNOWN | _SECTIONS) or " If it is your own, start its name with _."
+            raise ValueError(f"{key} is not a known key.{hint}")
+        if value is None and key == "gradient_clipping":
+            raise ValueError("gradient_clipping is null. Write 0 for no clipping, or the largest norm.")
+        if value is None:
+            return
+        if key in IGNORED or key in self._overridden:
+            self.ignored.append(key)
+        elif key in UNSUPPORTED:
+            disabled = isinstance(value, Mapping) and _unquote(value.get("enabled")) is False
+            if not disabled and value not in UNSUPPORTED[key]:
+                raise ValueError(f"{key} would change the results and is not supported. Remove it.")
+        elif key == "zero_optimization" and isinstance(value, bool):  # DeepSpeed's oldest form
+            self._values["zero_optimization.stage"] = int(value)
+        elif key in _SECTIONS:
+            self._read_section(checked(key, value, dict), f"{key}.")
+        elif key.endswith(".params"):
+            params = checked(key, value, dict).items()
+            self._values[key] = {name: self._resolve(f"{key}.{name}", item) for name, item in params}
+        elif (value := self._resolve(key, value)) is not None:
+            kind, _, least = SUPPORTED[key]
+            self._values[key] = checked(key, value, kind, least)
+
+    def _resolve(self, key: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [_unquote(item) for item in value]
+        if value != "auto":
+            return _unquote(value)
+        names = AUTO_FROM_ARGS.get(key, [])
+        found = [getattr(self._args, name, None) for name in names]
+        if found and None not in found:
+            return found if len(found) > 1 else found[0]
+        if key not in AUTO_FALLBACK:
+            remedy = f", or pass args with {' and '.join(names)}" if names else ""
+            self._problems.append(f'{key} is "auto", and nothing tells its value. Write the value{remedy}.')
+        return AUTO_FALLBACK.get(key)
+
+    def _complete_batch_keys(self, world_size: int) -> None:
+        given = {key: self[key] for key in _BATCH_KEYS if self[key]}
+        total, micro, steps = (self[key] for key in _BATCH_KEYS)
+        if not total and not micro:
+            self._problems.append(f'Set {_BATCH_KEYS[0]} or {_BATCH_KEYS[1]} to a number (not "auto").')
+            return
+        steps = steps or (total // (micro * world_size) if total and micro else 1)
+        micro = micro or total // (steps * world_size)
+        product = micro * steps * world_size
+        if total not in (None, product):
+            self._problems.append(
+                f"{_BATCH_KEYS[0]} must equal {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks, "
+                f"which can't hold for {given} on {world_size} ranks."
+            )
+        self._values.update(zip(_BATCH_KEYS, (product, micro, steps), strict=True))

@@ -1,0 +1,297 @@
+"""The object that `initialize` returns. Its names are DeepSpeed's."""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+
+import deepcompile
+
+from .._checkpoint.files import together, write_atomically, write_weights
+from .config import Config
+from .loss_scale import LossScale
+
+_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+
+
+def notify(message: str) -> None:
+    if dist.get_rank() == 0:
+        logging.getLogger("deepcompile").warning("deepcompile: %s", message)
+
+
+def _setting(key: str) -> Callable[["Engine"], Any]:
+    return lambda engine: engine._settings[key]
+
+
+class Engine(torch.nn.Module):
+    """Adds accumulation, loss scaling, clipping and scheduling to a prepared model."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        lr_scheduler: Any,
+        settings: Config,
+        device: torch.device,
+        collate_fn: Callable | None,
+    ) -> None:
+        super().__init__()
+        optimized = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else set()
+        self._not_optimized = [name for name, p in model.named_parameters() if p not in optimized]
+        deepcompile.prepare(model, optimizer, device=device, **settings.prepare_keywords())
+        self.module, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
+        self.config, self.device, self.collate_fn = settings.raw, device, collate_fn
+        self.training_dataloader: DataLoader | None = None
+        self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
+        self.world_size = self.dp_world_size = dist.get_world_size()
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self.is_compiled = False
+        self._settings, self._scale = settings, LossScale(settings)
+        self._accumulated = 0  # calls of step() since the last boundary
+        self._forced_boundary: bool | None = None
+        self._saw_backward = self._step_applied = False
+        self._grad_norm: torch.Tensor | None = None
+
+    train_batch_size = _setting("train_batch_size")
+    train_micro_batch_size_per_gpu = _setting("train_micro_batch_size_per_gpu")
+    gradient_accumulation_steps = _setting("gradient_accumulation_steps")
+    gradient_clipping = _setting("gradient_clipping")
+    zero_optimization_stage = _setting("zero_optimization.stage")
+    fp16_enabled = _setting("fp16.enabled")
+    bfloat16_enabled = _setting("bf16.enabled")
+
+    def __getattr__(self, name: str) -> Any:
+        """What the engine lacks is the model's, as `engine.generate` is."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "module" and hasattr(self.module, name):
+                return getattr(self.module, name)
+            raise
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def compile(
+        self, backend: str = "inductor", compile_kwargs: dict | None = None, schedule: None = None
+    ) -> None:  # type: ignore[override]
+        """Compiles the model with deepcompile. `backend` is what runs the rewritten graphs."""
+        if backend not in ("inductor", "deepcompile", "eager"):
+            raise ValueError(f'backend must be "inductor" or "eager", not {backend!r}.')
+        if schedule is not None:
+            raise ValueError("schedule= is not supported. Use deepcompile.experimental.register_pass.")
+        keywords = {**(compile_kwargs or {}), "backend": "deepcompile"}
+        if backend == "eager":
+            keywords["options"] = {**keywords.get("options", {}), "compiler": "eager"}
+        self.module.compile(**keywords)
+        self.is_compiled = True
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
+        """Adds to the gradients. Returns the loss divided by the accumulation steps."""
+        self._require_optimizer()
+        if scale_wrt_gas:
+            loss = loss / self.gradient_accumulation_steps()
+        with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync():
+            scaled = loss.float() * self._scale.value if self.fp16_enabled() else loss
+            scaled.backward(retain_graph=retain_graph)
+        self._saw_backward = True
+        return loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Follows every `backward`, and updates the weights at each accumulation boundary."""
+        self._step_applied = False
+        if self.is_gradient_accumulation_boundary():
+            self._update(lr_kwargs or {})
+        else:
+            self._accumulated += 1
+        self.micro_steps += 1
+
+    def _update(self, lr_kwargs: dict[str, Any]) -> None:
+        optimizer, scale = self._require_optimizer(), self._scale.value
+        if not self._saw_backward and (scale != 1 or self.gradient_accumulation_steps() > 1):
+            raise RuntimeError("Call engine.backward(loss) before step(): loss.backward() omits the scaling.")
+        for name in self._not_optimized:  # they must not count towards the norm
+            self.module.get_parameter(name).grad = None
+        if scale != 1:
+            for parameter in self.module.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale)
+        # The norm is the same on all ranks, so they all take the same decision.
+        self._grad_norm = deepcompile.clip_grad_norm_(self.module, self.gradient_clipping() or math.inf)
+        check = not self.bfloat16_enabled() or self._settings["bf16.check_grad_overflow"]
+        overflow = check and not math.isfinite(self._grad_norm.item())
+        self._scale.update(overflow)
+        if overflow:
+            self.skipped_steps += 1
+            change = f" Loss scale: {scale:g}, next {self._scale.value:g}." if self.fp16_enabled() else ""
+            notify(f"All ranks skip step {self.global_steps + 1}: the gradients are not finite.{change}")
+        else:
+            optimizer.step()
+            if self.lr_scheduler is not None:
+                self.lr_scheduler.step(**lr_kwargs)
+        self._step_applied = not overflow
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        self._start_accumulating()
+
+    def _start_accumulating(self) -> None:
+        self.zero_grad()
+        self._accumulated, self._saw_backward = 0, False
+
+    def _require_optimizer(self) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            raise RuntimeError("This engine has no optimizer. Name one in the config, or pass optimizer=.")
+        return self.optimizer
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.module.zero_grad(set_to_none)
+
+    def no_sync(self) -> contextlib.AbstractContextManager:
+        return deepcompile.no_sync(self.module)
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        if self._forced_boundary is not None:
+            return self._forced_boundary
+        return self._accumulated + 1 >= self.gradient_accumulation_steps()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._forced_boundary = is_boundary
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def loss_scale(self) -> float:
+        return self._scale.value
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._require_optimizer().param_groups]
+
+    def get_global_grad_norm(self) -> float | None:
+        """The norm at the last boundary, unscaled and before clipping."""
+        return None if self._grad_norm is None else self._grad_norm.item()
+
+    def deepspeed_io(
+        self,
+        dataset: Dataset,
+        batch_size: int | None = None,
+        *,
+        data_sampler: Sampler | None = None,
+        collate_fn: Callable | None = None,
+        num_local_io_workers: int = 0,
+    ) -> DataLoader:
+        """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        if isinstance(dataset, IterableDataset):
+            raise TypeError(
+                "An IterableDataset can't be split among the ranks. Build its DataLoader yourself."
+            )
+        sampler = DistributedSampler(dataset) if data_sampler is None else data_sampler
+        loader = DataLoader(
+            dataset,
+            batch_size or self.train_micro_batch_size_per_gpu(),
+            sampler=sampler,
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers,
+            pin_memory=self.device.type == "cuda",
+            drop_last=self._settings["dataloader_drop_last"],
+        )
+        loader.data_sampler = sampler  # type: ignore[attr-defined]
+        return loader
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike,
+        tag: Any = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves to `save_dir/tag`, then points `save_dir/latest` at it. Every rank calls it."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        if tag == "latest":
+            raise ValueError('"latest" is the file that names the newest tag. Choose another tag.')
+        if self._accumulated:
+            notify(f"{tag} is saved between two boundaries, without the gradients accumulated so far.")
+        state = {
+            "counters": {name: getattr(self, name) for name in _COUNTERS},
+            "loss_scale": self._scale.state_dict(),
+            "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
+            "client_state": client_state or {},
+        }
+        path = Path(save_dir, tag)
+        deepcompile.save(
+            path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters
+        )
+        with together():
+            if save_latest and self.global_rank == 0:
+                write_atomically(Path(save_dir, "latest"), lambda file: file.write_text(tag, "utf-8"))
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns the path and the client state, or two Nones if nothing was saved. Every rank calls it."""
+        if tag is None:
+            latest = Path(load_dir, "latest")
+            with together():
+                tags = [latest.read_text("utf-8-sig").strip() if latest.exists() else None]
+            dist.broadcast_object_list(tags)
+            if (tag := tags[0]) is None:
+                notify(f"Nothing was loaded: {latest} doesn't exist.")
+                return None, None
+        path = Path(load_dir, str(tag))
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        keep_schedule = optimizer is not None and not load_lr_scheduler_states and self.lr_scheduler
+        rates = [float(rate) for rate in self.get_lr()] if keep_schedule else None
+        extra = deepcompile.load(path, self.module, optimizer)
+        self._start_accumulating()
+        if not isinstance(extra, dict) or "engine" not in extra:  # not written by an engine
+            return str(path), {}
+        state = extra["engine"]
+        if not load_module_only:
+            for name in _COUNTERS:
+                setattr(self, name, state["counters"][name])
+            if load_optimizer_states:
+                self._scale.load_state_dict(state["loss_scale"])
+            if load_lr_scheduler_states and self.lr_scheduler and state["lr_scheduler"]:
+                self.lr_scheduler.load_state_dict(state["lr_scheduler"])
+                if optimizer is None and hasattr(self.lr_scheduler, "get_last_lr"):
+                    rates = self.lr_scheduler.get_last_lr()
+        if rates:  # the rates live in the optimizer, but have to follow the scheduler
+            for group, rate in zip(self._require_optimizer().param_groups, rates, strict=True):
+                group["lr"] = rate
+        return str(path), {**state["counters"], **state["client_state"]}
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes the whole weights in the compute dtype, at any stage. Every rank calls it."""
+        weights = deepcompile.full_state_dict(
+            self.module, rank0_only=True, trainable_only=exclude_frozen_parameters
+        )
+        with together():
+            if self.global_rank == 0:
+                for name, parameter in self.module.named_parameters(remove_duplicate=False):
+                    if name in weights:
+                        weights[name] = weights[name].to(parameter.dtype)
+                write_weights(Path(save_dir, save_filename), weights)
+        return True

@@ -5,12 +5,14 @@ from ._api import clip_grad_norm_, full_grads, full_state_dict, gathered, no_syn
 from ._checkpoint import load, save
 from ._distributed import init_distributed
 from ._engine import add_config_arguments, initialize
+from ._explain import explain
 from ._prepare import prepare
 
 __all__ = [
     "add_config_arguments",
     "clip_grad_norm_",
     "experimental",
+    "explain",
     "full_grads",
     "full_state_dict",
     "gathered",

@@ -39,6 +39,13 @@ def is_paused(state: ModelState) -> bool:
     return any(owner_of(param) is state for model in paused for param in model.parameters())
 
 
+def is_unreduced(param: Tensor) -> bool:
+    """Whether the parameter has a gradient that is this rank's alone."""
+    if param.grad is None or owner_of(param) or not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    return param not in _wrapped and not _compat.is_traceable_wrapper_subclass(param)
+
+
 def wrapper_of(model: nn.Module) -> str | None:
     """The name of whatever already distributes the model."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -55,16 +62,21 @@ def wrapper_of(model: nn.Module) -> str | None:
     )
 
 
-def roots_holding(params: list[Any]) -> list[nn.Module]:
-    """The outermost live modules with any of these parameters, largest first."""
-    wanted = set(map(id, params))
+def _live_roots() -> list[nn.Module]:
     # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
     modules = [
         item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)
     ]
     children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
-    roots = [module for module in modules if id(module) not in children]
-    roots = [root for root in roots if any(id(param) in wanted for param in _named_parameters(root).values())]
+    return [module for module in modules if id(module) not in children]
+
+
+def roots_holding(params: list[Any]) -> list[nn.Module]:
+    """The outermost live modules with any of these parameters: wrappers first, then the largest."""
+    wanted = set(map(id, params))
+    roots = [
+        root for root in _live_roots() if not wanted.isdisjoint(map(id, _named_parameters(root).values()))
+    ]
     return sorted(roots, key=lambda root: (not wrapper_of(root), -len(_named_parameters(root))))
 
 
@@ -96,19 +108,19 @@ def _adopt(leaves: list[Tensor]) -> None:
         }:
             found.append((root, named))
     loose = [leaf for key, leaf in unknown.items() if key not in claimed]
-    if loose and not any(isinstance(leaf, Tensor) and type(leaf) is not nn.Parameter for leaf in loose):
+    if loose and "FSDP" in map(wrapper_of, _live_roots()):  # it keeps unsharded parameters out of the model
+        _wrapped.update({leaf: True for leaf in loose})
+        _leave_to("FSDP")
+    elif loose := [leaf for leaf in loose if not _compat.is_traceable_wrapper_subclass(leaf)]:
         loose.sort(key=lambda leaf: (leaf.shape, checksum(leaf)))
-        found.append(
-            (
-                None,
-                {f"parameter {index} of shape {tuple(leaf.shape)}": leaf for index, leaf in enumerate(loose)},
-            )
-        )
-    # Every rank must start the models in the same order.
-    for root, named in sorted(
-        found,
-        key=lambda entry: [(name, param.shape, checksum(param)) for name, param in entry[1].items()][:8],
-    ):
+        found.append((None, {f"loose parameter {index}": leaf for index, leaf in enumerate(loose)}))
+
+    def signature(named: dict[str, Any]) -> list[Any]:
+        return [(name, param.shape, checksum(param)) for name, param in named.items()]
+
+    if len(found) > 1:  # every rank must start the models in the same order
+        found.sort(key=lambda entry: signature(entry[1]))
+    for root, named in found:
         for device in dict.fromkeys(param.device for param in named.values()):
             _start(root, {name: param for name, param in named.items() if param.device == device}, device)
 
@@ -165,14 +177,9 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         if state.config.debug:
             state.check_replicas()
         state.steps += 1
-    for number, group in enumerate(optimizer.param_groups if world > 1 else []):
+    for number, group in enumerate(optimizer.param_groups):
         for position, param in enumerate(group["params"]):
-            unreduced = param.grad is not None and not owner_of(param) and param not in _wrapped
-            if (
-                unreduced
-                and not _compat.is_traceable_wrapper_subclass(param)
-                and (states or param in _strays)
-            ):
+            if (states or param in _strays) and is_unreduced(param):
                 raise RuntimeError(
                     f"the gradient of {_describe(param, f'tensor {position} of parameter group {number}')} was not "
                     "averaged over the ranks. Make it an nn.Parameter of the model, and call deepcompile.prepare()."

@@ -96,8 +96,12 @@ def full_grads(model: nn.Module) -> dict[str, Tensor | None]:
         copies |= _whole_copies(
             state, wanted, functools.partial(_reduced_shard, state), "full_grads()", keep=True
         )
-    for param in params.values():
+    for name, param in params.items():
         if param.grad is not None and not owner_of(param):
+            if _adopt.is_unreduced(param):
+                raise RuntimeError(
+                    f"nothing has reduced the gradient of {name}. Call deepcompile.prepare() on the model."
+                )
             copies[id(param)] = param.grad.to("cpu", copy=True)
     return {plain_name(name): copies.get(id(param)) for name, param in params.items()}
 

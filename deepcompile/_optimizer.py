@@ -86,7 +86,11 @@ class ShardOptimizer:
         assert state.planner
         if state.settle("optimizer.step()", state.planner.wants_replan()):
             state.planner.replan()
-        self._check_params()
+        if any(runtime.bucket(index).holds for index in range(len(state.weights))):
+            raise RuntimeError(
+                "optimizer.step() can't run inside gathered() at stage 3. Leave the context first."
+            )
+        state.reclaim_weights()
         runtime.note("step", -1)
         work = self._find_work()
         fused = _kernels.available(state.device) and suits_kernel(self.optimizer)
@@ -112,28 +116,6 @@ class ShardOptimizer:
         runtime.note("step done", -1)
         if state.config.debug:
             state.check_replicas()
-
-    def _check_params(self) -> None:
-        state = self.state
-        if state.config.zero_stage == 3:
-            if any(state.runtime.bucket(index).holds for index in range(len(state.weights))):
-                raise RuntimeError(
-                    "optimizer.step() can't run inside gathered() at stage 3. Leave the context first."
-                )
-            return
-        for param, slot in zip(state.params, state.layout.slots, strict=True):
-            flat = state.weights[slot.bucket]
-            if (
-                param.data_ptr() == flat.data_ptr() + slot.offset * flat.itemsize
-                and param.stride() == slot.spec.stride
-            ):
-                continue
-            if (param.shape, param.dtype, param.device) != (slot.spec.size, flat.dtype, flat.device):
-                raise RuntimeError(
-                    f"{slot.name} changed its shape, dtype or device after prepare(). Make that change before it, "
-                    "or through its param_dtype= and device=."
-                )
-            param.data = slot.view(flat).copy_(param.clone())  # the user has assigned to .data
 
     def _find_work(self) -> dict[int, Work]:
         state, groups = self.state, {}

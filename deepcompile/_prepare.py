@@ -113,13 +113,17 @@ def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config)
         name for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)
     ]
     prefixes = [f"{name}." if name else "" for name in containers] if config.zero_stage == 3 else []
+    # Batch norm's kernels want its parameters in the dtype of its statistics, which as buffers stay as they are.
+    norms = [each for each in module.modules() if getattr(each, "running_mean", None) is not None]
+    uncast = {id(param) for norm in norms for param in norm.parameters(recurse=False)}
     specs, block = [], ""
     for name, param in module.named_parameters():
         if (prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None)) is not None:
             block = prefix + name[len(prefix) :].split(".")[0]
         elif block and not block.startswith("after "):
             block = f"after {block}"
-        specs.append(spec_of(name, param, config.param_dtype, block=block, **places.get(id(param), {})))
+        dtype = None if id(param) in uncast else config.param_dtype
+        specs.append(spec_of(name, param, dtype, block=block, **places.get(id(param), {})))
     return specs
 
 
@@ -135,6 +139,12 @@ def _check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
         raise RuntimeError(
             f"this model is already distributed by {wrapper}. Remove that: prepare() replaces DDP and FSDP."
         )
+    for name, each in module.named_modules():
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
+            raise ValueError(
+                f"{name or 'the model'} has max_norm, which edits the rows that each rank happens to read, so the "
+                "ranks would part. Drop it, and renormalise the weight after step(), inside gathered()."
+            )
     addresses: dict[int, str] = {}
     for name, param in named.items():
         if isinstance(param, nn.UninitializedParameter):
@@ -204,9 +214,9 @@ def _check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], confi
         for key in ("grad_transform", "memory_budget")
     ]
     params = [
-        f"{spec.name} of shape {spec.size} and strides {spec.stride}, {spec.dtype}, {'trainable' if spec.trainable else 'frozen'}, "
-        f"in optimizer {spec.optimizer}, group {spec.param_group}"
-        for spec in specs
+        f"{spec.name} of shape {spec.size} and strides {spec.stride}, {param.dtype}, "
+        f"requires_grad={spec.trainable}, in optimizer {spec.optimizer}, group {spec.param_group}"
+        for spec, param in zip(specs, module.parameters(), strict=True)
     ]
     buffers = [
         f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}"

@@ -95,18 +95,19 @@ class ShardedTensor(Tensor):
         with self.reading() as whole:
             return self.geometry.of(whole).clone()
 
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
+    def alias(self) -> Tensor:
+        """What .data returns."""
         return super().data
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if (value.shape, value.device) != (
-            self.shape,
-            self.device,
-        ) or not value.is_floating_point() == self.is_floating_point():
-            raise RuntimeError("a sharded tensor can't change shape or device. Do that before prepare().")
+    def assign(self, value: Tensor) -> None:
+        """What setting .data does."""
+        if (value.shape, value.device) != (self.shape, self.device) or value.dtype != self.dtype:
+            raise RuntimeError(
+                "a sharded tensor can't change shape, dtype or device. Do that before prepare()."
+            )
         self.data.copy_(value.detach())
+
+    data = property(lambda self: self.alias(), lambda self, value: self.assign(value))  # type: ignore[assignment]
 
     def tolist(self) -> Any:
         return self.gathered_copy().tolist()
@@ -138,42 +139,30 @@ def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    written = {id(tensor): tensor for tensor in _written_arguments(op, args, kwargs)}
-    wholes: dict[int, Tensor] = {}
-    originals: dict[int, Tensor] = {}
+    written = set(map(id, _written_arguments(op, args, kwargs)))
+    overwrite = op.overloadpacket in _OVERWRITES and not any(other is args[0] for other in args[1:])
+    sharded = {
+        id(each): each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, ShardedTensor)
+    }
     with contextlib.ExitStack() as stack:
-
-        def whole_of(tensor: ShardedTensor) -> Tensor:
-            if id(tensor) not in wholes:
-                if id(tensor) in written:
-                    overwrite = op.overloadpacket in _OVERWRITES and tensor.geometry == tensor.form
-                    whole = stack.enter_context(tensor.editing(overwrite))
-                else:
-                    whole = stack.enter_context(tensor.reading())
-                wholes[id(tensor)] = (
-                    whole if tensor.geometry[:3] == tensor.form[:3] else tensor.geometry.of(whole)
-                )
-                originals[id(wholes[id(tensor)])] = tensor
-            return wholes[id(tensor)]
-
-        args, kwargs = _compat.tree_map_only(ShardedTensor, whole_of, (args, kwargs))
-        # An edit runs at master precision, and some operators insist on equal dtypes.
-        if len(dtypes := {wholes[key].dtype for key in written if key in wholes}) == 1:
-            (dtype,) = dtypes
-            args = _compat.tree_map_only(
-                Tensor,
-                lambda t: (
-                    t.to(dtype)
-                    if t.is_floating_point() and t.itemsize < dtype.itemsize and id(t) not in written
-                    else t
-                ),
-                args,
+        wholes = {}
+        for key, tensor in sharded.items():
+            is_whole = tensor.geometry[:3] == tensor.form[:3]
+            whole = stack.enter_context(
+                tensor.editing(overwrite and is_whole) if key in written else tensor.reading()
             )
+            wholes[key] = whole if is_whole else tensor.geometry.of(whole)
+        # An edit runs at master precision, and some operators insist on equal dtypes.
+        widened = {sharded[key].dtype: wholes[key].dtype for key in written & wholes.keys()}
+
+        def argument(tensor: Tensor) -> Tensor:
+            whole = wholes.get(id(tensor), tensor)
+            keep = id(tensor) in written or whole.dtype not in widened
+            return whole if keep else whole.to(widened[whole.dtype])
+
+        args, kwargs = _compat.tree_map_only(Tensor, argument, (args, kwargs))
         result = op(*args, **kwargs)
         if op is aten.view.dtype:
             return result.clone()
-    return (
-        _compat.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
-        if written
-        else result
-    )
+    edited = {id(wholes[key]): sharded[key] for key in written & wholes.keys()}
+    return _compat.tree_map_only(Tensor, lambda tensor: edited.get(id(tensor), tensor), result)

@@ -39,16 +39,35 @@ class ShardedParam(ShardedTensor):
         bucket = state.runtime.bucket(place.bucket)
         return place.view(bucket.whole) if bucket.holds else None
 
+    def alias(self) -> Tensor:
+        alias = super().alias()
+        if isinstance(alias, ShardedParam) and self.token is None and not _compat.is_fake(self.handle):
+            state, slot = locate(self.handle)
+            alias.token = "assignments", state.assignments[slot]
+        return alias
+
+    def assign(self, value: Tensor) -> None:
+        super().assign(value)
+        state, slot = locate(self.handle)
+        state.assignments[slot] += 1
+
+    def _check_current(self) -> None:
+        """A cast, or a .data that has been replaced, would have kept its old values. A handle can't."""
+        if self.token is not None:
+            state, slot = locate(self.handle)
+            if self.token not in (("steps", state.steps), ("assignments", state.assignments[slot])):
+                raise RuntimeError(
+                    f"this tensor stands for values of {state.layout.slots[slot].name} that have been replaced "
+                    "since. To keep a stage-3 parameter's values, clone() it."
+                )
+
     @contextlib.contextmanager
     def reading(self) -> Iterator[Tensor]:
         size, stride, _, dtype = self.form
         if _compat.is_fake(self.handle):
             yield dc.read_param(self.handle, size, stride, dtype).to(self.dtype)
             return
-        if self.token is not None and self.token != locate(self.handle)[0].steps:
-            raise RuntimeError(
-                "this cast of a stage-3 parameter is older than the last step. To keep one, clone() it."
-            )
+        self._check_current()
         whole = dc.allgather_param(self.handle, size, stride, dtype)
         try:
             yield dc.wait_allgather(whole, self.handle).to(self.dtype)
@@ -62,6 +81,7 @@ class ShardedParam(ShardedTensor):
                 "compiled code can't change a stage-3 parameter in place, and no code can change a cast of one. "
                 "Make the edit outside torch.compile, on the parameter or on a clone()."
             )
+        self._check_current()
         if (held := self._held()) is not None:
             yield held
             return
@@ -94,7 +114,7 @@ class ShardedParam(ShardedTensor):
             if op is aten._to_copy.default and self._is_autocast(kwargs):
                 # Autograd saves this cast for backward. Left lazy, it is gathered again there.
                 cast = self.geometry._replace(dtype=kwargs["dtype"])
-                return self.wrap(self.handle, self.form, cast, locate(self.handle)[0].steps)
+                return self.wrap(self.handle, self.form, cast, ("steps", locate(self.handle)[0].steps))
         return super().run_without_gather(op, args, kwargs)
 
     def _is_autocast(self, kwargs: dict[str, Any]) -> bool:

@@ -49,6 +49,7 @@ class ModelState:
         self.passes: tuple[Pass, ...] = ()
         self.reduced_graph: reduced_graph.ReducedGraph | None = None
         self.steps = 0
+        self.assignments = [0] * len(params)  # to each stage-3 parameter's .data
         self.scales_loss = False  # fp16 is in use, so an overflow is routine
         self.lazy_grads: dict[int, object] = {}  # by slot, a token for the ShardedGrad that is current
         self.unused_grads: set[int] = set()
@@ -100,10 +101,38 @@ class ModelState:
     def precise_shard(self, bucket: int) -> Tensor:
         """This rank's shard at master precision. A weight that was edited since the last step wins."""
         weights = self.weight_shard(bucket)
+        if moved := [slot for slot in self.layout.buckets[bucket].slots if self._has_moved(slot)]:
+            weights = weights.clone()
+            for slot in moved:
+                weights[self.parts[slot]] = self.own_part(slot, self.params[slot].detach())
         if bucket not in self.masters:
             return weights
         self.wait_for_offload()
         return adopt_edits(self.masters[bucket].to(self.device), weights)
+
+    def _has_moved(self, slot: int) -> bool:
+        """Whether the user has assigned to the parameter's .data, which takes it out of its bucket."""
+        if self.config.zero_stage == 3:
+            return False
+        param, place = self.params[slot], self.layout.slots[slot]
+        flat, spec = self.weights[place.bucket], place.spec
+        if (
+            param.data_ptr() == flat.data_ptr() + place.offset * flat.itemsize
+            and param.stride() == spec.stride
+        ):
+            return False
+        if (param.shape, param.dtype, param.device) != (spec.size, flat.dtype, flat.device):
+            raise RuntimeError(
+                f"{spec.name} changed its shape, dtype or device after prepare(). Make that change before it, "
+                "or through its param_dtype= and device=."
+            )
+        return True
+
+    def reclaim_weights(self) -> None:
+        """Call before writing to the buckets' weights."""
+        for slot in filter(self._has_moved, range(len(self.params))):
+            param, place = self.params[slot], self.layout.slots[slot]
+            param.data = place.view(self.weights[place.bucket]).copy_(param.detach().clone())
 
     def own_part(self, slot: int, whole: Tensor) -> Tensor:
         """This rank's elements of a tensor of the parameter's shape."""

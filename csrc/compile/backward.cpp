@@ -71,8 +71,8 @@ void finish(const std::shared_ptr<Backward>& backward) {
   // The engine skipped these hooks, since the accumulators got no gradient.
   for (const auto& runtime : runtimes) {
     for (const Slot& slot : runtime->slots) {
-      const auto& hook = autograd::impl::post_acc_grad_hooks(slot.param);
-      if (hook && slot.reached && slot.param.grad().defined()) (*hook)(slot.param);
+      if (!slot.reached || !slot.param.grad().defined()) continue;
+      if (const auto& hook = autograd::impl::post_acc_grad_hooks(slot.param)) (*hook)(slot.param);
     }
   }
 }

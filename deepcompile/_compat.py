@@ -50,6 +50,7 @@ TESTED_TORCH = ((2, 11), (2, 13), (2, 16))
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 foreach_add_ = torch._foreach_add_
+scoped_library = torch.library._scoped_library
 
 
 @functools.cache
@@ -62,6 +63,12 @@ def warn_if_untested() -> None:
 def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """What torch.compile's own backend makes of these arguments, with its checks."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table  # takes a second to import
+
+    return select_decomp_table()
 
 
 def compile_with_inductor(

@@ -14,6 +14,7 @@ from .config_keys import AUTO_FALLBACK, AUTO_FROM_ARGS, IGNORED, SUPPORTED, UNSU
 _KNOWN = {*SUPPORTED, *IGNORED, *UNSUPPORTED}
 _SECTIONS = {key.rpartition(".")[0] for key in _KNOWN} - {""}
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_OFFLOAD_KEYS = [key for key in SUPPORTED if "offload" in key]
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a name", dict: "an object"}
 
@@ -83,6 +84,10 @@ class Config:
         for section in ("optimizer", "scheduler"):
             if self[f"{section}.params"] and not self[f"{section}.type"]:
                 self._problems.append(f"{section}.params is given, but {section}.type is missing.")
+        self._offload_keys = [key for key in _OFFLOAD_KEYS if self[key] in ("cpu", True)]
+        if self["zero_optimization.stage"] == 0:  # DeepSpeed offloads only what it has sharded
+            self.ignored += self._offload_keys
+            self._offload_keys = []
         if not self._problems:
             self._complete_batch_keys(world_size)
         if self._problems:
@@ -103,13 +108,10 @@ class Config:
         limits = [self[f"zero_optimization.{name}_bucket_size"] for name in ("reduce", "allgather")]
         if any(limits):
             keywords["bucket_mb"] = min(filter(None, limits)) * (dtype or torch.float32).itemsize / 2**20
-        if (
-            self["zero_optimization.offload_optimizer.device"] == "cpu"
-            or self["zero_optimization.cpu_offload"]
-        ):
-            keywords["offload_optimizer"] = True
-        elif self["compile.offload_opt_states"]:
+        if self._offload_keys == ["compile.offload_opt_states"]:
             keywords.update(offload_optimizer="auto", memory_budget="auto")
+        elif self._offload_keys:
+            keywords["offload_optimizer"] = True
         return keywords
 
     def _read_section(self, section: Mapping[str, Any], prefix: str) -> None:

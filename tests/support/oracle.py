@@ -94,7 +94,8 @@ class Oracle:
         return sum(loss_of_rank(rank) for rank in range(self.world)) / self.world
 
     def loss(self, step, forward=None):
-        return self.mean(lambda rank: (forward or self.forward)(*self.batch(step, rank)))
+        forward = self.forward if forward is None else forward
+        return self.mean(lambda rank: forward(*self.batch(step, rank)))
 
     def grads(self):
         return {name: parameter.grad for name, parameter in self.model.named_parameters()}

@@ -1,0 +1,32 @@
+import re
+import sys
+
+import torch
+from usage.commands import EXAMPLES, GLOO, run
+
+
+def test_the_rewritten_graph_syncs_the_gradient_before_summing_it():
+    output = run(sys.executable, EXAMPLES / "rewritten_graph.py")
+    reduced = re.findall(r"(\w+)(?:: .*)? = torch\.ops\.dc\.reduce_grad", output)
+    synced = re.findall(r"(\w+)(?:: .*)? = torch\.ops\.dc\.sync_grad\S*\((\w+)", output)
+    summed = re.findall(r"= torch\.ops\.aten\.sum\S*\((\w+)", output)
+    assert any(source in reduced and result in summed for result, source in synced), output
+
+
+def test_fine_tuning_matches_eager_and_saves_a_model_that_loads(tmp_path):
+    import tokenizers
+    import transformers
+
+    alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    vocabulary = {token: index for index, token in enumerate(alphabet)}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], eos_token="<end>").save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=1, n_head=2)
+    before = transformers.GPT2LMHeadModel(config)
+    before.save_pretrained(tmp_path)
+
+    options = ["--steps", 5, "--lr", 0.01, "--max-length", 200, "--compiler", "eager", "--check"]
+    output = run(GLOO, EXAMPLES / "finetune.py", "--model", tmp_path, "--output", tmp_path / "out", *options)
+    assert "The loss curve matches one eager process's" in output
+    after = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    change = (after.lm_head.weight - before.lm_head.weight).abs().max()
+    assert torch.isclose(change, torch.tensor(5 * 0.01), rtol=0.2)  # AdamW moves by about lr a step

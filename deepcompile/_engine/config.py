@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from .config_file import read_config_file
 from .config_keys import AUTO_FALLBACK, AUTO_FROM_ARGS, IGNORED, SUPPORTED, UNSUPPORTED
 
 _KNOWN = {*SUPPORTED, *IGNORED, *UNSUPPORTED}
@@ -73,7 +72,11 @@ class Config:
     ) -> None:
         if not isinstance(source, Mapping | str | os.PathLike):
             raise TypeError(f"config must be a dict or the path of a file, not a {type(source).__name__}.")
-        self.raw = source if isinstance(source, Mapping) else read_config_file(source)
+        if not isinstance(source, Mapping):
+            from .config_file import read_config_file  # only files need hjson
+
+            source = read_config_file(source)
+        self.raw = source
         self.ignored: list[str] = []
         self._values = {key: default for key, (_, default, _) in SUPPORTED.items()}
         self._args, self._overridden = args, overridden

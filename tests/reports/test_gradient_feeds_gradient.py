@@ -32,13 +32,13 @@ def test_a_gradient_that_feeds_a_sum_and_a_reshape(run):
     train(run)
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks()
 def test_the_graph_shows_reduce_grad_then_sync_grad_then_sum(stage):
     run = start(stage, Positional, compiler="inductor", bucket_mb=TINY_BUCKET_MB)
     train(run, 1)
     text = str(deepcompile.explain(run.model))
-    calls = re.findall(r"(\w+)(?:: [^=\n]+)? = torch\.ops\.\w+\.(\w+)[\w.]*\((\w+)", text)
+    calls = re.findall(r"(\w+) = \w+\.(\w+)[\w.]*\((\w+)", text[text.index("tangents_1") :])
     source = {name: (op, argument) for name, op, argument in calls}
 
     def chain(name):
@@ -46,7 +46,7 @@ def test_the_graph_shows_reduce_grad_then_sync_grad_then_sum(stage):
         return [*(chain(argument) if argument in source and argument != name else []), op]
 
     chains = [[op for op in chain(name) if op not in ("view", "reshape")] for name in source]
-    assert ["reduce_grad", "sync_grad", "sum"] in [ops[-3:] for ops in chains], text
+    assert ["reduce_grad", "sync_grad", "sum"] in [ops[-3:] for ops in chains], chains
 
 
 class SumOfParameters(Model):

@@ -13,7 +13,13 @@ from support.models import WIDTH, Mlp, randn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.two_tensor import TwoTensor
+
+
+def new_mesh():
+    _clear_sharding_prop_cache()  # or results carry an earlier test's mesh, which torch can't trace
+    return init_device_mesh(device().type, (2,))
 
 
 def part(step, rank):
@@ -55,7 +61,7 @@ PATTERNS = {"async": [1, 1, 1], "async first": [1, 0, 1, 0, 1], "plain first": [
 @pytest.mark.parametrize("pattern", PATTERNS)
 @on_ranks()
 def test_an_async_tensor_inside_a_dtensor(pattern, compiler):
-    mesh = init_device_mesh(device().type, (2,))
+    mesh = new_mesh()
     function = compiled(lambda x: x.sin() * 2, compiler, fullgraph=True)
     for step, is_async in enumerate(PATTERNS[pattern]):
         result = function((async_dtensor if is_async else plain_dtensor)(step, mesh))
@@ -90,7 +96,7 @@ class Substitute(torch.autograd.Function):
 @pytest.mark.parametrize("pattern", PATTERNS)
 @on_ranks()
 def test_an_async_tensor_inside_a_dtensor_as_a_tangent(pattern):
-    mesh = init_device_mesh(device().type, (2,))
+    mesh = new_mesh()
     function = compiled(lambda x: x.sin() * 2, "inductor", fullgraph=True)
     for step, is_async in enumerate(PATTERNS[pattern]):
         x = plain_dtensor(9, mesh).requires_grad_()
@@ -109,7 +115,7 @@ class TakesDTensor(Mlp):
 )
 @on_ranks()
 def test_a_model_with_async_inputs_and_tangents(stage, compiler):
-    mesh = init_device_mesh(device().type, (2,))
+    mesh = new_mesh()
     run = start(stage, TakesDTensor, compiler=compiler)
     plain = TakesDTensor().to(device())
     plain.load_state_dict(run.weights())

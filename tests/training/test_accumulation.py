@@ -56,7 +56,7 @@ def test_ranks_make_unequal_numbers_of_no_sync_backwards(run):
         run.step()
 
 
-@against_eager(STAGES)
+@against_eager()
 def test_no_sync_around_the_forward_or_the_backward_only(run):
     for step in range(3):
         with run.no_sync():

@@ -173,12 +173,12 @@ def test_a_model_in_fsdp():
     assert type(model.first.weight) is nn.Parameter
 
 
-@on_ranks(world=1)
-def test_functions_on_a_model_that_was_never_prepared():
-    with pytest.raises(REFUSAL, match="prepare"), deepcompile.no_sync(build(Mlp)):
-        pass
-    with pytest.raises(REFUSAL, match="prepare"):
-        deepcompile.full_grads(build(Mlp))
+@on_ranks()
+def test_full_grads_of_a_model_that_nothing_reduces():
+    model = build(Mlp)
+    model(model.batch(0, 0)[0].to(device())).backward()
+    with pytest.raises(RuntimeError, match=r"first\.weight.*prepare"):
+        deepcompile.full_grads(model)
 
 
 @pytest.mark.parametrize(

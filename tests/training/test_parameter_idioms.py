@@ -135,11 +135,21 @@ def test_swapping_data_for_an_evaluation(run):
     for _ in range(2):
         train(run, 1)
         weight = run.model.first.weight
-        backup, weight.data = weight.data, torch.ones(weight.shape, device=device())
+        backup = weight.data.clone() if run.stage == 3 else weight.data
+        weight.data = torch.ones(weight.shape, device=device())
         with torch.no_grad():
             run.record("evaluation", run.forward(*run.batch(9, run.rank)))
         weight.data = backup
     train(run, 1)
+
+
+@on_ranks()
+def test_swapping_data_without_a_clone_at_stage_3():
+    run = start(3)
+    weight = run.model.first.weight
+    backup, weight.data = weight.data, torch.ones(weight.shape, device=device())
+    with pytest.raises(RuntimeError, match="clone"):
+        weight.data = backup
 
 
 @each_stage

@@ -1,53 +1,103 @@
-"""Estimates a graph's memory from its shapes, as Inductor would run it."""
+"""Estimates a graph's memory from its shapes, as Inductor would run it.
+
+Inductor computes an elementwise operator inside the kernels that read it, so only some nodes get a buffer.
+"""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from . import _compat
+from ._ops import dc
 from ._passes.graphs import is_view
 
 aten, prims = torch.ops.aten, torch.ops.prims
-# Operators that Inductor computes inside their consumer's kernel, besides the pointwise ones.
-_INLINED = (
-    prims.convert_element_type,
-    prims.iota,
-    aten._to_copy,
-    aten.full,
-    aten.scalar_tensor,
-    aten.cat,
-    aten.gather,
-    aten.embedding,
-    aten.scatter,
-    aten.slice_scatter,
-    aten.select_scatter,
+_ELEMENTWISE = (  # besides those that are tagged pointwise
+    *(prims.convert_element_type, prims.iota, aten._to_copy, aten.full, aten.scalar_tensor, aten.cat),
+    *(aten.gather, aten.embedding, aten.scatter, aten.slice_scatter, aten.select_scatter),
 )
-_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.var_mean, aten.amin)
+_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.var_mean)
 
 
 @dataclass(frozen=True)
 class Activations:
+    """Bytes. Neither a graph's inputs nor the slots of gradients are counted."""
+
     saved: int = 0  # from forward until backward
-    peak: int = 0  # the most alive at once, in either; parameters and their gradients are not counted
+    peak: int = 0  # the most alive at once, in either
+    # Along backward: the gradient elements made so far, and the most alive until the next gradient.
+    curve: Sequence[tuple[int, int]] = ()
 
 
 def estimate(
     forward: GraphModule, backward: GraphModule | None, gradients: Collection[int] = ()
 ) -> Activations:
-    forward_peak = _peak(forward.graph, owned=set(), kept=set(forward.graph.output_node().all_input_nodes))
+    """`gradients` are the places of the parameters' gradients among backward's outputs."""
+    forward_peak = max(_live_bytes(forward.graph, forward.graph.output_node().all_input_nodes, {}))
     if backward is None:
         return Activations(0, forward_peak)
-    inputs = {node.name for node in forward.graph.find_nodes(op="placeholder")}
-    from_inputs = {node.name for node in forward.graph.nodes if _base(node).name in inputs}
-    owned = {node for node in backward.graph.find_nodes(op="placeholder") if node.name not in from_inputs}
-    saved = sum(_nbytes(node) for node in owned if not node.name.startswith("tangents"))
-    outputs = enumerate(backward.graph.output_node().args[0])  # type: ignore[arg-type]
-    kept = {node for index, node in outputs if isinstance(node, Node) and index not in gradients}
-    return Activations(saved, max(forward_peak, _peak(backward.graph, owned, kept)))
+
+    bases = {node.name: _base(node) for node in forward.graph.nodes}
+    inputs = {node: bases.get(node.name, node) for node in backward.graph.find_nodes(op="placeholder")}
+    saved = {base for base in inputs.values() if base.graph is forward.graph and base.op != "placeholder"}
+    owned = {node: base for node, base in inputs.items() if base in saved or base is node}
+    outputs: Any = backward.graph.output_node().args[0]
+    made = [outputs[index] for index in gradients]
+    kept = [node for index, node in enumerate(outputs) if isinstance(node, Node) and index not in gradients]
+    live = _live_bytes(backward.graph, kept, owned, made)
+
+    elements = dict.fromkeys(backward.graph.nodes, 0)
+    for gradient in made:
+        elements[_base(gradient)] += _numel(gradient)
+    curve: dict[int, int] = {}
+    for count, nbytes in zip(itertools.accumulate(elements.values()), live, strict=True):
+        curve[count] = max(curve.get(count, 0), nbytes)
+    return Activations(sum(map(_nbytes, saved)), max(forward_peak, *live), list(curve.items()))
+
+
+def _live_bytes(
+    graph: Graph, kept: Sequence[Node], owned: dict[Node, Node], gradients: Sequence[Node] = ()
+) -> list[int]:
+    """While each node runs. `owned` maps the inputs that the graph frees to the buffers that they view."""
+    stored = {_base(node) for node in [*kept, *gradients]}
+    for node in graph.nodes:
+        if node.op == "call_function" and not (_fuses(node) or is_view(node) or _op(node) in _REDUCTIONS):
+            stored.update(map(_base, node.all_input_nodes))
+    in_slots = {node for node in map(_base, gradients) if _op(node) is aten.mm and len(node.users) <= 1}
+
+    reads: dict[Node, set[Node]] = {}  # the buffers that a reader of the node needs
+    born, last_read = dict.fromkeys(owned.values(), 0), {}
+    for index, node in enumerate(graph.nodes):
+        sources = set().union(*(reads[source] for source in node.all_input_nodes))
+        # Inductor stores a shared value rather than recompute it from many buffers.
+        costly = len(node.users) > 1 and len(sources) > _compat.inductor_config.realize_reads_threshold
+        has_several_results = isinstance(node.meta.get("val"), tuple | list)
+        if node.op != "call_function" or node.target is dc.read_param.default:
+            reads[node] = {owned[node]} if node in owned else set()
+        elif is_view(node) or has_several_results or (_fuses(node) and node not in stored and not costly):
+            reads[node] = sources
+        else:
+            last_read |= dict.fromkeys(sources, index)
+            reads[node], born[node] = {node}, index
+    last_read |= {buffer: len(reads) - 1 for node in kept for buffer in reads[node]}
+
+    changes = [0] * (len(reads) + 1)
+    for buffer in born.keys() - in_slots:
+        changes[born[buffer]] += _nbytes(buffer)
+        changes[last_read.get(buffer, born[buffer]) + 1] -= _nbytes(buffer)
+    return list(itertools.accumulate(changes[:-1]))
+
+
+def _op(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _fuses(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _op(node) in _ELEMENTWISE
 
 
 def _base(node: Node) -> Node:
@@ -56,44 +106,12 @@ def _base(node: Node) -> Node:
     return node
 
 
+def _numel(node: Node) -> int:
+    """For the sizes that the graph was traced with. A size that depends on data counts as zero."""
+    numel = node.meta["val"].numel()
+    return numel if isinstance(numel, int) else numel.node.hint or 0
+
+
 def _nbytes(node: Node) -> int:
     value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or "read_param" in str(node.target):
-        return 0
-    numel = value.numel()
-    return value.itemsize * (int(numel) if is_concrete_int(numel) else numel.node.hint or 0)  # type: ignore[attr-defined]
-
-
-def _is_inlined(node: Node) -> bool:
-    op = node.target
-    return isinstance(op, _compat.OpOverload) and (
-        torch.Tag.pointwise in op.tags or op.overloadpacket in _INLINED
-    )
-
-
-def _peak(graph: Graph, owned: set[Node], kept: set[Node]) -> int:
-    """`owned` are the inputs that are freed after their last use, and `kept` the results that stay."""
-    nodes = [node for node in graph.nodes if node.op != "output"]
-    stored = {_base(node) for node in kept}
-    for node in nodes:
-        fuses_inputs = (
-            _is_inlined(node) or is_view(node) or getattr(node.target, "overloadpacket", None) in _REDUCTIONS
-        )
-        if not fuses_inputs:
-            stored.update(map(_base, node.all_input_nodes))
-        if node.op == "call_function" and not _is_inlined(node) and not is_view(node):
-            stored.add(node)
-    stored = {node for node in stored if node.op != "placeholder"} | owned
-
-    # An input lives until the kernel that its inlined readers end up in.
-    last_use = {node: len(nodes) for node in kept}
-    for index, node in reversed(list(enumerate(nodes))):
-        until = last_use.setdefault(node, index)
-        for source in node.all_input_nodes:
-            last_use[source] = max(last_use.get(source, 0), index if node in stored else until)
-    changes = [0] * (len(nodes) + 2)
-    for index, node in enumerate(nodes):
-        if node in stored:
-            changes[index] += _nbytes(node)
-            changes[last_use[node] + 1] -= _nbytes(node)
-    return max(itertools.accumulate(changes))
+    return value.itemsize * _numel(node) if isinstance(value, torch.Tensor) else 0

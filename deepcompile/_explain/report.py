@@ -1,7 +1,11 @@
 """Reads this rank's state into a report. Nothing here communicates."""
 
+import os
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from html import escape
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
@@ -9,6 +13,7 @@ from torch import nn
 from .._config import format_size
 from .._records import GraphRecord, records_of
 from .._state import ModelState, states_of, unwrap
+from . import charts
 from .text import table
 
 
@@ -22,10 +27,25 @@ class Report:
     title: str
     sections: list[Section]
     graphs: list[Section]
+    timeline: str  # SVG, like the next
+    memory_curve: str
 
     def __repr__(self) -> str:
         parts = (f"== {title} ==\n{text}" for title, text in [*self.sections, *self.graphs])
         return "\n\n".join([self.title, *parts])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs no other file, no script and no network."""
+        template = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+        no_step = "<p><em>No step has run yet.</em></p>"
+        page = template.substitute(
+            title=escape(self.title),
+            timeline=self.timeline or no_step,
+            memory=self.memory_curve or no_step,
+            sections=_markup("<h2>{}</h2><pre>{}</pre>", self.sections),
+            graphs=_markup("<details><summary>{}</summary><pre>{}</pre></details>", self.graphs),
+        )
+        Path(path).write_text(page, encoding="utf-8")
 
 
 def explain(model: nn.Module) -> Report:
@@ -42,8 +62,17 @@ def explain(model: nn.Module) -> Report:
     breaks = [
         f"graph {number}: {each.graph_break}" for number, each in enumerate(records) if each.graph_break
     ]
-    sections.append(Section("Graph breaks", f"{len(breaks)} in {len(records)} graphs" + _lines(breaks)))
-    return Report(f"deepcompile: {type(module).__name__}", sections, list(_graphs(states, records)))
+    sections.append(
+        Section("Graph breaks", f"compiled graphs: {len(records)}, breaks: {len(breaks)}" + _lines(breaks))
+    )
+    steps = [(state, events) for state in states if (events := charts.last_step(state))]
+    return Report(
+        f"deepcompile: {type(module).__name__}",
+        sections,
+        list(_graphs(states, records)),
+        "".join(charts.timeline(*step) for step in steps),
+        "".join(charts.memory_curve(*step) for step in steps),
+    )
 
 
 def _describe(state: ModelState, records: Sequence[GraphRecord]) -> list[Section]:
@@ -130,3 +159,7 @@ def _graphs(states: Sequence[ModelState], records: Sequence[GraphRecord]) -> Ite
 
 def _lines(lines: Sequence[str]) -> str:
     return "".join(f"\n{line}" for line in lines)
+
+
+def _markup(form: str, sections: Sequence[Section]) -> str:
+    return "\n".join(form.format(*map(escape, section)) for section in sections)

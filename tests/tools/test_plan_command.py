@@ -1,0 +1,114 @@
+"""`deepcompile plan` predicts what a real run does, with no weights."""
+
+import json
+
+import jobs
+import pytest
+import torch
+
+import deepcompile
+from deepcompile._cli import main
+from deepcompile._state import prepared_state
+
+WEIGHTS = 5 * jobs.WIDTH**2
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(function, *options):
+        assert main(["plan", f"{jobs.__file__}:{function}", *map(str, options)]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in options else out
+
+    return run
+
+
+def test_each_stage_shards_one_more_kind(plan):
+    result = plan("layers", "--world-size", 4, "--param-dtype", "bfloat16", "--json")
+    stages = result.pop("stages")
+    assert result == {
+        "parameters": WEIGHTS,
+        "world_size": 4,
+        "param_dtype": "bfloat16",
+        "memory_budget": None,
+    }
+    per_weight = [
+        [each["memory"][kind] / WEIGHTS for kind in ("weights", "gradients", "optimizer_state")]
+        for each in stages
+    ]
+    assert per_weight == [[2, 2, 12], [2, 2, 3], [2, 0.5, 3], [0.5, 0.5, 3]]
+    for number, stage in enumerate(stages):
+        assert list(stage) == [
+            "zero_stage",
+            "buckets",
+            "memory",
+            "peak",
+            "least_budget",
+            "sent_per_step",
+            "fits",
+        ]
+        assert (stage["zero_stage"], stage["fits"]) == (number, None)
+        assert (
+            max(stage["memory"].values())
+            < stage["peak"]
+            <= stage["least_budget"]
+            == sum(stage["memory"].values())
+        )
+    assert [stage["sent_per_step"] for stage in stages[:3]] == [2 * 2 * WEIGHTS * 3 // 4] * 3
+
+
+def bytes_sent_at_stage_3(function, budget):
+    model, args = function(0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    deepcompile.prepare(model, optimizer, zero_stage=3, memory_budget=budget)
+    state, totals = prepared_state(model, "a test"), []
+    model.compile(backend="deepcompile", options={"compiler": "eager"})
+    for _ in range(4):
+        model(*args).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        counts = [(state.runtime.bucket(index), bucket) for index, bucket in enumerate(state.layout.buckets)]
+        totals.append(sum((seen.gathers + seen.reduces) * bucket.nbytes for seen, bucket in counts))
+    return (totals[-1] - totals[-2]) // 2  # each of two ranks sends half of a bucket
+
+
+@pytest.mark.parametrize(
+    ("function", "budget"), [("layers", None), ("broken_layers", None), ("layers", "1GiB")]
+)
+def test_the_traffic_is_that_of_a_real_run(plan, cpu_ranks, function, budget):
+    options = ["--memory-budget", budget] if budget else []
+    (stage,) = plan(function, "--world-size", 2, "--zero-stage", 3, "--json", *options)["stages"]
+    assert (
+        cpu_ranks.run(bytes_sent_at_stage_3, getattr(jobs, function), budget) == [stage["sent_per_step"]] * 2
+    )
+
+
+@pytest.mark.parametrize("function", ["layers", "broken_layers"])
+def test_activations_add_up_across_graphs(plan, function):
+    (stage,) = plan(function, "--world-size", 2, "--zero-stage", 2, "--json")["stages"]
+    # The batch and five layers' outputs, plus the temporaries of one layer's backward.
+    assert 6 <= stage["memory"]["activations"] / (64 * jobs.WIDTH * 4) < 10
+
+
+def test_a_trillion_parameters_need_no_memory_to_plan(plan):
+    lines = plan(
+        "huge", "--world-size", 1024, "--param-dtype", "bf16", "--memory-budget", "8TiB"
+    ).splitlines()
+    assert lines[0].startswith(f"{2**40 + 2 * 2**20 + 1:,} parameters in bfloat16")
+    assert lines[-1].split()[-4:] == ["no", "yes", "yes", "yes"]
+
+
+def test_the_least_budget_is_where_a_job_starts_to_fit(plan):
+    options = ["layers", "--world-size", 8, "--zero-stage", 3, "--json"]
+    least = plan(*options)["stages"][0]["least_budget"]
+    for budget, fits in [(least, True), (least - 1, False)]:
+        assert plan(*options, "--memory-budget", budget)["stages"][0]["fits"] is fits
+
+
+def test_attention_with_dropout_is_sized_as_a_fused_kernel(plan):
+    (stage,) = plan("long_attention", "--world-size", 1, "--zero-stage", 0, "--json")["stages"]
+    one_activation = 2**14 * 64 * 4  # the attention matrix would be 256 of them
+    assert 5 * one_activation < stage["memory"]["activations"] < 16 * one_activation
+    assert stage["sent_per_step"] == 0
+    x = torch.ones(1, 1, 8, 8)
+    assert not torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=1.0).any()

@@ -1,7 +1,7 @@
 """Print the rewritten graph of a model in which a parameter's gradient feeds further math.
 
 The gradient of `pos` is also that of the linear layer's output, so the bias's `sum` has to read this rank's
-own gradient, not the average: look for reduce_grad -> sync_grad -> sum. Run it with python or torchrun.
+own gradient, not the average: look for reduce_grad -> sync_grad -> view -> sum.
 """
 
 import torch

@@ -7,10 +7,13 @@ from usage.commands import EXAMPLES, GLOO, run
 
 def test_the_rewritten_graph_syncs_the_gradient_before_summing_it():
     output = run(sys.executable, EXAMPLES / "rewritten_graph.py")
-    reduced = re.findall(r"(\w+)(?:: .*)? = torch\.ops\.dc\.reduce_grad", output)
-    synced = re.findall(r"(\w+)(?:: .*)? = torch\.ops\.dc\.sync_grad\S*\((\w+)", output)
-    summed = re.findall(r"= torch\.ops\.aten\.sum\S*\((\w+)", output)
-    assert any(source in reduced and result in summed for result, source in synced), output
+    chain = [
+        r"(?P<reduced>\w+) = dc\.reduce_grad\(",
+        r"(?P<synced>\w+) = dc\.sync_grad\((?P=reduced)\)",
+        r"(?P<flat>\w+) = aten\.(view|reshape)\((?P=synced),",
+        r"= aten\.sum\S*\((?P=flat),",
+    ]
+    assert re.search(".*".join(chain), output, re.DOTALL), output
 
 
 def test_fine_tuning_matches_eager_and_saves_a_model_that_loads(tmp_path):

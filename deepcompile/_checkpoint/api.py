@@ -29,6 +29,7 @@ def _begin(purpose: str, model: nn.Module, optimizer: Optimizers) -> tuple[Weigh
     weights = Weights(model)
     for state in weights.states:
         state.ranks.meet(purpose)
+        state.reclaim_weights()
     return weights, [
         OptimizerState(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))
     ]

@@ -72,6 +72,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name == "TensorProperties":
             return _Properties
+        if (module, name) == ("builtins", "getattr"):  # early Python 3.11 pickles an enum so; none is needed
+            return lambda *_: None
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and not self._ALLOWED.fullmatch(f"{module}:{name}"):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")

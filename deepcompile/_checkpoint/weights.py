@@ -55,7 +55,8 @@ class Weights:
             shard = state.precise_shard(bucket)
             return shard.cpu() if bucket in state.masters else shard  # that is a copy: keep it off the device
 
-        shards, tied, omitted = {}, {}, []
+        tied: dict[str, str] = {}
+        shards, omitted = {}, []
         for key, *aliases in self.keys_of.values():
             param = self.entries[key]
             if trainable_only and not param.requires_grad:

@@ -72,6 +72,7 @@ class Config:
     ) -> None:
         if not isinstance(source, Mapping | str | os.PathLike):
             raise TypeError(f"config must be a dict or the path of a file, not a {type(source).__name__}.")
+        where = "The config" if isinstance(source, Mapping) else source
         if not isinstance(source, Mapping):
             from .config_file import read_config_file  # only files need hjson
 
@@ -94,7 +95,6 @@ class Config:
         if not self._problems:
             self._complete_batch_keys(world_size)
         if self._problems:
-            where = "The config" if source is self.raw else source
             raise ValueError("\n  ".join([f"{where} can't be used:", *self._problems]))
 
     def __getitem__(self, key: str) -> Any:

@@ -8,10 +8,11 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint.format_utils
+import torch.distributed.checkpoint as dcp
 from checkpoint_models import Mixed, adam, make, train
 from safetensors.torch import load_file
 from support import STAGES, assert_same, compiled
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import deepcompile
 from deepcompile._checkpoint import export
@@ -117,6 +118,49 @@ def test_a_plain_model_loads_in_a_process_without_a_group():
     loads_and_matches_eager(SAMPLE, None)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_index_pickled_by_early_python_3_11_loads(tmp_path, monkeypatch):
+    def by_name(member, _):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(dcp.metadata._MEM_FORMAT_ENCODING, "__reduce_ex__", by_name)
+    saved, loaded = Mixed(), Mixed()
+    deepcompile.save(tmp_path, saved, None)
+    assert b"getattr" in next(tmp_path.rglob(".metadata")).read_bytes()
+    deepcompile.load(tmp_path, loaded, None)
+    assert_same(loaded.state_dict(), saved.state_dict(), tolerance=0)
+
+
+def follows_assigned_data(path):
+    model, other = make(2)[0], make(2)[0]
+    model.unused.data, other.unused.data = torch.ones_like(model.unused), torch.zeros_like(other.unused)
+    deepcompile.save(path, model, None)
+    deepcompile.load(path, other, None)
+    assert other.unused.tolist() == [1, 1, 1]
+
+
+def test_weights_assigned_through_data_are_saved_and_loaded(ranks, tmp_path):
+    ranks.run(follows_assigned_data, tmp_path)
+
+
+def resumes_after_unfreezing(path):
+    def start(seed):
+        model, optimizer = make(2, seed, param_dtype=torch.bfloat16)
+        optimizer.add_param_group({"params": list(model.frozen.requires_grad_().parameters())})
+        return model, optimizer
+
+    first, second = start(0), start(1)
+    train(*first, range(2))
+    deepcompile.save(path, *first)
+    deepcompile.load(path, *second)
+    assert train(*first, range(2)) == train(*second, range(2))
+    assert_same(*(deepcompile.full_state_dict(model) for model, _ in (first, second)), tolerance=0)
+
+
+def test_parameters_unfrozen_after_prepare_keep_their_masters(cpu_ranks, tmp_path):
+    cpu_ranks.run(resumes_after_unfreezing, tmp_path)
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
 def test_an_export_loads_strictly_into_the_plain_model(tmp_path, name):
     export(SAMPLE, tmp_path / name)
@@ -139,7 +183,7 @@ def test_each_rank_writes_its_share_in_torchs_format(ranks, tmp_path):
     (data,) = tmp_path.glob("data-*")
     sizes = [file.stat().st_size for file in data.glob("*.distcp")]
     assert len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes)
-    torch.distributed.checkpoint.format_utils.dcp_to_torch_save(data, tmp_path / "all.pt")
+    dcp_to_torch_save(data, tmp_path / "all.pt")
     stored = torch.load(tmp_path / "all.pt")
     assert_same(stored["model.conv.weight"], weights["conv.weight"], tolerance=0)
     assert stored["optimizer.0.first.weight.exp_avg"].shape == (200, 200)

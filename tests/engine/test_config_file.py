@@ -42,6 +42,7 @@ BROKEN = {
     # hjson alone reads the rest of the line as one string, and the stage would be lost.
     "python literal": ('{"zero_optimization": {\n"overlap_comm": True, "stage": 3\n}}', "line 2.*'True, "),
     "huge number": ('{\n"train_batch_size": 1e999\n}', "line 2.*too large"),
+    "a bad value": ('{"train_batch_size": "many"}', "can't be used:\n.*train_batch_size"),
     "a list": ("[1, 2]", "one JSON object"),
     "deep objects": ('{"a":' * 20_000, "nested too deeply"),
     "deep lists": ("[" * 100_000, "nested too deeply"),

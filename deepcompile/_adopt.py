@@ -138,7 +138,7 @@ def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) 
     }
     config = Config(zero_stage=0, debug=debug_from_environment())
     layout = make_layout(
-        [spec_of(*entry) for entry in named.items()], config.bucket_bytes(device.type), shards=1
+        [spec_of(*entry) for entry in named.items()], config, device.type, ranks=1
     )
     state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
     if state.ranks.size > 1 and (difference := state.replica_difference()):

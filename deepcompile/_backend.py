@@ -17,6 +17,7 @@ from ._records import GraphRecord
 from ._rewriter import Rewriter, source_digest
 from ._sharded_param import ShardedParam
 from ._state import owner_of, states_of
+from ._trace_errors import naming_parameters
 
 
 def backend(
@@ -63,18 +64,16 @@ def backend(
 
     own_partitioner = settings.get("custom_partitioner_fn", _compat.inductor_config.custom_partitioner_fn)
     rewriter = Rewriter(names, identity, record, passes, disabled, own_partitioner)
-    if compiler == "eager":
-        compiled = compile_eagerly(graph, inputs, rewriter)
-    else:
-        if any(isinstance(tensor, ShardedParam) for tensor in tensors):
-            settings.setdefault(
-                "reorder_for_peak_memory", False
-            )  # it would move gathers away from their uses
-        # No key can cover what a user's pass depends on. Inductor's own cache, keyed on the result, still works.
-        with _compat.functorch_config.patch({"enable_autograd_cache": False} if passes else {}):
-            compiled = _compat.compile_with_inductor(
-                graph, inputs, settings | {"custom_partitioner_fn": rewriter}, rewriter.rewrite
-            )
+    if any(isinstance(tensor, ShardedParam) for tensor in tensors):
+        settings.setdefault("reorder_for_peak_memory", False)  # it would move gathers away from their uses
+    # No key can cover what a user's pass depends on. Inductor's own cache, keyed on the result, still works.
+    uncached = {"enable_autograd_cache": False} if passes else {}
+    with naming_parameters(placeholders, inputs, names), _compat.functorch_config.patch(uncached):
+        if compiler == "eager":
+            compiled = compile_eagerly(graph, inputs, rewriter)
+        else:
+            settings["custom_partitioner_fn"] = rewriter
+            compiled = _compat.compile_with_inductor(graph, inputs, settings, rewriter.rewrite)
     if not record.listings:
         record.restore()
     return _Runner(compiled, record, inputs, passes).run

@@ -49,7 +49,6 @@ __all__ = [
 TESTED_TORCH = ((2, 11), (2, 13), (2, 16))
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
-foreach_add_ = torch._foreach_add_
 scoped_library = torch.library._scoped_library
 
 

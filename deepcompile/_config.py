@@ -57,8 +57,11 @@ class Config:
         if not holds:
             raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
 
-    def bucket_bytes(self, device_type: str) -> int:
-        return math.ceil((self.bucket_mb or (16 if device_type == "cpu" else 64)) * MIB)
+    def bucket_bytes(self, device_type: str, model_bytes: int) -> int:
+        """On a GPU each bucket costs host time, so there are about eight, within bounds."""
+        if self.bucket_mb:
+            return math.ceil(self.bucket_mb * MIB)
+        return 16 * MIB if device_type == "cpu" else min(max(model_bytes // 8, 16 * MIB), 256 * MIB)
 
 
 def debug_from_environment() -> bool:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ._config import Config
+
 ALIGNMENT = 16  # elements; matmuls and Inductor's kernels want aligned pointers
 
 
@@ -81,7 +83,9 @@ class Layout:
         return in_shard, slice(min(max(-begin, 0), numel), min(max(length - begin, 0), numel))
 
 
-def make_layout(specs: Sequence[Spec], bucket_bytes: int, shards: int) -> Layout:
+def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: int) -> Layout:
+    bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in specs))
+    shards = ranks if config.zero_stage > 0 else 1
     members: list[list[int]] = []
     filling: dict[tuple[object, ...], tuple[list[int], int]] = {}
     for index, spec in reversed(list(enumerate(specs))):

@@ -1,13 +1,11 @@
 """Runs the user's optimizer on this rank's shards.
 
 Outside step() the optimizer holds the model's own parameters, so schedulers, zero_grad() and GradScaler
-see what they expect. optimizer.state[param] holds this rank's part, or the whole at stage 0.
+see what they expect.
 """
 
 import contextlib
-import itertools
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,35 +14,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import _compat, _kernels
-from ._layout import ALIGNMENT, round_up
-from ._offload import Flats
+from ._fused_adam import FusedAdam, suits_kernel
+from ._optimizer_state import OptimizerState, Work
 from ._probe import unhooked_step
 from ._state import ModelState, adopt_edits
 
-_MASTER = "master weights"
-Work = list[tuple[int, int]]  # the slots of one bucket that have gradients, each with its parameter group
 
-
-class ShardOptimizer:
+class ShardOptimizer(OptimizerState):
     def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
-        assert state.planner
-        self._optimizer, self.state, self.offload = weakref.ref(optimizer), state, state.planner.offload
-        # By bucket: the state tensors of its slots, joined. Only the kernel and the offload need them so.
-        self.flats: dict[int, Flats] = {}
-        self._views: dict[tuple[int, str], Tensor] = {}
+        super().__init__(optimizer, state)
+        self._adam = FusedAdam(self)
         state.optimizers.add(self)
-        for param, entry in optimizer.state.items():
-            if (slot := state.slot_of.get(id(param))) is not None:
-                entry.update(
-                    {key: self._shard_state(slot, value) for key, value in entry.items() if key != "step"}
-                )
         self._take_over(optimizer)
-
-    @property
-    def optimizer(self) -> Optimizer:
-        optimizer = self._optimizer()
-        assert optimizer is not None  # it owns this object
-        return optimizer
 
     def _take_over(self, optimizer: Any) -> None:
         optimizer._deepcompile = self
@@ -59,26 +40,6 @@ class ShardOptimizer:
             optimizer.register_load_state_dict_pre_hook(_refuse_state_dict)
         elif self.state.masters:
             optimizer.load_state_dict = types.MethodType(_load_state_dict, optimizer)
-
-    def _shard_state(self, slot: int, value: Any) -> Any:
-        """State that the optimizer had before prepare()."""
-        state, place = self.state, self.state.layout.slots[slot]
-        if not isinstance(value, Tensor) or value.shape != place.spec.size:
-            return value
-        if value.is_meta:  # Adagrad fills its sums when it is built
-            value = torch.full_like(
-                value, self.optimizer.defaults.get("initial_accumulator_value", 0), device=state.device
-            )
-        value = value if state.config.zero_stage == 0 else state.own_part(slot, value)
-        return value.to(state.device, state.layout.buckets[place.bucket].master_dtype, copy=True)
-
-    def piece(self, slot: int, shard: Tensor) -> Tensor:
-        """What the optimizer sees of a slot: this rank's part, or the true shape at stage 0."""
-        return (
-            self.state.layout.slots[slot].view(shard)
-            if self.state.config.zero_stage == 0
-            else shard[self.state.parts[slot]]
-        )
 
     @torch.no_grad()
     def step(self) -> None:
@@ -144,7 +105,7 @@ class ShardOptimizer:
                 state.masters[bucket] = state.weight_shard(bucket).to(dtype)
         if fused:
             for bucket, slots in work.items():
-                self._run_kernel(bucket, slots)
+                self._adam.update(bucket, slots)
         else:
             self._run_stock_step(work)
         for bucket in work:
@@ -152,98 +113,18 @@ class ShardOptimizer:
 
     def _update_offloaded(self, work: dict[int, Work], fused: bool) -> None:
         order = list(work)
-        homes = {bucket: self._join_state(bucket) for bucket in order}
+        homes = {bucket: self.joined(bucket) for bucket in order}
         arriving = self.offload.fetch(homes[order[0]]) if order else None
         for position, bucket in enumerate(order):
             assert arriving
-            self._rebind(bucket, self.offload.arrive(arriving))
+            self.rebind(bucket, self.offload.arrive(arriving))
             arriving = self.offload.fetch(homes[order[position + 1]]) if order[position + 1 :] else None
             self._update({bucket: work[bucket]}, fused)
-            staged, home = self._join_state(bucket, self.state.device), homes[bucket]
+            staged, home = self.joined(bucket, self.state.device), homes[bucket]
             home |= {key: self.offload.place(flat, bucket) for key, flat in staged.items() if key not in home}
             self.offload.send_home(staged, home)
-            self._rebind(bucket, home)
+            self.rebind(bucket, home)
         self.offload.finish_step()
-
-    def relocate(self, bucket: int) -> None:
-        """Moves the bucket's state to where the plan now has it."""
-        self._rebind(
-            bucket, {key: self.offload.place(flat, bucket) for key, flat in self._join_state(bucket).items()}
-        )
-
-    def _entries(self, bucket: int) -> Iterator[tuple[int, dict[str, Any]]]:
-        for slot in self.state.layout.buckets[bucket].slots:
-            if entry := self.optimizer.state.get(self.state.params[slot]):
-                yield slot, entry
-
-    def _join_state(self, bucket: int, device: torch.device | None = None) -> Flats:
-        """The bucket's master and state as flat tensors, taking in whatever the optimizer has made anew."""
-        flats = self.flats.setdefault(bucket, {})
-        for slot, entry in self._entries(bucket):
-            for key, value in entry.items():
-                if (
-                    isinstance(value, Tensor)
-                    and value is not self._views.get((slot, key))
-                    and self.is_per_weight(slot, key, value)
-                ):
-                    if key not in flats:
-                        flat = value.new_zeros(self.state.layout.shard_numel(bucket))
-                        flats[key] = flat.to(device) if device else self.offload.place(flat, bucket)
-                    if flats[key].device != self.state.device:
-                        self.offload.synchronize()
-                    entry[key] = self._views[slot, key] = self.piece(slot, flats[key]).copy_(value)
-        return flats | ({_MASTER: self.state.masters[bucket]} if bucket in self.state.masters else {})
-
-    def is_per_weight(self, slot: int, key: str, value: Tensor) -> bool:
-        """As opposed to a counter, which is the same on all ranks."""
-        part = self.state.parts[slot]
-        shape = (
-            self.state.layout.slots[slot].spec.size
-            if self.state.config.zero_stage == 0
-            else (part.stop - part.start,)
-        )
-        return value.shape == shape and key != "step"
-
-    def _rebind(self, bucket: int, flats: Flats) -> None:
-        self.flats[bucket] = {key: flat for key, flat in flats.items() if key != _MASTER}
-        if _MASTER in flats:
-            self.state.masters[bucket] = flats[_MASTER]
-        for slot, entry in self._entries(bucket):
-            for key in entry.keys() & flats.keys():
-                entry[key] = self._views[slot, key] = self.piece(slot, flats[key])
-
-    def _run_kernel(self, bucket: int, work: Work) -> None:
-        state, optimizer = self.state, self.optimizer
-        flats = self._join_state(bucket, state.device)
-        weights, grads = state.weight_shard(bucket), state.runtime.bucket(bucket).reduced
-        for key in ("exp_avg", "exp_avg_sq"):
-            if key not in flats:
-                flats[key] = self.flats[bucket][key] = torch.zeros_like(weights, dtype=torch.float32)
-        counters = []
-        for slot, _ in work:
-            if not (entry := optimizer.state[state.params[slot]]):
-                entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-                for key in ("exp_avg", "exp_avg_sq"):
-                    entry[key] = self._views[slot, key] = self.piece(slot, flats[key]).zero_()
-            entry["step"] = entry["step"].cpu()
-            counters.append(entry["step"])
-        _compat.foreach_add_(counters, 1)
-        # One launch for each run of neighbouring slots that share a group and a step count.
-        position = {slot: index for index, slot in enumerate(state.layout.buckets[bucket].slots)}
-        keyed = [
-            ((position[slot] - index, group, counter.item()), slot)
-            for index, ((slot, group), counter) in enumerate(zip(work, counters, strict=True))
-        ]
-        for (_, group, count), run in itertools.groupby(keyed, key=lambda item: item[0]):
-            slots = [slot for _, slot in run]
-            span = slice(state.parts[slots[0]].start, round_up(state.parts[slots[-1]].stop, ALIGNMENT))
-            tensors = (weights, flats.get(_MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"])
-            _kernels.adam_step(
-                *(tensor[span] for tensor in tensors),
-                state.runtime.scale,
-                optimizer.param_groups[group],
-                int(count),
-            )
 
     def _run_stock_step(self, work: dict[int, Work]) -> None:
         state, optimizer = self.state, self.optimizer
@@ -292,16 +173,6 @@ class ShardOptimizer:
                         if piece in optimizer.state
                     }
                 )
-
-
-def suits_kernel(optimizer: Optimizer) -> bool:
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not any(
-        group["amsgrad"]
-        or group["maximize"]
-        or group["differentiable"]
-        or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
-        for group in optimizer.param_groups
-    )
 
 
 def _step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:

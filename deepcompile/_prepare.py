@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from . import _adopt, _ops
 from ._config import Config, debug_from_environment
 from ._distributed import Ranks, ranks_of
+from ._fused_adam import suits_kernel
 from ._layout import Spec, make_layout
 from ._materialize import Materializer
-from ._optimizer import ShardOptimizer, suits_kernel
+from ._optimizer import ShardOptimizer
 from ._passes.reduced_graph import ReducedGraph
 from ._planner import Planner
 from ._probe import probe
@@ -59,7 +60,7 @@ def prepare(
     specs = specs_of(module, optimizers, config)
     ranks = ranks_of(process_group, target)
     _check_ranks_agree(ranks, module, specs, config)
-    layout = make_layout(specs, config.bucket_bytes(target.type), ranks.size if zero_stage else 1)
+    layout = make_layout(specs, config, target.type, ranks.size)
     state = ModelState(list(named.values()), layout, ranks, config, target)
     planner = Planner(state, state_sizes, all(map(suits_kernel, optimizers)))
 

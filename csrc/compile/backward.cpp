@@ -63,11 +63,14 @@ void finish(const std::shared_ptr<Backward>& backward) {
     return;
   }
   running.reset();
-  PlainMode plain;
   auto runtimes = std::move(backward->runtimes);
   std::stable_sort(runtimes.begin(), runtimes.end(),
                    [](const auto& a, const auto& b) { return a->id < b->id; });
-  for (const auto& runtime : runtimes) runtime->end_backward(backward->nested || backward->tasks.size() > 1);
+  for (const auto& runtime : runtimes) {
+    const Inside inside(*runtime);
+    runtime->end_backward(backward->nested || backward->tasks.size() > 1);
+  }
+  const at::NoGradGuard no_grad;
   // The engine skipped these hooks, since the accumulators got no gradient.
   for (const auto& runtime : runtimes) {
     for (const Slot& slot : runtime->slots) {
@@ -132,7 +135,7 @@ struct Intake final : autograd::FunctionPreHook {
     TORCH_CHECK(!at::GradMode::is_enabled(),
                 "backward(create_graph=True) can't make the reduced gradient of ", target.name,
                 " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
-    PlainMode plain;
+    const Inside inside(*runtime);
     Task& task = join(runtime);
     if (grads[0].defined()) {
       runtime->add_grad(slot, grads[0]);
@@ -212,8 +215,9 @@ void take_gradient(int64_t edge, Gradient gradient) {
   const Intake* intake = intake_of(leaf);
   if (!intake || !leaf->variable.requires_grad()) return hand_back(*node, edge, gradient);
   const auto runtime = intake->owner.lock();
-  Task& task = join(runtime);
   if (!leaf->tensor_pre_hooks().empty()) return hand_back(*node, edge, gradient);
+  const Inside inside(*runtime);
+  Task& task = join(runtime);
   if (gradient.right) {
     runtime->add_product(intake->slot, gradient.left, *gradient.right);
   } else {

@@ -1,6 +1,4 @@
 // The path of a gradient: into its slot, through a collective, and out to param.grad.
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -43,23 +41,8 @@ void Runtime::check_shape(int index, at::IntArrayRef sizes) const {
               ".\nCheck the custom backward that produces it.");
 }
 
-// A model may run on several streams, and a collective only follows the current one.
-void Runtime::follow_stream(Bucket& bucket) {
-  if (device.is_cpu()) return;
-  const c10::impl::VirtualGuardImpl backend(device.type());
-  const c10::Stream stream = backend.getStream(device);
-  if (bucket.local.defined() && bucket.local_stream != stream) {
-    c10::Event written(device.type());
-    written.record(*bucket.local_stream);
-    written.block(stream);
-    backend.recordDataPtrOnStream(bucket.local.storage().data_ptr(), stream);
-  }
-  bucket.local_stream = stream;
-}
-
 Tensor Runtime::local_slot(int index) {
   Bucket& bucket = buckets[slots[index].bucket];
-  follow_stream(bucket);
   if (!bucket.local.defined()) {
     bucket.local = at::empty({bucket.numel}, at::device(device).dtype(bucket.reduce_dtype));
     if (debug) bucket.local.fill_(NAN);

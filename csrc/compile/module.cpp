@@ -7,6 +7,16 @@
 
 namespace py = pybind11;
 
+// These may wait for other ranks, or for the engine's threads, so they let go of the GIL.
+template <class Result, class... Args>
+static auto inside(Result (dc::Runtime::*method)(Args...)) {
+  return [method](dc::Runtime& runtime, Args... args) {
+    const py::gil_scoped_release release;
+    const dc::Inside guard(runtime);
+    return (runtime.*method)(args...);
+  };
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace dc;
   using py::arg;
@@ -85,16 +95,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              for (const Slot& slot : self.slots) marks.push_back(slot.has_grad);
              return marks;
            })
-      .def("settle", &Runtime::settle, arg("purpose"), arg("flag") = false, Blocking())
-      .def("notice_user_changes", &Runtime::notice_user_changes, Blocking())
-      .def("zero_grad", &Runtime::zero_grad, Blocking())
-      .def("apply_scale", &Runtime::apply_scale, Blocking())
-      .def("wait_grad", &Runtime::wait_grad, Blocking())
-      .def("wait_allgather", &Runtime::wait_allgather, Blocking())
-      .def("hold", &Runtime::hold, Blocking())
-      .def("unhold", &Runtime::unhold, Blocking())
-      .def("publish", &Runtime::publish, Blocking())
-      .def("set_memory_plan", &Runtime::set_memory_plan, Blocking())
+      .def("settle", inside(&Runtime::settle), arg("purpose"), arg("flag") = false)
+      .def("notice_user_changes", inside(&Runtime::notice_user_changes))
+      .def("zero_grad", inside(&Runtime::zero_grad))
+      .def("apply_scale", inside(&Runtime::apply_scale))
+      .def("wait_grad", inside(&Runtime::wait_grad))
+      .def("wait_allgather", inside(&Runtime::wait_allgather))
+      .def("hold", inside(&Runtime::hold))
+      .def("unhold", inside(&Runtime::unhold))
+      .def("publish", inside(&Runtime::publish))
+      .def("set_memory_plan", inside(&Runtime::set_memory_plan))
       .def("agreed_plan", &Runtime::agreed_plan, arg("backward"))
       .def("in_backward", &Runtime::in_backward)
       .def("note", &Runtime::note)

@@ -58,28 +58,29 @@ void reduce_grad_mm(const Tensor& left, const Tensor& right, int64_t edge) {
 Tensor sync_grad(const Tensor& grad) { return grad.alias(); }
 
 Tensor wait_grad(const Tensor& handle) {
-  PlainMode plain;
   const auto [runtime, slot] = resolve(handle);
+  const Inside inside(*runtime);
   return runtime->wait_grad(slot);
 }
 
 Tensor allgather_param(const Tensor& handle, at::IntArrayRef, at::IntArrayRef, at::ScalarType) {
-  PlainMode plain;
   const auto [runtime, slot] = resolve(handle);
+  const Inside inside(*runtime);
   join_backward_if_training(runtime);
   return runtime->allgather_param(slot).variable_data();
 }
 
 Tensor wait_allgather(const Tensor& param, const Tensor& handle) {
-  PlainMode plain;
   const auto [runtime, slot] = resolve(handle);
+  const Inside inside(*runtime);
   runtime->wait_allgather(runtime->slots[slot].bucket);
-  return param.variable_data();
+  return param;
 }
 
-void release_param(const Tensor&, const Tensor& handle) {
-  PlainMode plain;
+void release_param(const Tensor& param, const Tensor& handle) {
   const auto [runtime, slot] = resolve(handle);
+  const Inside inside(*runtime);
+  param.set_();  // Inductor keeps its reference for as long as the handle lives
   runtime->release_param(runtime->slots[slot].bucket);
 }
 
@@ -118,4 +119,12 @@ TORCH_LIBRARY_IMPL(dc, CompositeExplicitAutograd, library) {
   library.impl("wait_allgather", dc::wait_allgather);
   library.impl("release_param", dc::release_param);
   library.impl("read_param", dc::read_param);
+}
+
+// They run where autograd is already done, and its fallback would cost a boxed call each time.
+TORCH_LIBRARY_IMPL(dc, Autograd, library) {
+  for (const char* name :
+       {"reduce_grad", "reduce_grad_mm", "sync_grad", "allgather_param", "wait_allgather", "release_param"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
 }

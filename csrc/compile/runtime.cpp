@@ -1,8 +1,36 @@
 #include "runtime.h"
 
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <chrono>
 
 namespace dc {
+namespace {
+
+std::optional<c10::Stream> current_stream(at::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// Makes `next` the current stream, after all that the current one has queued. Returns that one.
+c10::Stream hand_over_to(c10::Stream next) {
+  const c10::Stream previous = c10::impl::VirtualGuardImpl(next.device_type()).exchangeStream(next);
+  c10::Event queued(next.device_type());
+  queued.record(previous);
+  queued.block(next);
+  return previous;
+}
+
+}  // namespace
+
+Inside::Inside(const Runtime& runtime) {
+  if (current_stream(runtime.device) != runtime.stream) caller_ = hand_over_to(*runtime.stream);
+}
+
+Inside::~Inside() {
+  if (caller_) hand_over_to(*caller_);
+}
 
 bool Slot::trainable() const {
   // Changing a parameter's dtype or device gives it a new accumulator, and retires the slot.
@@ -10,7 +38,11 @@ bool Slot::trainable() const {
 }
 
 Runtime::Runtime(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device)
-    : channel(std::move(channel)), stage(stage), debug(debug), device(device) {}
+    : channel(std::move(channel)),
+      stage(stage),
+      debug(debug),
+      device(device),
+      stream(current_stream(device)) {}
 
 std::shared_ptr<Runtime> Runtime::create(std::shared_ptr<Channel> channel, int stage, bool debug,
                                          at::Device device, std::vector<Slot> slots,

@@ -46,7 +46,6 @@ struct Bucket {
 
   // A gradient moves from `local` (whole) through `arriving` to `reduced` (this rank's shard).
   Tensor local, arriving, reduced;
-  std::optional<c10::Stream> local_stream;
   Transfer reducing;
   int incomplete = 0;
 
@@ -126,6 +125,7 @@ class Runtime {
   const int stage;
   const bool debug;
   const at::Device device;
+  const std::optional<c10::Stream> stream;  // see Inside
   int id = 0;
   std::vector<Slot> slots;
   std::vector<Bucket> buckets;
@@ -140,7 +140,6 @@ class Runtime {
  private:
   Tensor local_slot(int slot);
   void wrote(int slot, const Tensor& target);
-  void follow_stream(Bucket& bucket);
   Tensor part(const Slot& slot) const;
   void take_user_changes();
   void mark_complete(Slot& slot);
@@ -179,6 +178,18 @@ class Runtime {
   size_t cursor_ = 0;
   int frontier_ = 0;
   int64_t prefetch_bytes_ = 0;
+};
+
+// Held by whoever calls into a runtime. Its buffers are ordinary tensors, whatever mode the caller is in,
+// and belong to one stream: a caller on another hands over to it, and takes over again at the end.
+class Inside {
+ public:
+  explicit Inside(const Runtime& runtime);
+  ~Inside();
+
+ private:
+  PlainMode plain_;
+  std::optional<c10::Stream> caller_;
 };
 
 // backward.cpp: routes the slot's eager gradients to the runtime.

@@ -91,6 +91,8 @@ void Runtime::advance() {
 }
 
 void Runtime::finish_plan() {
+  if (cursor_ == plan_.size()) return;
+  const Inside inside(*this);
   while (cursor_ < plan_.size()) {
     const Step step = plan_[cursor_];
     const Bucket& bucket = buckets[step.bucket];
@@ -131,6 +133,7 @@ void Runtime::need(int index) {
 
 // One round without a plan: gathers what any rank wants, and reduces what all ranks are done with.
 void Runtime::negotiate(int wanted) {
+  const Inside inside(*this);
   const int64_t count = buckets.size();
   const Tensor marks = at::zeros({3, count}, at::kByte);
   uint8_t* wants = marks.data_ptr<uint8_t>();

@@ -12,12 +12,12 @@ _BLOCK = 2048
 
 @triton.jit
 def _adam(  # type: ignore[no-untyped-def]
-    weights, masters, grads, means, squares, scale, count,
+    weights, masters, grads, means, squares, scale, start, stop,
     shrink, l2, mean_rate, square_rate, step_size, root_correction, eps,
     HAS_MASTER: tl.constexpr, HAS_SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = index < count
+    index = start + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < stop
     weight = tl.load(masters + index, mask=mask)
     if HAS_MASTER:
         # A 16-bit weight that is no longer its master's rounding has been edited, and wins.
@@ -46,16 +46,16 @@ def step(
     means: Tensor,
     squares: Tensor,
     scale: Tensor | None,
+    start: int,
+    stop: int,
     group: dict[str, Any],
     count: int,
 ) -> None:
-    """Step number `count` on flat tensors of one length. `masters` is `weights` when those are fp32."""
-    if weights.numel() == 0:
-        return
+    """Step number `count` on a range of flat tensors. `masters` is `weights` when those are fp32."""
     lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), group["betas"]
     shrink, l2 = (1.0 - lr * decay, 0.0) if group["decoupled_weight_decay"] else (1.0, decay)
-    _adam[(triton.cdiv(weights.numel(), _BLOCK),)](
-        weights, masters, grads, means, squares, masters if scale is None else scale, weights.numel(),
+    _adam[(triton.cdiv(stop - start, _BLOCK),)](
+        weights, masters, grads, means, squares, masters if scale is None else scale, start, stop,
         shrink, l2, 1.0 - beta1, 1.0 - beta2, lr / (1.0 - beta1**count), math.sqrt(1.0 - beta2**count), float(group["eps"]),
         HAS_MASTER=weights.dtype != masters.dtype, HAS_SCALE=scale is not None, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip

@@ -1,0 +1,55 @@
+"""Stands in for Adam's and AdamW's own step, with one kernel launch for each run of like slots."""
+
+import weakref
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _kernels
+from ._layout import ALIGNMENT, round_up
+from ._optimizer_state import MASTER, OptimizerState, Work
+
+
+def suits_kernel(optimizer: Optimizer) -> bool:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    groups = optimizer.param_groups
+    flagged = any(group[flag] for group in groups for flag in ("amsgrad", "maximize", "differentiable"))
+    return not flagged and not any(
+        isinstance(value, Tensor) for group in groups for value in (group["lr"], *group["betas"])
+    )
+
+
+class FusedAdam:
+    def __init__(self, shards: OptimizerState) -> None:
+        self._shards = weakref.proxy(shards)
+        # Each parameter's "step" is a view of one array, because a tensor operation apiece costs too much.
+        counters = torch.zeros(len(shards.state.params), dtype=torch.float32, device="cpu")
+        self._counters, self._counts = counters.unbind(), counters.numpy()
+
+    def update(self, bucket: int, work: Work) -> None:
+        shards = self._shards
+        state, optimizer = shards.state, shards.optimizer
+        runs: list[list[int]] = []  # group, step count, start and stop in the shard
+        for slot, group in work:
+            entry = optimizer.state[state.params[slot]]
+            if not entry:
+                entry.update({key: shards.start_at_zero(slot, key) for key in ("exp_avg", "exp_avg_sq")})
+            if entry.get("step") is not self._counters[slot]:
+                self._counts[slot] = float(entry.get("step", 0))
+                entry["step"] = self._counters[slot]
+            self._counts[slot] += 1
+            count, part = int(self._counts[slot]), state.parts[slot]
+            if not (runs and runs[-1][:2] == [group, count] and runs[-1][3] == part.start):
+                runs.append([group, count, part.start, part.start])
+            runs[-1][3] = round_up(part.stop, ALIGNMENT)
+
+        flats, weights = shards.joined(bucket, state.device), state.weight_shard(bucket)
+        grads = state.runtime.bucket(bucket).reduced
+        tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
+        for group, count, start, stop in runs:
+            if stop > start:
+                _kernels.adam_step(
+                    *tensors, state.runtime.scale, start, stop, optimizer.param_groups[group], count
+                )

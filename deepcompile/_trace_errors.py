@@ -1,0 +1,41 @@
+"""Autograd checks a custom backward's shapes while tracing, and names neither the parameter nor the sizes."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+_WRONG_SHAPE = re.compile(r"invalid gradient .* got \[(.*?)\] but expected shape compatible with \[(.*?)\]")
+
+
+@contextlib.contextmanager
+def naming_parameters(
+    placeholders: Sequence[Node], inputs: Sequence[Any], names: dict[int, str]
+) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (match := _WRONG_SHAPE.search(str(error))):
+            raise
+        sizes: dict[str, int] = {}
+        for node, value in zip(placeholders, inputs, strict=True):
+            if isinstance(value, Tensor):
+                sizes |= zip(map(str, node.meta["example_value"].shape), value.shape, strict=True)
+        got, expected = (
+            re.sub(r"s\d+", lambda size: str(sizes.get(size[0], size[0])), text) for text in match.groups()
+        )
+        fitting = [index for index in names if ", ".join(map(str, inputs[index].shape)) == expected]
+        custom = [
+            index
+            for index in fitting
+            if any("autograd_function" in user.name for user in placeholders[index].users)
+        ]
+        if not fitting:
+            raise
+        raise RuntimeError(
+            f"the gradient of {' or '.join(names[index] for index in custom or fitting)} has shape [{got}], but the "
+            f"parameter has [{expected}].\nCheck the custom backward that produces it."
+        ) from error

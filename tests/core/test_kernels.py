@@ -1,0 +1,79 @@
+"""The Triton kernels against torch: on the GPU if there is one, and under the interpreter."""
+
+import os
+
+import pytest
+import torch
+from support import STAGES, check, device, on_ranks
+from support.models import Heads
+
+from deepcompile import _kernels
+
+pytest.importorskip("triton")
+
+
+def use_kernels():
+    if device().type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        _kernels.available.cache_clear()
+    assert _kernels.available(device())
+
+
+def adam_of(kind):
+    def build(model):
+        matrices, rest = (
+            [p for p in model.parameters() if (p.dim() == 2) == wanted] for wanted in (True, False)
+        )
+        return kind([{"params": matrices, "weight_decay": 0.1}, {"params": rest, "lr": 0.02}], 0.01, eps=0.01)
+
+    return build
+
+
+def clipped_steps(run):
+    for step in range(4):
+        run.loss(step).backward()
+        run.record("norm", run.clip(0.05))
+        run.optimizer.step()  # with the clip scale still pending
+        run.record("gradient", run.grads())
+        run.record("weight", run.weights())
+        run.optimizer.zero_grad()
+
+
+@on_ranks(fresh=True)
+def test_adam_and_the_norm_match_torch():
+    use_kernels()
+    from deepcompile._kernels import adam
+
+    launches, step = [], adam.step
+    adam.step = lambda *args: launches.append(step(*args))
+    for stage in STAGES:  # the heads' step counts differ, which splits the launches
+        kind = torch.optim.Adam if stage % 2 else torch.optim.AdamW
+        check(stage, clipped_steps, Heads, adam_of(kind), compiler=None)
+    check(2, clipped_steps, Heads, adam_of(torch.optim.AdamW), compiler=None, offload_optimizer=True)
+    assert launches
+
+
+@on_ranks(world=1, fresh=True)
+def test_adam_over_masters():
+    use_kernels()
+    torch.manual_seed(0)
+    master = torch.randn(5000, device=device())
+    grad, weights = torch.randn_like(master).half(), master.half()
+    weights[7] = 3.0  # an edit since the last step
+    expected = torch.nn.Parameter(master.clone())
+    expected.data[7], expected.grad = 3.0, grad.float() * 0.5
+    optimizer = torch.optim.AdamW([expected], 0.1, eps=0.1)
+    optimizer.step()
+    untouched = master[4800:].clone()
+
+    moments, scale = torch.zeros(2, 5008, device=device()), torch.tensor(0.5, device=device())
+    _kernels.adam_step(weights, master, grad, *moments, scale, 0, 4800, optimizer.param_groups[0], 1)
+    torch.testing.assert_close(master[:4800], expected.detach()[:4800], rtol=1e-5, atol=1e-6)
+    assert torch.equal(master[4800:], untouched) and torch.equal(weights, master.half())
+
+    flats = [
+        torch.randn(size, device=device()).to(dtype)
+        for size, dtype in [(16, torch.float32), (20000, torch.half)]
+    ]
+    exact = sum(flat.double().square().sum() for flat in flats)
+    torch.testing.assert_close(_kernels.sum_of_squares(flats, device()).double(), exact, rtol=1e-5, atol=0)

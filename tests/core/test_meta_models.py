@@ -1,0 +1,94 @@
+"""A model built on the meta device gets its values shard by shard."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import STAGES, Oracle, Subject, assert_same, assert_same_records, device, on_ranks, sgd, train
+from support.models import Stack
+from torch import nn
+
+import deepcompile
+from deepcompile._state import prepared_state
+
+
+class Tied(Stack):
+    def __init__(self):
+        super().__init__(4)
+        self.norm = nn.BatchNorm1d(3)
+        self.blocks[3].linear.weight = self.blocks[0].linear.weight
+
+
+def init(module):
+    if isinstance(module, nn.Linear):
+        nn.init.trunc_normal_(module.weight, std=0.3)
+        nn.init.zeros_(module.bias)
+        module.weight.data[0].mul_(2)
+    elif isinstance(module, nn.BatchNorm1d):
+        module.reset_parameters()
+    elif isinstance(module, Tied):
+        module.blocks[1].linear.weight.data.div_(3)  # a parent may rescale its children
+
+
+def own_init(module):
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+
+
+def on_meta(model=Tied):
+    with torch.device("meta"):
+        return model()
+
+
+@pytest.mark.parametrize("init_fn", [init, None])
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_it_equals_a_plain_model_with_rank_0s_seed(stage, init_fn):
+    plain = Tied().to(device())
+    torch.manual_seed(0)
+    plain.apply(init_fn or own_init)
+    oracle = Oracle(plain, sgd(plain))
+
+    model = on_meta()
+    torch.manual_seed(dist.get_rank())
+    run = Subject(model, sgd(model), stage, device=device(), init_fn=init_fn)
+    run.forward = run.compile(model)
+    assert model.blocks[3].linear.weight is model.blocks[0].linear.weight
+    assert_same(run.weights(), plain.state_dict(), tolerance=0)
+    train(oracle)
+    train(run)
+    assert_same_records(run, oracle)
+
+
+@on_ranks()
+def test_masters_get_full_precision_and_no_rank_holds_the_model():
+    def checked_init(module):
+        assert not any(type(param) is nn.Parameter for param in model.parameters())
+        init(module)
+
+    plain, model = Tied().to(device()), on_meta()
+    torch.manual_seed(0)
+    plain.apply(init)
+    torch.manual_seed(0)
+    deepcompile.prepare(
+        model, sgd(model), zero_stage=3, param_dtype=torch.bfloat16, device=device(), init_fn=checked_init
+    )
+    assert prepared_state(model, "the test").runtime.peak_gathered_bytes == 0
+    assert_same(deepcompile.full_state_dict(model), plain.state_dict(), tolerance=0)
+
+
+class Forgetful(Stack):
+    def __init__(self):
+        super().__init__(1)
+        self.gate = nn.Parameter(torch.ones(3))
+        self.register_buffer("positions", torch.arange(4))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks()
+def test_a_tensor_left_uninitialised_is_named_and_the_model_stays_on_meta(stage):
+    model = on_meta(Forgetful)
+    with pytest.raises(RuntimeError, match=r"gate, positions stayed uninitialised.*init_fn"):
+        deepcompile.prepare(model, sgd(model), zero_stage=stage, device=device())
+    assert all(tensor.is_meta for tensor in model.state_dict().values())
+    with pytest.raises(ValueError, match="device="):
+        deepcompile.prepare(model, sgd(model), zero_stage=stage)

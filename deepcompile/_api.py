@@ -49,7 +49,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if state.layout.shards > 1:
         state.ranks.all_reduce(total)
     norm = total.sqrt()
-    runtime.scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    # A NaN factor would spoil the padding too, which zero_grad(set_to_none=False) does not clear.
+    runtime.scale = (max_norm / (norm + 1e-6)).clamp(max=1.0).nan_to_num(1.0)
     if state.config.zero_stage == 0:  # nothing stands between the user and a plain param.grad
         runtime.apply_scale()
     return norm

@@ -203,11 +203,13 @@ def test_one_bad_element_on_one_rank_shows_in_the_norm_of_every_rank(stage, bad)
     run = start(stage, Dot)
     x = full(1)
     x[0] = bad if run.rank == dist.get_world_size() - 1 else 1
-    run.forward(x).backward()
-    assert not run.clip(1.0).isfinite()
-    run.optimizer.zero_grad()  # the step is skipped, and nothing of it stays
-    run.forward(full(1)).backward()
-    assert_same(run.grads()["weight"], full(1))
+    for set_to_none in (True, False):
+        run.forward(x).backward()
+        assert not run.clip(1.0).isfinite()
+        run.optimizer.zero_grad(set_to_none)  # the step is skipped, and nothing of it stays
+        run.forward(full(1)).backward()
+        assert_same(run.grads()["weight"], full(1))
+        assert_same(run.clip(100.0), full(1).norm())
 
 
 @against_eager(bucket_mb=TINY_BUCKET_MB)

@@ -184,6 +184,15 @@ def test_each_rank_runs_the_model_as_it_likes_inside_gathered(run):
         run.step()
 
 
+@against_eager([2, 3], model=Stack, bucket_mb=TINY_BUCKET_MB)
+def test_a_state_dict_taken_inside_gathered_outlasts_it(run):
+    train(run, 1)
+    with run.gathered():
+        state = run.model.state_dict()
+    run.loss(1).backward()
+    run.record("state", state)
+
+
 @against_eager([1, 3])
 def test_gathered_nests_and_survives_an_exception(run):
     with pytest.raises(KeyError), run.gathered(), torch.no_grad():

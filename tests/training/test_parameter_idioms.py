@@ -166,7 +166,13 @@ class Constrained(Mlp):
         return super().forward(x)
 
 
-@against_eager(model=Constrained, world=1)
+@on_ranks(world=1)
+def test_editing_a_weight_in_a_compiled_forward_at_stage_3():
+    with pytest.raises(RuntimeError, match=r"outside torch\.compile"):
+        train(start(3, Constrained))
+
+
+@against_eager([ALONE, 0, 1, 2], model=Constrained, world=1)
 def test_editing_a_weight_in_forward(run):
     train(run)
 
@@ -182,22 +188,21 @@ def test_stepping_between_forward_and_backward(stage):
         stale.backward()
 
 
-REPLACEMENTS = {
-    "parameter": lambda model: setattr(model.last, "bias", nn.Parameter(torch.zeros(5, device=device()))),
-    "assign": lambda model: model.load_state_dict(build(Mlp, 1).state_dict(), assign=True),
-    "cast": lambda model: model.double(),
-}
+@against_eager([0, 2, 3])
+def test_replacing_a_parameter(run):
+    train(run, 1)
+    run.model.last.bias = nn.Parameter(torch.ones(5, device=device()))  # the optimizer keeps the old one
+    train(run, 2)
 
 
-@pytest.mark.parametrize("replacement", REPLACEMENTS)
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
-def test_replacing_parameters(stage, replacement):
+def test_a_cast_after_prepare(stage):
     run = start(stage)
     train(run, 1)
     with pytest.raises(RuntimeError, match="prepare"):
-        REPLACEMENTS[replacement](run.model)
-        run.forward(run.batch(0, run.rank)[0].to(run.model.first.weight.dtype)).backward()
+        run.model.double()
+        run.forward(run.batch(0, run.rank)[0].double()).backward()
         run.optimizer.step()
 
 

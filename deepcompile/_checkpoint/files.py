@@ -50,7 +50,11 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         write(partial)
+        if partial.stat().st_mode != mode:  # safetensors leaves it readable by its owner alone
+            partial.chmod(mode)
         sync(partial)
         partial.replace(path)
     finally:

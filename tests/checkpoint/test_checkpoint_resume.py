@@ -164,6 +164,8 @@ def test_parameters_unfrozen_after_prepare_keep_their_masters(cpu_ranks, tmp_pat
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
 def test_an_export_loads_strictly_into_the_plain_model(tmp_path, name):
     export(SAMPLE, tmp_path / name)
+    (tmp_path / "any").touch()
+    assert (tmp_path / name).stat().st_mode == (tmp_path / "any").stat().st_mode
     model, (expected, optimizer) = Mixed(), make(None)
     model.load_state_dict((torch.load if name == "model.pt" else load_file)(tmp_path / name), strict=True)
     train(expected, optimizer, range(2), same_data=True)

@@ -78,6 +78,8 @@ def compile_with_inductor(
 ) -> Any:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second to import
 
+    _keep_readers_before_release()
+
     def inner_compile(part: torch.fx.GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
         kind = (
             "backward"
@@ -90,6 +92,20 @@ def compile_with_inductor(
         return compile_fx_inner(part, part_inputs, **kwargs)
 
     return compile_fx(graph, inputs, inner_compile=inner_compile, config_patches=settings)
+
+
+@functools.cache
+def _keep_readers_before_release() -> None:
+    """Inductor emits a custom op first and the pending readers of what it mutates after, which is too late."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    release = torch.ops.dc.release_param.default
+
+    @lowering.register_lowering(release, type_promotion_kind=None)
+    def lower(param: Any, handle: Any) -> Any:
+        V.graph.mark_buffer_mutated(param.get_name())
+        return lowering.fallback_handler(release, add_to_fallback_set=False)(param, handle)
 
 
 def boxed(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:

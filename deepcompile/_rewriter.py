@@ -122,6 +122,6 @@ def source_digest() -> str:
     package = Path(__file__).parent
     files = [
         *sorted(package.glob("_passes/*.py")),
-        *(package / f"_{name}.py" for name in ("rewriter", "ops", "sharded", "sharded_param")),
+        *(package / f"_{name}.py" for name in ("compat", "rewriter", "ops", "sharded", "sharded_param")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

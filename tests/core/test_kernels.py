@@ -1,6 +1,8 @@
 """The Triton kernels against torch: on the GPU if there is one, and under the interpreter."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,11 +14,18 @@ from deepcompile import _kernels
 pytest.importorskip("triton")
 
 
+def test_under_the_interpreter():
+    """Triton reads the variable when it is imported, so this takes new processes."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "test_adam"]
+    result = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert "2 passed" in result.stdout, result.stdout
+
+
 def use_kernels():
-    if device().type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
-        _kernels.available.cache_clear()
-    assert _kernels.available(device())
+    if not _kernels.available(device()):
+        pytest.skip("needs --device cuda; test_under_the_interpreter runs it on the CPU")
 
 
 def adam_of(kind):
@@ -39,7 +48,7 @@ def clipped_steps(run):
         run.optimizer.zero_grad()
 
 
-@on_ranks(fresh=True)
+@on_ranks()
 def test_adam_and_the_norm_match_torch():
     use_kernels()
     from deepcompile._kernels import adam
@@ -50,10 +59,11 @@ def test_adam_and_the_norm_match_torch():
         kind = torch.optim.Adam if stage % 2 else torch.optim.AdamW
         check(stage, clipped_steps, Heads, adam_of(kind), compiler=None)
     check(2, clipped_steps, Heads, adam_of(torch.optim.AdamW), compiler=None, offload_optimizer=True)
+    adam.step = step
     assert launches
 
 
-@on_ranks(world=1, fresh=True)
+@on_ranks(world=1)
 def test_adam_over_masters():
     use_kernels()
     torch.manual_seed(0)

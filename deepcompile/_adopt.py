@@ -96,13 +96,14 @@ def _adopt(leaves: list[Tensor]) -> None:
                 "Pass param_dtype= and device= to prepare() instead."
             )
     claimed: set[int] = set()
+    wrappers: set[str] = set()
     found: list[tuple[nn.Module | None, dict[str, Any]]] = []
     for root in roots_holding(list(unknown.values())):
         named = {name: param for name, param in _named_parameters(root).items() if id(param) not in claimed}
         claimed.update(map(id, named.values()))
         if wrapper := wrapper_of(root):
             _wrapped.update({param: True for param in named.values()})
-            _leave_to(wrapper)
+            wrappers.add(wrapper)
         elif named := {
             name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)
         }:
@@ -110,10 +111,15 @@ def _adopt(leaves: list[Tensor]) -> None:
     loose = [leaf for key, leaf in unknown.items() if key not in claimed]
     if loose and "FSDP" in map(wrapper_of, _live_roots()):  # it keeps unsharded parameters out of the model
         _wrapped.update({leaf: True for leaf in loose})
-        _leave_to("FSDP")
+        wrappers.add("FSDP")
     elif loose := [leaf for leaf in loose if not _compat.is_traceable_wrapper_subclass(leaf)]:
         loose.sort(key=lambda leaf: (leaf.shape, checksum(leaf)))
         found.append((None, {f"loose parameter {index}": leaf for index, leaf in enumerate(loose)}))
+    for wrapper in wrappers:
+        warnings.warn(
+            f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.",
+            stacklevel=1,
+        )
 
     def signature(named: dict[str, Any]) -> list[Any]:
         return [(name, param.shape, checksum(param)) for name, param in named.items()]
@@ -125,21 +131,12 @@ def _adopt(leaves: list[Tensor]) -> None:
             _start(root, {name: param for name, param in named.items() if param.device == device}, device)
 
 
-@functools.cache
-def _leave_to(wrapper: str) -> None:
-    warnings.warn(
-        f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.", stacklevel=1
-    )
-
-
 def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) -> None:
     named = {
         name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter
     }
     config = Config(zero_stage=0, debug=debug_from_environment())
-    layout = make_layout(
-        [spec_of(*entry) for entry in named.items()], config, device.type, ranks=1
-    )
+    layout = make_layout([spec_of(*entry) for entry in named.items()], config, device.type, ranks=1)
     state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
     if state.ranks.size > 1 and (difference := state.replica_difference()):
         raise RuntimeError(

@@ -47,7 +47,7 @@ class Pool:
         self._stores = {}  # worker -> (members, rendezvous file) of the group it is in
         self._groups_made = 0
         # A forked process can't use CUDA once an import has probed for it.
-        self._context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+        self._context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         self._context.set_forkserver_preload(["torch._inductor.compile_fx", "support"])
 
     def run(self, function, /, *args, world=2, group=True, **kwargs):

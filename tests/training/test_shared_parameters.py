@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import TINY_BUCKET_MB, against_eager, train
+from support import ALONE, TINY_BUCKET_MB, against_eager, train
 from support.models import WIDTH, Model, Stack, tokens
 from torch import nn
 
@@ -88,7 +88,7 @@ def test_one_function_gets_its_parameters_in_any_order(run):
         run.step()
 
 
-@against_eager(model=Twins)
+@against_eager([ALONE, 0, 1, 2], model=Twins)  # at stage 3 torch refuses: the parameters are subclasses
 def test_mutated_inputs_that_alias_do_not_shift_the_parameters(run):
     def function(a, b):
         a.mul_(2)

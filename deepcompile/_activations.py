@@ -70,7 +70,8 @@ def _live_bytes(
     in_slots = {node for node in map(_base, gradients) if _op(node) is aten.mm and len(node.users) <= 1}
 
     reads: dict[Node, set[Node]] = {}  # the buffers that a reader of the node needs
-    born, last_read = dict.fromkeys(owned.values(), 0), {}
+    born = dict.fromkeys(owned.values(), 0)
+    last_read: dict[Node, int] = {}
     for index, node in enumerate(graph.nodes):
         sources = set().union(*(reads[source] for source in node.all_input_nodes))
         # Inductor stores a shared value rather than recompute it from many buffers.

@@ -16,7 +16,6 @@ from torch.fx import GraphModule
 from .. import _compat
 from .._layout import Spec
 from .._ops import dc
-from .._prepare import _cast
 from .._records import GraphRecord
 from .._rewriter import Rewriter
 from .._sharded import Geometry
@@ -31,14 +30,20 @@ class DryRun(_compat.FakeTensorMode):
         super().__init__(allow_non_fake_inputs=True)
         self.reads: list[list[int]] = [[]]  # the slots that forward needs, in order, then those of backward
         self.graphs: list[tuple[int, GraphRecord]] = []  # each run of one, with the bytes alive before it
+        self.early_gradients = 0  # made before backward needs any weight
         self.held = 0  # bytes alive between forward and backward
         self._slots: dict[torch.UntypedStorage, int] = {}  # by handle
         self._alive: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
     def train(self, model: nn.Module, args: Any, specs: Sequence[Spec], dtype: torch.dtype | None) -> None:
         """Takes a model and batch on the meta device, and uses the model up."""
+        args = _compat.tree_map_only(
+            Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, args
+        )
         with self, _attention_as_on_gpus():
-            fakes = dict(zip(model.parameters(), map(self._new_param, specs), strict=True))
+            fakes: dict[Tensor, Tensor] = dict(
+                zip(model.parameters(), map(self._new_param, specs), strict=True)
+            )
 
             def fake(tensor: Tensor) -> Tensor:
                 if tensor not in fakes:
@@ -52,7 +57,7 @@ class DryRun(_compat.FakeTensorMode):
                     }
             args = _compat.tree_map_only(Tensor, fake, args)
             compiled = torch.compile(model, backend=self._backend, dynamic=False)
-            loss = loss_of(compiled(*(_cast(args, dtype) if dtype else args)))
+            loss = loss_of(compiled(*args))
             self.held = sum(self._alive.values())
             self.reads.append([])
             loss.backward()
@@ -62,6 +67,8 @@ class DryRun(_compat.FakeTensorMode):
         is_read = op in (dc.allgather_param.default, dc.read_param.default)
         if is_read:
             self.reads[-1].append(self._slots[args[0].untyped_storage()])
+        elif op in (dc.reduce_grad.default, dc.reduce_grad_mm.default) and not self.reads[-1]:
+            self.early_gradients += 1
         for tensor in _compat.tree_leaves(result):
             if _compat.is_fake(tensor) and not isinstance(tensor, ShardedParam) and not tensor.is_sparse:
                 self._alive.setdefault(

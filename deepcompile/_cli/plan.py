@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -56,8 +56,7 @@ def run(options: argparse.Namespace) -> int:
     memories = []
     for stage in range(4) if options.zero_stage is None else [options.zero_stage]:
         config = Config(stage, dtype)
-        shards = options.world_size if stage else 1
-        layout = make_layout(specs_of(model, [optimizer], config), config, "cuda", shards)
+        layout = make_layout(specs_of(model, [optimizer], config), config, "cuda", options.world_size)
         memories.append(MemoryModel(layout, config, state_sizes=[2], one_pass_step=True))
     try:
         _ops.load()
@@ -87,7 +86,7 @@ def _predict(memory: MemoryModel, dry_run: DryRun, world: int, budget: int | Non
     least = memory.peak(plan, activations)
     if budget and least <= budget:
         spendable = max(int(budget / _planner._SAFETY), least)
-        plan = memory.spend(spendable, activations, _gathers(layout, plan, dry_run.reads), GatherCost())
+        plan = memory.spend(spendable, activations, _gathers(layout, plan, dry_run), GatherCost())
     usage = memory.usage(plan, activations)
 
     # Gradients pile up while activations are freed, so the peak is less than the sum of the kinds.
@@ -99,7 +98,7 @@ def _predict(memory: MemoryModel, dry_run: DryRun, world: int, budget: int | Non
     )  # fmt: skip
 
     # An all-reduce sends as much as a reduce-scatter and an all-gather do.
-    gathers = _gathers(layout, plan, dry_run.reads).items()
+    gathers = _gathers(layout, plan, dry_run).items()
     gathered = sum(layout.buckets[index].nbytes * count for index, count in gathers) if stage == 3 else whole
     return {
         "zero_stage": stage,
@@ -124,14 +123,19 @@ def _moments(dry_run: DryRun) -> Iterator[tuple[int, int]]:
         before += curve[-1][0] if curve else 0
 
 
-def _gathers(layout: Layout, plan: MemoryPlan, reads: Sequence[Sequence[int]]) -> Counter[int]:
+def _gathers(layout: Layout, plan: MemoryPlan, dry_run: DryRun) -> Counter[int]:
     """By bucket, in one step at stage 3. See csrc/compile/plan.h."""
     sizes = [bucket.nbytes for bucket in layout.buckets]
-    traces = [[2 * layout.slots[slot].bucket for slot in phase] for phase in reads]
+    traces = [[2 * layout.slots[slot].bucket for slot in phase] for phase in dry_run.reads]
     forward, backward = (
         [step.bucket for step in _ops.load().make_plan(trace, sizes, plan.prefetch_bytes)] for trace in traces
     )
-    if forward[-1:] == backward[:1]:  # it is still gathered
+    # Backward keeps the bucket that forward ended on, unless its plan opens with a reduction.
+    if (
+        backward
+        and forward[-1:] == backward[:1]
+        and dry_run.early_gradients < len(layout.buckets[backward[0]].slots)
+    ):
         backward = backward[1:]
     counts = Counter(forward + backward)
     for index in plan.resident & counts.keys():

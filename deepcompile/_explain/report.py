@@ -130,7 +130,7 @@ def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
     # Only under a budget does the planner watch which graphs are alive together.
     activations = planner.activations or max((record.activations.peak for record in records), default=0)
     usage = planner.model.usage(plan, activations)
-    sizes = [(kind, format_size(size)) for kind, size in [*usage.items(), ("peak", sum(usage.values()))]]
+    sizes = [(kind, format_size(size)) for kind, size in [*usage.items(), ("in all", sum(usage.values()))]]
     notes = [
         f"budget: {format_size(budget) if budget else 'none, so activations are those of the largest graph'}"
     ]

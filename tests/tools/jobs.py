@@ -66,6 +66,12 @@ def broken_layers(rank):
     return Layers(broken=True), (torch.randn(64, WIDTH),)
 
 
+def normed_layers(rank):
+    model = Layers()
+    model.blocks[-1] = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH))
+    return model, (torch.randn(64, WIDTH),)
+
+
 def huge(rank):
     return nn.Sequential(nn.Linear(2**20, 2**20), nn.Linear(2**20, 1)), (torch.randn(1, 2**20),)
 

@@ -73,7 +73,8 @@ def bytes_sent_at_stage_3(function, budget):
 
 
 @pytest.mark.parametrize(
-    ("function", "budget"), [("layers", None), ("broken_layers", None), ("layers", "1GiB")]
+    ("function", "budget"),
+    [("layers", None), ("normed_layers", None), ("broken_layers", None), ("layers", "1GiB")],
 )
 def test_the_traffic_is_that_of_a_real_run(plan, cpu_ranks, function, budget):
     options = ["--memory-budget", budget] if budget else []

@@ -92,8 +92,8 @@ def _adopt(leaves: list[Tensor]) -> None:
     for leaf in unknown.values():
         if (state := owner_of(leaf)) and state.prepared:
             raise RuntimeError(
-                f"{state.layout.slots[state.slot_of[id(leaf)]].name} changed its dtype or device after prepare(). "
-                "Pass param_dtype= and device= to prepare() instead."
+                f"{state.layout.slots[state.slot_of[id(leaf)]].name} changed its dtype or device after "
+                "prepare(). Pass param_dtype= and device= to prepare() instead."
             )
     claimed: set[int] = set()
     wrappers: set[str] = set()
@@ -140,8 +140,8 @@ def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) 
     state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
     if state.ranks.size > 1 and (difference := state.replica_difference()):
         raise RuntimeError(
-            f"the ranks start from different models: {difference}. Seed them alike, or call deepcompile.prepare(), "
-            "which gives every rank rank 0's weights."
+            f"the ranks start from different models: {difference}. Seed them alike, or call "
+            "deepcompile.prepare(), which gives every rank rank 0's weights."
         )
     state.start_runtime()
     state.attach(root.modules() if root is not None else [])
@@ -177,9 +177,10 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     for number, group in enumerate(optimizer.param_groups):
         for position, param in enumerate(group["params"]):
             if (states or param in _strays) and is_unreduced(param):
+                name = _describe(param, f"tensor {position} of parameter group {number}")
                 raise RuntimeError(
-                    f"the gradient of {_describe(param, f'tensor {position} of parameter group {number}')} was not "
-                    "averaged over the ranks. Make it an nn.Parameter of the model, and call deepcompile.prepare()."
+                    f"the gradient of {name} was not averaged over the ranks. "
+                    "Make it an nn.Parameter of the model, and call deepcompile.prepare()."
                 )
 
 

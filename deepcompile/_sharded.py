@@ -121,8 +121,8 @@ class ShardedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError(
-            "a sharded tensor can't be pickled, since this rank holds only a part of it. Use deepcompile.save(), "
-            "deepcompile.full_state_dict() or deepcompile.full_grads()."
+            "a sharded tensor can't be pickled, since this rank holds only a part of it. "
+            "Use deepcompile.save(), deepcompile.full_state_dict() or deepcompile.full_grads()."
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:

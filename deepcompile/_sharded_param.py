@@ -57,8 +57,8 @@ class ShardedParam(ShardedTensor):
             state, slot = locate(self.handle)
             if self.token not in (("steps", state.steps), ("assignments", state.assignments[slot])):
                 raise RuntimeError(
-                    f"this tensor stands for values of {state.layout.slots[slot].name} that have been replaced "
-                    "since. To keep a stage-3 parameter's values, clone() it."
+                    f"this tensor stands for values of {state.layout.slots[slot].name} that have been "
+                    "replaced since. To keep a stage-3 parameter's values, clone() it."
                 )
 
     @contextlib.contextmanager
@@ -78,8 +78,8 @@ class ShardedParam(ShardedTensor):
     def editing(self, overwrite: bool) -> Iterator[Tensor]:
         if _compat.is_fake(self.handle) or self.dtype != self.form.dtype:
             raise RuntimeError(
-                "compiled code can't change a stage-3 parameter in place, and no code can change a cast of one. "
-                "Make the edit outside torch.compile, on the parameter or on a clone()."
+                "compiled code can't change a stage-3 parameter in place, and no code can change a cast "
+                "of one. Make the edit outside torch.compile, on the parameter or on a clone()."
             )
         self._check_current()
         if (held := self._held()) is not None:

@@ -126,9 +126,9 @@ def _adopt(leaves: list[Tensor]) -> None:
 
     if len(found) > 1:  # every rank must start the models in the same order
         found.sort(key=lambda entry: signature(entry[1]))
-    for root, named in found:
+    for holder, named in found:
         for device in dict.fromkeys(param.device for param in named.values()):
-            _start(root, {name: param for name, param in named.items() if param.device == device}, device)
+            _start(holder, {name: param for name, param in named.items() if param.device == device}, device)
 
 
 def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) -> None:

@@ -76,7 +76,8 @@ def full_state_dict(
         else 0
     )
     keep = rank == 0 or not rank0_only
-    wanted, copies = set(map(id, entries.values())), {}
+    wanted = set(map(id, entries.values()))
+    copies: dict[int, Tensor | None] = {}
     for state in states:
         copies |= _whole_copies(state, wanted, state.precise_shard, "full_state_dict()", keep)
     for value in entries.values():

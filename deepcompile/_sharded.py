@@ -125,7 +125,7 @@ class ShardedTensor(Tensor):
             "Use deepcompile.save(), deepcompile.full_state_dict() or deepcompile.full_grads()."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Printing never communicates.
         return f"{type(self).__name__}(size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 

@@ -12,7 +12,7 @@ from . import _compat
 from ._sharded import Geometry, ShardedTensor, aten
 from ._state import ModelState, locate
 
-_ONE_BY_ONE = {
+_ONE_BY_ONE: dict[Any, Any] = {
     aten._foreach_norm: lambda grad, order=2, dtype=None: torch.linalg.vector_norm(grad, order, dtype=dtype),
     aten._foreach_zero_: aten.zero_,
     aten._foreach_mul_: aten.mul_,

@@ -129,7 +129,8 @@ void Runtime::launch_reduce(int index) {
     bucket.arriving = local;
     bucket.reducing = group.all_reduce(local, bucket.label);
   } else {
-    bucket.arriving = frees_local ? at::empty_like(group.own_shard(local)) : group.own_shard(local);
+    bucket.arriving = group.own_shard(local);  // NCCL is fastest in place
+    if (frees_local && group.gloo) bucket.arriving = at::empty_like(bucket.arriving);
     bucket.reducing = group.reduce_scatter(bucket.arriving, local, bucket.label);
   }
   ++bucket.reduces;
@@ -152,7 +153,8 @@ void Runtime::receive(int index) {
     // Widening a single backward's bf16 gradient would cost a pass and add nothing. An fp16 one has yet to
     // be unscaled, and would underflow.
     const bool keep = arrived.scalar_type() == at::kBFloat16 && bucket.dtype == at::kBFloat16;
-    bucket.reduced = keep ? arrived : arrived.to(bucket.accumulate_dtype);
+    const bool leaves_whole = stage >= 2 && arrived.storage().nbytes() > arrived.nbytes();
+    bucket.reduced = arrived.to(keep ? bucket.dtype : bucket.accumulate_dtype, false, /*copy=*/leaves_whole);
   }
   note("reduced", index);
 }
@@ -347,7 +349,7 @@ void Runtime::show_lazy_grads(const std::function<bool(const Slot&)>& wanted) {
 void Runtime::show_plain_grad(Slot& slot) {
   const Tensor& reduced = buckets[slot.bucket].reduced;
   if (slot.shown_data == reduced.storage().data()) return;
-  const Tensor view = slot.in(reduced).variable_data();
+  const Tensor view = slot.in(reduced);
   if (slot.shown_data) {
     slot.shown.set_data(view);
   } else {

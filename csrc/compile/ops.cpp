@@ -67,7 +67,7 @@ Tensor allgather_param(const Tensor& handle, at::IntArrayRef, at::IntArrayRef, a
   const auto [runtime, slot] = resolve(handle);
   const Inside inside(*runtime);
   join_backward_if_training(runtime);
-  return runtime->allgather_param(slot).variable_data();
+  return runtime->allgather_param(slot);
 }
 
 Tensor wait_allgather(const Tensor& param, const Tensor& handle) {
@@ -80,7 +80,10 @@ Tensor wait_allgather(const Tensor& param, const Tensor& handle) {
 void release_param(const Tensor& param, const Tensor& handle) {
   const auto [runtime, slot] = resolve(handle);
   const Inside inside(*runtime);
-  param.set_();  // Inductor keeps its reference for as long as the handle lives
+  // Inductor keeps its reference for as long as the handle lives, so the tensor lets go of the memory.
+  param.unsafeGetTensorImpl()->set_storage_keep_dtype(handle.storage());
+  param.unsafeGetTensorImpl()->set_sizes_contiguous({0});
+  param.unsafeGetTensorImpl()->set_storage_offset(0);
   runtime->release_param(runtime->slots[slot].bucket);
 }
 

@@ -32,6 +32,14 @@ Inside::~Inside() {
   if (caller_) hand_over_to(*caller_);
 }
 
+// Made by hand: it is called for every use of every parameter and is worth keeping out of the dispatcher.
+Tensor Slot::in(const Tensor& flat) const {
+  Tensor view =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(flat.storage()), flat.key_set(), flat.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, flat.storage_offset() + offset);
+  return view;
+}
+
 bool Slot::trainable() const {
   // Changing a parameter's dtype or device gives it a new accumulator, and retires the slot.
   return param.requires_grad() && torch::autograd::impl::try_get_grad_accumulator(param) == accumulator;

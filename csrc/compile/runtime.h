@@ -30,9 +30,7 @@ struct Slot {
   int deliveries = 0, expected_deliveries = 1;  // one per graph task; reentrant checkpoints nest several
   bool took_eager_path = false;
 
-  Tensor in(const Tensor& flat) const {
-    return flat.as_strided(sizes, strides, flat.storage_offset() + offset);
-  }
+  Tensor in(const Tensor& flat) const;  // its place in a whole bucket
   int64_t numel() const { return c10::multiply_integers(sizes); }
   bool trainable() const;
 };

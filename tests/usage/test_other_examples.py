@@ -33,3 +33,8 @@ def test_fine_tuning_matches_eager_and_saves_a_model_that_loads(tmp_path):
     after = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out")
     change = (after.lm_head.weight - before.lm_head.weight).abs().max()
     assert torch.isclose(change, torch.tensor(5 * 0.01), rtol=0.2)  # AdamW moves by about lr a step
+
+
+def test_the_custom_pass_clamps_only_the_matrices():
+    largest = dict(re.findall(r"(\S+) +largest gradient (\S+)", run(GLOO, EXAMPLES / "custom_pass.py")))
+    assert largest["0.weight"] == largest["2.weight"] == "0.0100" and float(largest["2.bias"]) > 0.1

@@ -55,9 +55,7 @@ def main():
                 curve(ours, config, args.ranks),
             )
             if expected.keys() != actual.keys():
-                sys.exit(
-                    f"stage {stage}: only one of the two applied steps {expected.keys() ^ actual.keys()}"
-                )
+                sys.exit(f"stage {stage}: only one of the two applied steps {expected.keys() ^ actual.keys()}")
             differences = [abs(actual[step][0] / loss - 1) for step, (loss, _) in expected.items()]
             same_rates = all(actual[step][1] == rate for step, (_, rate) in expected.items())
             first, last = min(expected), max(expected)

@@ -204,8 +204,7 @@ class Driver:
         compile_threads = max(1, CORES // sum(job.setting.processes for job in jobs))
         with contextlib.ExitStack() as stack:
             groups = [
-                stack.enter_context(contextlib.closing(Group(job, self.args.out, compile_threads)))
-                for job in jobs
+                stack.enter_context(contextlib.closing(Group(job, self.args.out, compile_threads))) for job in jobs
             ]
             collect(groups, self.deadline(self.args.timeout))
             for group in groups:

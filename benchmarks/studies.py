@@ -33,7 +33,7 @@ def budget(bench: Driver) -> None:
     setting = bench.adjust(SETTINGS["nccl2-accumulate"])
     for lean in succeeded(bench.run([Job(setting, "stage3")])):
         weights_mib = 2 * models.count_parameters(setting.model) / MIB
-        budgets = [round(lean["peak_mib"] + share * weights_mib) + 1 for share in (0.25, 0.5, 0.75, 1.25)]
+        budgets = [round(lean["peak_mib"] + share * weights_mib) + 1 for share in (0.75, 1, 1.25, 1.5, 2)]
         names = {f"stage3:memory_budget={mib * MIB}": mib for mib in budgets}
         rows = succeeded(bench.run([Job(setting, name) for name in names], {}))
         for row in rows:
@@ -63,9 +63,7 @@ def offload(bench: Driver) -> None:
     cap = int(bench.args.cap * GIB)
     auto = f"offload_optimizer=auto,memory_budget={int(0.9 * cap)}"  # the cap counts fragmentation too
     contenders = (f"stage3:{auto}", f"stage2:{auto}", "stage3:offload_optimizer=True", "fsdp2:offload=True")
-    setting = bench.adjust(
-        replace(SETTINGS["nccl1"], name="offload", contenders=contenders, rounds=3, steps=3)
-    )
+    setting = bench.adjust(replace(SETTINGS["nccl1"], name="offload", contenders=contenders, rounds=3, steps=3))
     bench.run([Job(setting, contender, memory_cap=cap) for contender in setting.contenders])
 
 
@@ -117,9 +115,7 @@ def memory(bench: Driver) -> None:
         row["total"] = two_backwards
         row["zero_total"] = row["zero_weights"] + row["zero_gradients"] + row["zero_moments"]
         row["ratio"] = row["total"] / row["zero_total"]
-    kinds = [
-        prefix + kind for kind in ("weights", "gradients", "moments", "total") for prefix in ("", "zero_")
-    ]
+    kinds = [prefix + kind for kind in ("weights", "gradients", "moments", "total") for prefix in ("", "zero_")]
     print("MiB per rank, measured and by the ZeRO arithmetic. Weights include their fp32 masters.")
     print_table(rows, dict.fromkeys(kinds, ",.0f") | {"ratio": ".3f"})
 
@@ -128,9 +124,7 @@ def growth(bench: Driver) -> None:
     setting = replace(SETTINGS["fake8"], contenders=("floor", "stage2", "stage3"), rounds=10, steps=100)
     setting = bench.adjust(setting)
     for model in ("tiny", "deep"):
-        rows = succeeded(
-            bench.run(jobs(replace(setting, name=f"growth-{model}", model=model, tokens=64)), {})
-        )
+        rows = succeeded(bench.run(jobs(replace(setting, name=f"growth-{model}", model=model, tokens=64)), {}))
         for row in rows:
             row["first_round_mib"], row["last_round_mib"] = (row["rounds"][i]["idle_mib"] for i in (0, -1))
         memories = {"first_round_mib": ".3f", "last_round_mib": ".3f"}

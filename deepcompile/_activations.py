@@ -33,9 +33,7 @@ class Activations:
     curve: Sequence[tuple[int, int]] = ()
 
 
-def estimate(
-    forward: GraphModule, backward: GraphModule | None, gradients: Collection[int] = ()
-) -> Activations:
+def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Collection[int] = ()) -> Activations:
     """`gradients` are the places of the parameters' gradients among backward's outputs."""
     forward_peak = max(_live_bytes(forward.graph, forward.graph.output_node().all_input_nodes, {}))
     if backward is None:

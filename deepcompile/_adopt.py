@@ -21,11 +21,13 @@ from . import _compat, _ops
 from ._config import Config, debug_from_environment
 from ._distributed import ranks_of
 from ._layout import make_layout
+from ._records import records_of
 from ._state import ModelState, checksum, owner_of, spec_of, states_of
 
 paused: list[nn.Module] = []  # inside no_sync()
 _wrapped: Any = WeakIdKeyDictionary()  # parameters that a wrapper reduces
 _strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
+_beside_a_graph: Any = WeakIdKeyDictionary()  # by optimizer
 _loose_states: list[ModelState] = []  # for parameters outside any module
 
 
@@ -55,18 +57,12 @@ def wrapper_of(model: nn.Module) -> str | None:
         if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
             return "FSDP"
     tensor = sys.modules.get("torch.distributed.tensor")
-    return (
-        "DTensor"
-        if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters())
-        else None
-    )
+    return "DTensor" if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters()) else None
 
 
 def _live_roots() -> list[nn.Module]:
     # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
-    modules = [
-        item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)
-    ]
+    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
     children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
     return [module for module in modules if id(module) not in children]
 
@@ -74,9 +70,7 @@ def _live_roots() -> list[nn.Module]:
 def roots_holding(params: list[Any]) -> list[nn.Module]:
     """The outermost live modules with any of these parameters: wrappers first, then the largest."""
     wanted = set(map(id, params))
-    roots = [
-        root for root in _live_roots() if not wanted.isdisjoint(map(id, _named_parameters(root).values()))
-    ]
+    roots = [root for root in _live_roots() if not wanted.isdisjoint(map(id, _named_parameters(root).values()))]
     return sorted(roots, key=lambda root: (not wrapper_of(root), -len(_named_parameters(root))))
 
 
@@ -104,9 +98,7 @@ def _adopt(leaves: list[Tensor]) -> None:
         if wrapper := wrapper_of(root):
             _wrapped.update({param: True for param in named.values()})
             wrappers.add(wrapper)
-        elif named := {
-            name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)
-        }:
+        elif named := {name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)}:
             found.append((root, named))
     loose = [leaf for key, leaf in unknown.items() if key not in claimed]
     if loose and "FSDP" in map(wrapper_of, _live_roots()):  # it keeps unsharded parameters out of the model
@@ -117,8 +109,7 @@ def _adopt(leaves: list[Tensor]) -> None:
         found.append((None, {f"loose parameter {index}": leaf for index, leaf in enumerate(loose)}))
     for wrapper in wrappers:
         warnings.warn(
-            f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.",
-            stacklevel=1,
+            f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.", stacklevel=1
         )
 
     def signature(named: dict[str, Any]) -> list[Any]:
@@ -132,9 +123,7 @@ def _adopt(leaves: list[Tensor]) -> None:
 
 
 def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) -> None:
-    named = {
-        name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter
-    }
+    named = {name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter}
     config = Config(zero_stage=0, debug=debug_from_environment())
     layout = make_layout([spec_of(*entry) for entry in named.items()], config, device.type, ranks=1)
     state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
@@ -167,16 +156,14 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         if not state.prepared and state.ranks.size != world:
             raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
         if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
-            raise RuntimeError(
-                "LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer."
-            )
+            raise RuntimeError("LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer.")
         state.settle("optimizer.step()")
         if state.config.debug:
             state.check_replicas()
         state.steps += 1
     for number, group in enumerate(optimizer.param_groups):
         for position, param in enumerate(group["params"]):
-            if (states or param in _strays) and is_unreduced(param):
+            if is_unreduced(param) and (states or param in _strays or _is_beside_a_graph(optimizer, params)):
                 name = _describe(param, f"tensor {position} of parameter group {number}")
                 raise RuntimeError(
                     f"the gradient of {name} was not averaged over the ranks. "
@@ -184,11 +171,16 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
                 )
 
 
+def _is_beside_a_graph(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
+    """Whether the backend compiles a frozen part of the optimizer's model. Decided at its first step."""
+    if optimizer not in _beside_a_graph:
+        roots = roots_holding(params)
+        _beside_a_graph[optimizer] = any(records_of(_named_parameters(root).values()) for root in roots)
+    return _beside_a_graph[optimizer]
+
+
 def _describe(param: Tensor, otherwise: str) -> str:
     names = [
-        name
-        for root in roots_holding([param])
-        for name, other in _named_parameters(root).items()
-        if other is param
+        name for root in roots_holding([param]) for name, other in _named_parameters(root).items() if other is param
     ]
     return f"{names[0] if names else otherwise}, of shape {tuple(param.shape)},"

@@ -57,9 +57,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 
 @torch.no_grad()
-def full_state_dict(
-    model: nn.Module, *, rank0_only: bool = False, trainable_only: bool = False
-) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
     """The plain model's state_dict(), as whole CPU tensors at master precision. Collective.
 
     With `rank0_only`, other ranks get an empty dict. Buffers are this rank's own.
@@ -68,13 +66,7 @@ def full_state_dict(
     if trainable_only:
         entries = {name: value for name, value in entries.items() if getattr(value, "requires_grad", False)}
     states = [state for state in states_of(entries.values()) if state.prepared]
-    rank = (
-        states[0].ranks.rank
-        if states
-        else torch.distributed.get_rank()
-        if torch.distributed.is_initialized()
-        else 0
-    )
+    rank = states[0].ranks.rank if states else torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     keep = rank == 0 or not rank0_only
     wanted = set(map(id, entries.values()))
     copies: dict[int, Tensor | None] = {}
@@ -95,9 +87,7 @@ def full_grads(model: nn.Module) -> dict[str, Tensor | None]:
         state.settle("full_grads()")
         state.runtime.apply_scale()
         wanted = {id(param) for param in params.values() if param.grad is not None}
-        copies |= _whole_copies(
-            state, wanted, functools.partial(_reduced_shard, state), "full_grads()", keep=True
-        )
+        copies |= _whole_copies(state, wanted, functools.partial(_reduced_shard, state), "full_grads()", keep=True)
     for name, param in params.items():
         if param.grad is not None and not owner_of(param):
             if _adopt.is_unreduced(param):
@@ -139,23 +129,21 @@ def gathered(model: nn.Module) -> Iterator[None]:
         for state in states_of(params):
             if state.prepared:
                 slots = [state.slot_of[id(param)] for param in params if id(param) in state.slot_of]
-                stack.enter_context(
-                    _holding(state, sorted({state.layout.slots[slot].bucket for slot in slots}))
-                )
+                stack.enter_context(_holding(state, slots))
         yield
 
 
 @contextlib.contextmanager
-def _holding(state: ModelState, buckets: list[int]) -> Iterator[None]:
-    sharded = state.config.zero_stage == 3
+def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
+    buckets = sorted({state.layout.slots[slot].bucket for slot in slots})
     state.ranks.meet(f"gathered(), for buckets {buckets}")
-    wholes = [state.runtime.hold(bucket) if sharded else state.weights[bucket] for bucket in buckets]
+    held = {bucket: state.runtime.hold(bucket) for bucket in buckets if state.config.zero_stage == 3}
     try:
         yield
         state.ranks.meet("the end of gathered()")
-        for whole in wholes:
+        for whole in held.values() or [state.params[slot].data for slot in slots]:
             state.ranks.broadcast(whole)
     finally:
-        for bucket, whole in zip(buckets if sharded else [], wholes, strict=False):
+        for bucket, whole in held.items():
             state.weights[bucket].copy_(whole.view(state.layout.shards, -1)[state.shard])
             state.runtime.unhold(bucket)

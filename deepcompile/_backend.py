@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from . import _adopt, _compat, _ops, _planner
 from ._passes import OPTIONAL_PASSES, Pass
+from ._passes.verify import verify_gathers
 from ._records import GraphRecord
 from ._rewriter import Rewriter, source_digest
 from ._sharded_param import ShardedParam
@@ -51,21 +52,15 @@ def backend(
     )
     shapes = [getattr(node.meta.get("example_value"), "shape", None) for node in placeholders]
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    facts = (
-        graph.code,
-        shapes,
-        [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors],
-        modes,
-    )
-    key = hashlib.sha256(
-        repr((facts, identity, compiler, len(passes), source_digest(), torch.__version__)).encode()
-    )
+    facts = (graph.code, shapes, [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors], modes)
+    key = hashlib.sha256(repr((facts, identity, compiler, len(passes), source_digest(), torch.__version__)).encode())
     record = GraphRecord(key.hexdigest()[:32], _graph_break(graph), set(map(id, params.values())))
 
     own_partitioner = settings.get("custom_partitioner_fn", _compat.inductor_config.custom_partitioner_fn)
     rewriter = Rewriter(names, identity, record, passes, disabled, own_partitioner)
     if any(isinstance(tensor, ShardedParam) for tensor in tensors):
-        settings.setdefault("reorder_for_peak_memory", False)  # it would move gathers away from their uses
+        # The first would move gathers away from their uses, and the second would move uses past a release.
+        settings |= {"reorder_for_peak_memory": False, "reorder_for_locality": False}
     # No key can cover what a user's pass depends on. Inductor's own cache, keyed on the result, still works.
     uncached = {"enable_autograd_cache": False} if passes else {}
     with naming_parameters(placeholders, inputs, names), _compat.functorch_config.patch(uncached):
@@ -73,7 +68,7 @@ def backend(
             compiled = compile_eagerly(graph, inputs, rewriter)
         else:
             settings["custom_partitioner_fn"] = rewriter
-            compiled = _compat.compile_with_inductor(graph, inputs, settings, rewriter.rewrite)
+            compiled = _compat.compile_with_inductor(graph, inputs, settings, rewriter.rewrite, verify_gathers)
     if not record.listings:
         record.restore()
     return _Runner(compiled, record, inputs, passes).run
@@ -107,12 +102,8 @@ class _Runner:
         self._compiled, self._record, self._passes = compiled, record, set(passes)
         is_param = [isinstance(value, nn.Parameter) for value in inputs]
         self._first_param = is_param.index(True) if any(is_param) else None
-        self._data = [
-            index for index, value in enumerate(inputs) if isinstance(value, Tensor) and not is_param[index]
-        ]
-        self._wrappers = [
-            index for index in self._data if _compat.is_traceable_wrapper_subclass(inputs[index])
-        ]
+        self._data = [index for index, value in enumerate(inputs) if isinstance(value, Tensor) and not is_param[index]]
+        self._wrappers = [index for index in self._data if _compat.is_traceable_wrapper_subclass(inputs[index])]
         self._data_numel = [inputs[index].numel() for index in self._data]
         self._fp16 = any(
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
@@ -151,9 +142,7 @@ class _Runner:
         return outputs
 
 
-def _inductor_settings(
-    compiler: str, disabled: Any, mode: str | None, options: dict[str, Any]
-) -> dict[str, Any]:
+def _inductor_settings(compiler: str, disabled: Any, mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     if compiler not in ("inductor", "eager"):
         raise ValueError(f'the option "compiler" must be "inductor" or "eager", not {compiler!r}.')
     if isinstance(disabled, str) or not set(disabled) <= set(OPTIONAL_PASSES):
@@ -181,9 +170,7 @@ def _graph_break(graph: GraphModule) -> str | None:
     reason = getattr(graph, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break:
         return None
-    place = (
-        f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
-    )
+    place = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
     return reason.reason.strip().splitlines()[0] + place
 
 

@@ -35,18 +35,12 @@ def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
     addresses: dict[int, str] = {}
     for name, param in named.items():
         if isinstance(param, nn.UninitializedParameter):
-            raise ValueError(
-                f"{name} belongs to a lazy module and has no shape yet. Run one forward before prepare()."
-            )
+            raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward before prepare().")
         if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ or param.layout != torch.strided:
             raise ValueError(
-                f"{name} is a {type(param).__name__} with layout {param.layout}. prepare() takes plain dense parameters."
+                f"{name} is a {type(param).__name__} of layout {param.layout}. prepare() takes plain dense parameters."
             )
-        if (
-            param.data_ptr()
-            and param.numel()
-            and (other := addresses.setdefault(param.data_ptr(), name)) != name
-        ):
+        if param.data_ptr() and param.numel() and (other := addresses.setdefault(param.data_ptr(), name)) != name:
             raise ValueError(
                 f"{name} and {other} are two parameters on the same memory. Tie them by assigning the parameter itself."
             )
@@ -57,20 +51,16 @@ def check_optimizers(optimizers: list[Optimizer], named: dict[str, nn.Parameter]
     for optimizer in optimizers:
         kind = type(optimizer).__name__
         if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-            raise ValueError(
-                f"this {kind}'s step() has been replaced. Call prepare() first, and wrap it afterwards."
-            )
+            raise ValueError(f"this {kind}'s step() has been replaced. Call prepare() first, and wrap it afterwards.")
         for number, group in enumerate(optimizer.param_groups):
             for param in group["params"]:
                 if id(param) not in names:
                     raise ValueError(
                         f"group {number} of the optimizer ({kind}) holds a parameter of shape {tuple(param.shape)} "
-                        "that is not the model's. Register it in the model, or build the optimizer from model.parameters()."
+                        "that is not the model's. Register it in the model, or take it out of the optimizer."
                     )
                 if id(param) in seen:
-                    raise ValueError(
-                        f"{names[id(param)]} is in the optimizers twice. Give it to one group only."
-                    )
+                    raise ValueError(f"{names[id(param)]} is in the optimizers twice. Give it to one group only.")
                 seen.add(id(param))
 
 
@@ -92,13 +82,10 @@ def choose_device(named: dict[str, nn.Parameter], device: Any, init_fn: Any) -> 
 def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config: Config) -> None:
     ranks.meet("prepare()")
     options = [
-        f"{key}={value}"
-        for key, value in vars(config).items()
-        if key not in ("grad_transform", "memory_budget")
+        f"{key}={value}" for key, value in vars(config).items() if key not in ("grad_transform", "memory_budget")
     ]
     options += [
-        f"{key} {'unset' if getattr(config, key) is None else 'set'}"
-        for key in ("grad_transform", "memory_budget")
+        f"{key} {'unset' if getattr(config, key) is None else 'set'}" for key in ("grad_transform", "memory_budget")
     ]
     params = [
         f"{spec.name} of shape {spec.size} and strides {spec.stride}, {param.dtype}, "
@@ -106,8 +93,7 @@ def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config
         for spec, param in zip(specs, module.parameters(), strict=True)
     ]
     buffers = [
-        f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}"
-        for name, buffer in module.named_buffers()
+        f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}" for name, buffer in module.named_buffers()
     ]
     if difference := ranks.first_difference([*options, *params, *buffers], "prepare()"):
         raise RuntimeError(

@@ -75,19 +75,17 @@ def compile_with_inductor(
     inputs: list[Any],
     settings: dict[str, Any],
     rewrite: Callable[[torch.fx.GraphModule, str], None],
+    check_gathers: Callable[[torch.fx.GraphModule], None],
 ) -> Any:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second to import
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
-    _keep_readers_before_release()
+    _keep_readers_before_release(check_gathers)
 
     def inner_compile(part: torch.fx.GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
-        kind = (
-            "backward"
-            if kwargs.get("is_backward")
-            else "inference"
-            if kwargs.get("is_inference")
-            else "forward"
-        )
+        kind = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
+        if part.graph.find_nodes(op="call_function", target=torch.ops.dc.read_param.default):
+            remove_noop_ops(part.graph)  # done later, it would turn a copy of a weight into a use after release
         rewrite(part, kind)
         return compile_fx_inner(part, part_inputs, **kwargs)
 
@@ -95,7 +93,7 @@ def compile_with_inductor(
 
 
 @functools.cache
-def _keep_readers_before_release() -> None:
+def _keep_readers_before_release(check_gathers: Callable[[torch.fx.GraphModule], None]) -> None:
     """Inductor emits a custom op first and the pending readers of what it mutates after, which is too late."""
     from torch._inductor import lowering
     from torch._inductor.virtualized import V
@@ -104,6 +102,9 @@ def _keep_readers_before_release() -> None:
 
     @lowering.register_lowering(release, type_promotion_kind=None)
     def lower(param: Any, handle: Any) -> Any:
+        module: Any = V.graph.module
+        if V.graph.current_node is module.graph.find_nodes(op="call_function", target=release)[0]:
+            check_gathers(module)
         V.graph.mark_buffer_mutated(param.get_name())
         return lowering.fallback_handler(release, add_to_fallback_set=False)(param, handle)
 

@@ -30,23 +30,13 @@ class Config:
     debug: bool = False
 
     def __post_init__(self) -> None:
-        self._require(
-            "zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3"
-        )
+        self._require("zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3")
         for name in ("param_dtype", "reduce_dtype"):
-            self._require(
-                name, getattr(self, name) in (None, *_FLOAT_DTYPES), f"None or one of {_FLOAT_DTYPES}"
-            )
-        self._require(
-            "bucket_mb", self.bucket_mb is None or _is_positive(self.bucket_mb), "a positive number of MiB"
-        )
-        self._require(
-            "grad_transform", self.grad_transform is None or callable(self.grad_transform), "a function"
-        )
+            self._require(name, getattr(self, name) in (None, *_FLOAT_DTYPES), f"None or one of {_FLOAT_DTYPES}")
+        self._require("bucket_mb", self.bucket_mb is None or _is_positive(self.bucket_mb), "a positive number of MiB")
+        self._require("grad_transform", self.grad_transform is None or callable(self.grad_transform), "a function")
         offload = self.offload_optimizer
-        self._require(
-            "offload_optimizer", isinstance(offload, bool) or offload == "auto", 'True, False or "auto"'
-        )
+        self._require("offload_optimizer", isinstance(offload, bool) or offload == "auto", 'True, False or "auto"')
         self._require("debug", isinstance(self.debug, bool), "True or False")
         if offload and self.zero_stage == 0:
             raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
@@ -71,14 +61,10 @@ def debug_from_environment() -> bool:
 def parse_size(size: Any) -> int:
     """Bytes, from a number or from text such as "60GiB"."""
     value = size
-    if isinstance(size, str) and (
-        match := re.fullmatch(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*([a-z]*)\s*", size.lower())
-    ):
+    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*([a-z]*)\s*", size.lower())):
         value = float(match[1]) * _UNITS.get(match[2], 0)
     if not _is_positive(value):
-        raise ValueError(
-            f'memory_budget must be a number of bytes, a size such as "60GiB", or "auto", not {size!r}.'
-        )
+        raise ValueError(f'memory_budget must be a number of bytes, a size such as "60GiB", or "auto", not {size!r}.')
     return int(value)
 
 

@@ -14,9 +14,7 @@ import torch.distributed as dist
 from . import _compat, _ops
 
 
-def init_distributed(
-    dist_backend: str | None = None, *, timeout: timedelta | float | None = None
-) -> torch.device:
+def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | float | None = None) -> torch.device:
     """Starts the default process group, unless there is one, and returns this rank's device.
 
     The group uses NCCL on GPUs and gloo on CPUs; "gloo" means CPUs on a GPU machine too. Without torchrun
@@ -41,9 +39,7 @@ def init_distributed(
     ) == "1":
         # torchrun keeps its store across restarts, with the dead ranks' addresses in it. Several nodes
         # count their restarts apart, and need TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 instead.
-        store, rank, size = next(
-            dist.rendezvous("env://", timeout=options.get("timeout", dist.default_pg_timeout))
-        )
+        store, rank, size = next(dist.rendezvous("env://", timeout=options.get("timeout", dist.default_pg_timeout)))
         options |= {"store": dist.PrefixStore(f"attempt-{attempt}", store), "rank": rank, "world_size": size}
     dist.init_process_group("nccl" if on_gpu else "gloo", **options)
     return device

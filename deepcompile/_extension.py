@@ -26,9 +26,7 @@ def source_folder() -> Path:
 
 def library_path() -> Path:
     """Where the build for this torch, Python and source lives."""
-    digest = hashlib.sha256(
-        f"{_FLAGS} {torch.version.git_version} {sysconfig.get_config_var('SOABI')}".encode()
-    )
+    digest = hashlib.sha256(f"{_FLAGS} {torch.version.git_version} {sysconfig.get_config_var('SOABI')}".encode())
     for path in sorted([*source_folder().glob("*.cpp"), *source_folder().glob("*.h")]):
         digest.update(path.read_bytes())
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
@@ -73,15 +71,9 @@ def _path_with_scripts() -> str:
 def _build(library: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
-    print(
-        f"deepcompile: building the C++ runtime for torch {torch.__version__}, once.",
-        file=sys.stderr,
-        flush=True,
-    )
+    print(f"deepcompile: building the C++ runtime for torch {torch.__version__}, once.", file=sys.stderr, flush=True)
     includes = []
-    if not (
-        Path(torch.__file__).parent / "include" / "pybind11"
-    ).is_dir():  # torch's own copy matches it best
+    if not (Path(torch.__file__).parent / "include" / "pybind11").is_dir():  # torch's own copy matches it best
         import pybind11
 
         includes.append(pybind11.get_include())

@@ -50,6 +50,4 @@ class FusedAdam:
         tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
         for group, count, start, stop in runs:
             if stop > start:
-                _kernels.adam_step(
-                    *tensors, state.runtime.scale, start, stop, optimizer.param_groups[group], count
-                )
+                _kernels.adam_step(*tensors, state.runtime.scale, start, stop, optimizer.param_groups[group], count)

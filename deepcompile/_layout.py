@@ -89,10 +89,7 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
     members: list[list[int]] = []
     filling: dict[tuple[object, ...], tuple[list[int], int]] = {}
     for index, spec in reversed(list(enumerate(specs))):
-        kind, nbytes = (
-            (spec.dtype, spec.trainable, spec.optimizer, spec.block),
-            spec.numel * spec.dtype.itemsize,
-        )
+        kind, nbytes = ((spec.dtype, spec.trainable, spec.optimizer, spec.block), spec.numel * spec.dtype.itemsize)
         current, filled = filling.get(kind, ([], 0))
         if not current or filled + nbytes > bucket_bytes:
             current, filled = [], 0
@@ -113,9 +110,7 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
         first = specs[indices[0]]
         numel = round_up(max(offset, 1), ALIGNMENT * shards)
         buckets.append(
-            Bucket(
-                f"bucket {number} ({', '.join(shown)})", tuple(indices), numel, first.dtype, first.trainable
-            )
+            Bucket(f"bucket {number} ({', '.join(shown)})", tuple(indices), numel, first.dtype, first.trainable)
         )
     return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards)
 

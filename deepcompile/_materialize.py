@@ -18,11 +18,7 @@ class Materializer:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        init_fn: Callable[[nn.Module], None] | None,
-        ranks: Ranks,
-        device: torch.device,
+        self, model: nn.Module, init_fn: Callable[[nn.Module], None] | None, ranks: Ranks, device: torch.device
     ) -> None:
         self.model, self.init_fn, self.ranks, self.device = model, init_fn, ranks, device
         self.params = dict(model.named_parameters())
@@ -65,7 +61,12 @@ class Materializer:
             tensor.flatten().view(torch.uint8), poison.flatten().view(torch.uint8)
         )
 
-    def check_replaceable(self) -> None:
+    def make_replaceable(self) -> None:
+        # Hooks such as weight_norm's leave a result behind that keeps its parameters in use.
+        for attributes in map(vars, self.model.modules()):
+            attributes |= {
+                key: value.detach() for key, value in attributes.items() if isinstance(value, Tensor) and value.grad_fn
+            }
         for name, param in self.params.items():
             if weakref.getweakrefs(param):
                 raise RuntimeError(
@@ -83,7 +84,7 @@ class Materializer:
             torch.utils.swap_tensors(tensor, value)
         except RuntimeError as error:
             raise RuntimeError(
-                "a parameter is still in use, probably by the output of an earlier forward. Delete that before prepare()."
+                "a parameter is still in use, probably by an earlier forward's output. Delete that before prepare()."
             ) from error
         for key, registered in hooks.items():
             if registered is not None:
@@ -91,7 +92,11 @@ class Materializer:
         self._replaced.append((tensor, value))
 
     @contextlib.contextmanager
-    def undo_on_error(self) -> Iterator[None]:
+    def replacing(self) -> Iterator[None]:
+        # An RNN's weak references to its weights would forbid the swap.
+        rnns = [vars(module) for module in self.model.modules() if isinstance(module, nn.RNNBase)]
+        for rnn in rnns:
+            rnn["_flat_weight_refs"] = []
         try:
             yield
         except Exception:
@@ -101,6 +106,8 @@ class Materializer:
             raise
         finally:
             self._replaced.clear()
+            for rnn in rnns:
+                rnn["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in rnn["_flat_weights"]]
 
     def allocate_params(self) -> None:
         self._allocate(list(self.params.values()))
@@ -130,8 +137,8 @@ class Materializer:
         marks = self.ranks.maximum([self._is_poisoned(tensors[name]) for name in names], "prepare()")
         if missed := [name for name, mark in zip(names, marks, strict=True) if mark]:
             raise RuntimeError(
-                f"{', '.join(missed[:5])}{' and more' if missed[5:] else ''} stayed uninitialised. Pass an init_fn that "
-                "fills every parameter and buffer of the module it is given, or give the module reset_parameters()."
+                f"{', '.join(missed[:5])}{' and more' if missed[5:] else ''} stayed uninitialised. Pass an init_fn "
+                "that fills every parameter and buffer of its module, or give the module reset_parameters()."
             )
 
     @contextlib.contextmanager

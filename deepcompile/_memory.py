@@ -35,17 +35,14 @@ class MemoryModel:
         """Master weights and optimizer state of one bucket."""
         bucket = self.layout.buckets[index]
         optimizer = self.layout.slots[bucket.slots[0]].spec.optimizer
-        tensors = (bucket.master_dtype != bucket.dtype) + (
-            self.state_sizes[optimizer] if optimizer >= 0 else 0
-        )
+        tensors = (bucket.master_dtype != bucket.dtype) + (self.state_sizes[optimizer] if optimizer >= 0 else 0)
         return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
 
     def leanest(self) -> MemoryPlan:
         """One gather ahead, nothing resident, and as much offloaded as the options allow."""
         offloaded = range(len(self.layout.buckets)) if self.config.offload_optimizer else ()
         return MemoryPlan(
-            statistics.median_high(bucket.nbytes for bucket in self.layout.buckets),
-            offloaded=frozenset(offloaded),
+            statistics.median_high(bucket.nbytes for bucket in self.layout.buckets), offloaded=frozenset(offloaded)
         )
 
     def usage(self, plan: MemoryPlan, activations: int = 0) -> dict[str, int]:
@@ -56,17 +53,13 @@ class MemoryModel:
         local = [bucket.numel * (self.config.reduce_dtype or bucket.dtype).itemsize for bucket in trainable]
         widened = sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable) // shards
         grads = sum(local) // (shards if stage >= 2 else 1)
-        if self.accumulates or any(
-            bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable
-        ):
+        if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):
             grads = widened + (grads if stage < 2 else 0)
         # Two buckets on the wire, and the one being filled.
         in_flight = sum(sorted(local)[-3:]) if (stage >= 2 and shards > 1) or self.accumulates else 0
         gathered = 0
         if stage == 3 and shards > 1:
-            transient = sorted(
-                layout.buckets[index].nbytes for index in everything if index not in plan.resident
-            )
+            transient = sorted(layout.buckets[index].nbytes for index in everything if index not in plan.resident)
             gathered = min(sum(transient), sum(transient[-2:]) + plan.prefetch_bytes)
             gathered += sum(layout.buckets[index].nbytes for index in plan.resident)
         resident_state = sum(self.state_bytes(index) for index in everything if index not in plan.offloaded)
@@ -77,9 +70,7 @@ class MemoryModel:
             if layout.buckets[index].trainable and index not in plan.offloaded
         ]
         staged = max(map(layout.shard_numel, plan.offloaded), default=0)
-        temporaries = (
-            0 if self.one_pass_step else 8 * max(sum(stepped), staged)
-        )  # fp32 gradients, and one intermediate
+        temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
         return {
             "weights": sum(bucket.nbytes for bucket in layout.buckets) // (shards if stage == 3 else 1),
             "gradients": grads,
@@ -93,9 +84,7 @@ class MemoryModel:
     def peak(self, plan: MemoryPlan, activations: int = 0) -> int:
         return sum(self.usage(plan, activations).values())
 
-    def spend(
-        self, budget: int, activations: int, gathers: Mapping[int, int], cost: GatherCost
-    ) -> MemoryPlan:
+    def spend(self, budget: int, activations: int, gathers: Mapping[int, int], cost: GatherCost) -> MemoryPlan:
         """The budget goes to prefetch, then to optimizer state, then to the weights that save most time.
 
         `gathers` counts each bucket's gathers in a step. Raises if the leanest plan doesn't fit.
@@ -105,9 +94,7 @@ class MemoryModel:
         buckets = self.layout.buckets
 
         def most(count: int, plan_for: Callable[[int], MemoryPlan]) -> MemoryPlan:
-            taken = bisect.bisect_right(
-                range(1, count + 1), budget, key=lambda n: self.peak(plan_for(n), activations)
-            )
+            taken = bisect.bisect_right(range(1, count + 1), budget, key=lambda n: self.peak(plan_for(n), activations))
             return plan_for(taken)
 
         plan = lean
@@ -136,7 +123,7 @@ class MemoryModel:
             unknown = "" if usage["activations"] else " Activations come on top."
             raise BudgetError(
                 f"memory_budget is {format_size(budget)}, but the least that can work is {format_size(least)} "
-                f"({least} bytes): {parts}.{unknown} Raise the budget or zero_stage, lower bucket_mb or the batch size, "
+                f"({least} bytes): {parts}.{unknown} Raise the budget or zero_stage, lower bucket_mb or the batch, "
                 "or use offload_optimizer, activation checkpointing or more ranks."
             )
 

@@ -1,6 +1,7 @@
 """What prepare() adds to the user's modules. None of it refers to the state, so a deepcopy is a plain model."""
 
 import functools
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -31,14 +32,18 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     """Containers with nothing to cast stay the same objects, since forward may change them."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value
-    if type(value) not in (dict, list, tuple) and not hasattr(value, "_fields"):
+    is_mapping = isinstance(value, dict | UserDict)
+    if not is_mapping and type(value) not in (list, tuple) and not hasattr(value, "_fields"):
         return value
-    items = list(value.values() if isinstance(value, dict) else value)
+    items = list(value.values() if is_mapping else value)
     cast = [_cast(item, dtype) for item in items]
     if all(new is old for new, old in zip(cast, items, strict=True)):
         return value
-    if isinstance(value, dict):
-        return dict(zip(value, cast, strict=True))
+    if is_mapping:
+        mapping = value.copy()
+        for key, item in zip(value, cast, strict=True):
+            mapping[key] = item
+        return mapping
     return type(value)(*cast) if hasattr(value, "_fields") else type(value)(cast)
 
 
@@ -51,9 +56,7 @@ def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: An
             state.write_master(slot, state.own_part(slot, value.detach()))
 
 
-def _convert_all_but_shards(
-    module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
-) -> nn.Module:
+def _convert_all_but_shards(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """Module.to() would swap out a tensor subclass even where it changes nothing."""
     own = vars(module)["_parameters"]
     sharded = {name: param for name, param in own.items() if isinstance(param, ShardedParam)}

@@ -24,9 +24,7 @@ class Offload:
         """A copy, where the bucket's state belongs."""
         if bucket not in self.buckets:
             return tensor.to(self.device, copy=True)
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._on_gpu).copy_(
-            tensor
-        )
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._on_gpu).copy_(tensor)
 
     def fetch(self, homes: Flats) -> tuple[Any, Flats]:
         """Starts the copy to the device. Pass the result to arrive()."""

@@ -1,7 +1,7 @@
 """Loads the C++ operators, and tells the compiler about them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import torch
@@ -16,7 +16,7 @@ dc = torch.ops.dc
 def load() -> ModuleType:
     _compat.warn_if_untested()
     extension = _extension.load()
-    for name, fake in {
+    fakes: dict[str, Callable[..., object]] = {
         "reduce_grad": _alias,
         "reduce_grad_mm": _nothing,
         "sync_grad": _alias,
@@ -25,7 +25,8 @@ def load() -> ModuleType:
         "wait_allgather": _alias,
         "release_param": _nothing,
         "read_param": _whole,
-    }.items():
+    }
+    for name, fake in fakes.items():
         torch.library.register_fake(f"dc::{name}", fake)
     for op in (dc.reduce_grad, dc.reduce_grad_mm, dc.release_param):
         torch.fx.node.has_side_effect(op.default)

@@ -48,9 +48,7 @@ class ShardOptimizer(OptimizerState):
         if state.settle("optimizer.step()", state.planner.wants_replan()):
             state.planner.replan()
         if any(runtime.bucket(index).holds for index in range(len(state.weights))):
-            raise RuntimeError(
-                "optimizer.step() can't run inside gathered() at stage 3. Leave the context first."
-            )
+            raise RuntimeError("optimizer.step() can't run inside gathered() at stage 3. Leave the context first.")
         state.reclaim_weights()
         runtime.note("step", -1)
         work = self._find_work()
@@ -62,9 +60,7 @@ class ShardOptimizer(OptimizerState):
         # Each bucket's all-gather starts while the next is updated, but a stock step is called once for all.
         for batch in [{bucket: slots} for bucket, slots in resident.items()] if fused else [resident]:
             self._update(batch, fused)
-        self._update_offloaded(
-            {bucket: slots for bucket, slots in work.items() if bucket not in resident}, fused
-        )
+        self._update_offloaded({bucket: slots for bucket, slots in work.items() if bucket not in resident}, fused)
         for bucket in work:
             runtime.wait_allgather(bucket)
         updated = [slot for slots in work.values() for slot, _ in slots]
@@ -99,9 +95,7 @@ class ShardOptimizer(OptimizerState):
         state = self.state
         for bucket in work:
             dtype = state.layout.buckets[bucket].master_dtype
-            if (
-                bucket not in state.masters and dtype != state.weights[bucket].dtype
-            ):  # unfrozen since prepare()
+            if bucket not in state.masters and dtype != state.weights[bucket].dtype:  # unfrozen since prepare()
                 state.masters[bucket] = state.weight_shard(bucket).to(dtype)
         if fused:
             for bucket, slots in work.items():
@@ -138,9 +132,7 @@ class ShardOptimizer(OptimizerState):
                 piece = pieces[group][slot] = self.piece(slot, shard).detach().requires_grad_()
                 piece.grad = self.piece(slot, grads)
                 entry = optimizer.state.get(state.params[slot], {})
-                if "step" in entry and any(
-                    optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")
-                ):
+                if "step" in entry and any(optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")):
                     entry["step"] = entry["step"].to(state.device)
         with self.holding(pieces):
             unhooked_step(optimizer)(optimizer)
@@ -195,9 +187,7 @@ def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
     shards = optimizer._deepcompile
     stand_ins = [
         {
-            shards.state.slot_of[id(param)]: param.new_empty(
-                0, dtype=torch.promote_types(param.dtype, torch.float32)
-            )
+            shards.state.slot_of[id(param)]: param.new_empty(0, dtype=torch.promote_types(param.dtype, torch.float32))
             for param in group["params"]
         }
         for group in optimizer.param_groups

@@ -24,9 +24,7 @@ class OptimizerState:
         self._views: dict[tuple[int, str], Tensor] = {}
         for param, entry in optimizer.state.items():
             if (slot := state.slot_of.get(id(param))) is not None:
-                entry.update(
-                    {key: self._shard_state(slot, value) for key, value in entry.items() if key != "step"}
-                )
+                entry.update({key: self._shard_state(slot, value) for key, value in entry.items() if key != "step"})
 
     @property
     def optimizer(self) -> Optimizer:
@@ -56,9 +54,7 @@ class OptimizerState:
 
     def relocate(self, bucket: int) -> None:
         """Moves the bucket's state to where the plan now has it."""
-        self.rebind(
-            bucket, {key: self.offload.place(flat, bucket) for key, flat in self.joined(bucket).items()}
-        )
+        self.rebind(bucket, {key: self.offload.place(flat, bucket) for key, flat in self.joined(bucket).items()})
 
     def _entries(self, bucket: int) -> Iterator[tuple[int, dict[str, Any]]]:
         for slot in self.state.layout.buckets[bucket].slots:
@@ -85,9 +81,7 @@ class OptimizerState:
         """As opposed to a counter, which is the same on all ranks."""
         part = self.state.parts[slot]
         shape = (
-            self.state.layout.slots[slot].spec.size
-            if self.state.config.zero_stage == 0
-            else (part.stop - part.start,)
+            self.state.layout.slots[slot].spec.size if self.state.config.zero_stage == 0 else (part.stop - part.start,)
         )
         return value.shape == shape and key != "step"
 

@@ -25,9 +25,7 @@ watching: "weakref.WeakSet[Planner]" = weakref.WeakSet()
 class Planner:
     def __init__(self, state: ModelState, state_sizes: Sequence[int], one_pass_step: bool) -> None:
         self._state, config, device = weakref.proxy(state), state.config, state.device
-        self.model = MemoryModel(
-            state.layout, config, state_sizes, one_pass_step and _kernels.available(device)
-        )
+        self.model = MemoryModel(state.layout, config, state_sizes, one_pass_step and _kernels.available(device))
         self.plan = self.model.leanest()
         self.offload = Offload(device)
         self.offload.buckets = set(self.plan.offloaded)
@@ -73,16 +71,11 @@ class Planner:
             self.model = replace(self.model, accumulates=True)
         self._backwards_at_step = state.runtime.backwards
         # The allocator also knows what eager code and other models hold.
-        if (
-            state.device.type == "cuda"
-            and (peak := torch.cuda.max_memory_allocated(state.device)) > self._device_peak
-        ):
+        if state.device.type == "cuda" and (peak := torch.cuda.max_memory_allocated(state.device)) > self._device_peak:
             self._device_peak, usage = peak, self.model.usage(self.plan)
             del usage["optimizer workspace"]
             if state.steps == 0:  # the optimizer has made no state yet
-                usage["optimizer state"] = sum(
-                    master.nbytes for master in state.masters.values() if master.is_cuda
-                )
+                usage["optimizer state"] = sum(master.nbytes for master in state.masters.values() if master.is_cuda)
             self.activations = max(self.activations, peak - sum(usage.values()))
         return self._planned_for is None or self._planned_for != (self.activations, self.model.accumulates)
 
@@ -92,9 +85,7 @@ class Planner:
         assert self.budget
         if self.cost is None:
             self.cost = self._measure_gathers() if state.config.zero_stage == 3 else GatherCost()
-        self.activations, accumulates = state.ranks.maximum(
-            [self.activations, self.model.accumulates], "a memory plan"
-        )
+        self.activations, accumulates = state.ranks.maximum([self.activations, self.model.accumulates], "a memory plan")
         self.model = replace(self.model, accumulates=bool(accumulates))
         self._planned_for = self.activations, bool(accumulates)
         if not self._gathers:
@@ -134,13 +125,8 @@ def _available_memory(device: torch.device) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         room = min(
-            free + torch.cuda.memory_reserved(device),
-            total * torch.cuda.get_per_process_memory_fraction(device),
+            free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
         )
     else:
-        room = (
-            os.sysconf("SC_PHYS_PAGES")
-            * os.sysconf("SC_PAGE_SIZE")
-            / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        )
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return int(0.9 * room)

@@ -87,9 +87,7 @@ def prepare(
 
 
 def optimizer_list(optimizer: Any) -> list[Optimizer]:
-    optimizers = (
-        [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    )
+    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise TypeError(
@@ -106,9 +104,7 @@ def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config)
         for param in group["params"]
     }
     # At stage 3 a bucket stays within one repeated block, so that live memory doesn't depend on depth.
-    containers = [
-        name for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)
-    ]
+    containers = [name for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     prefixes = [f"{name}." if name else "" for name in containers] if config.zero_stage == 3 else []
     # Batch norm's kernels want its parameters in the dtype of its statistics, which as buffers stay as they are.
     norms = [each for each in module.modules() if getattr(each, "running_mean", None) is not None]
@@ -126,9 +122,9 @@ def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config)
 
 def _install(state: ModelState, planner: Planner, module: nn.Module, materializer: Materializer) -> None:
     sharded = state.config.zero_stage == 3
-    with materializer.undo_on_error():
+    with materializer.replacing():
         if sharded:
-            materializer.check_replaceable()
+            materializer.make_replaceable()
         else:
             materializer.allocate_params()
             materializer.initialize()
@@ -138,7 +134,7 @@ def _install(state: ModelState, planner: Planner, module: nn.Module, materialize
         state.start_runtime()
         if sharded:
             for slot, param in enumerate(state.params):
-                materializer.replace(param, ShardedParam.new(state, slot))
+                materializer.replace(param, ShardedParam.for_slot(state, slot))
             materializer.initialize(state)
     for buffer in module.buffers():
         buffer.data = buffer.to(state.device)

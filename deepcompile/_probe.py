@@ -12,10 +12,7 @@ from torch.optim import Optimizer
 from ._config import Config
 
 _SHAPE = (136, 160)  # some optimizers treat only large matrices as matrices
-_NEVER = {
-    torch.optim.LBFGS: "it steers by each rank's own loss",
-    torch.optim.SparseAdam: "reduced gradients are dense",
-}
+_NEVER = {torch.optim.LBFGS: "it steers by each rank's own loss", torch.optim.SparseAdam: "reduced gradients are dense"}
 
 
 def unhooked_step(optimizer: Optimizer) -> Callable[..., Any]:
@@ -40,40 +37,29 @@ def probe(optimizer: Optimizer, config: Config, device: torch.device) -> int:
                 whole, size = _train(optimizer, group, device, cuts=None)
                 state_size = max(state_size, size)
                 if config.zero_stage > 0:
-                    parts, _ = _train(
-                        optimizer, group, device, [5000, 5000, 5007], bool(config.offload_optimizer)
-                    )
-                    torch.testing.assert_close(
-                        parts, whole, rtol=1e-5, atol=1e-6, msg="parts moved differently"
-                    )
+                    parts, _ = _train(optimizer, group, device, [5000, 5000, 5007], bool(config.offload_optimizer))
+                    torch.testing.assert_close(parts, whole, rtol=1e-5, atol=1e-6, msg="parts moved differently")
             except Exception as error:
                 if config.zero_stage > 0:
                     raise ValueError(
                         f"{name} needs whole matrices: on parts of one it failed, or gave other weights. "
-                        f"At zero_stage={config.zero_stage} a rank has only parts, so use zero_stage=0, or an elementwise optimizer."
+                        f"At zero_stage={config.zero_stage} a rank has only parts, so use zero_stage=0, "
+                        "or an elementwise optimizer."
                     ) from error
     return state_size
 
 
 def _train(
-    optimizer: Optimizer,
-    group: dict[str, Any],
-    device: torch.device,
-    cuts: list[int] | None,
-    one_by_one: bool = False,
+    optimizer: Optimizer, group: dict[str, Any], device: torch.device, cuts: list[int] | None, one_by_one: bool = False
 ) -> tuple[Tensor, int]:
     generator = torch.Generator().manual_seed(0)
-    weight, *grads = torch.randn(4, *_SHAPE, generator=generator, device="cpu", dtype=torch.float32).to(
-        device
-    )
+    weight, *grads = torch.randn(4, *_SHAPE, generator=generator, device="cpu", dtype=torch.float32).to(device)
 
     def split(tensor: Tensor) -> list[Tensor]:
         return list(tensor.flatten().tensor_split(cuts)) if cuts else [tensor]
 
     params = [torch.nn.Parameter(part.clone()) for part in split(weight)]
-    settings = copy.deepcopy(
-        {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    )
+    settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
     if isinstance(settings.get("lr"), int | float) and settings["lr"] < 0.05:  # a warm-up may start at zero
         settings["lr"] = 0.05
     trial = object.__new__(type(optimizer))

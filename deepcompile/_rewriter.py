@@ -46,26 +46,22 @@ class Rewriter(_compat.CustomPartitionerFn):
         return self
 
     def __call__(
-        self, joint: GraphModule, joint_inputs: Sequence[object], **kwargs: Any
-    ) -> tuple[GraphModule, GraphModule]:  # type: ignore[override]
-        gather_again_in_backward(joint)
-        edges = _number_edges(joint)
-        self._placeholders = self._name_placeholders(joint)
+        self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        gather_again_in_backward(gm)
+        edges = _number_edges(gm)
+        self._placeholders = self._name_placeholders(gm)
         partition = self._partitioner or _compat.min_cut_rematerialization_partition
-        forward, backward = partition(joint, joint_inputs, **kwargs)
-        output = backward.graph.output_node()
+        forward, backward = partition(gm, joint_inputs, **kwargs)
+        output: Any = backward.graph.output_node()
         gradients = []
-        for index, (node, description) in enumerate(
-            zip(output.args[0], output.meta.get("desc") or (), strict=False)
-        ):
+        for index, (node, description) in enumerate(zip(output.args[0], output.meta.get("desc") or (), strict=False)):
             # The gradient of a tensor subclass has another description, and takes the eager path.
             is_plain = isinstance(node, Node) and isinstance(description, _descriptors.GradAOTOutput)
             if is_plain and (name := self._name_of(description.grad_of)):
                 gradients.append(Gradient(name, index, edges[description.grad_of]))
         self._gradients = tuple(gradients)
-        self._record.activations = _activations.estimate(
-            forward, backward, {gradient.output for gradient in gradients}
-        )
+        self._record.activations = _activations.estimate(forward, backward, {gradient.output for gradient in gradients})
         return forward, backward
 
     def rewrite(self, module: GraphModule, kind: str) -> None:
@@ -79,14 +75,10 @@ class Rewriter(_compat.CustomPartitionerFn):
         self._record.save()
 
     def _name_of(self, description: Any) -> str | None:
-        return (
-            self._names.get(description.idx) if isinstance(description, _descriptors.PlainAOTInput) else None
-        )
+        return self._names.get(description.idx) if isinstance(description, _descriptors.PlainAOTInput) else None
 
     def _name_placeholders(self, module: GraphModule) -> dict[str, str]:
-        named = {
-            node.name: self._name_of(_outermost(node)) for node in module.graph.find_nodes(op="placeholder")
-        }
+        named = {node.name: self._name_of(_outermost(node)) for node in module.graph.find_nodes(op="placeholder")}
         return {placeholder: name for placeholder, name in named.items() if name}
 
 
@@ -109,9 +101,7 @@ def _number_edges(joint: GraphModule) -> dict[Any, int]:
         _descriptors.SyntheticBaseAOTInput,
     )
     for node in joint.graph.find_nodes(op="placeholder"):
-        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(
-            description := _outermost(node), kinds
-        ):
+        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(description := _outermost(node), kinds):
             edges.setdefault(description, len(edges))
     return edges
 
@@ -122,6 +112,6 @@ def source_digest() -> str:
     package = Path(__file__).parent
     files = [
         *sorted(package.glob("_passes/*.py")),
-        *(package / f"_{name}.py" for name in ("compat", "rewriter", "ops", "sharded", "sharded_param")),
+        *(package / f"_{name}.py" for name in ("activations", "compat", "rewriter", "ops", "sharded", "sharded_param")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

@@ -59,8 +59,10 @@ class ShardedTensor(Tensor):
             return op(self.geometry.empty(self.device), *args[1:], **kwargs)
         if op in (aten.detach.default, aten.alias.default):
             return self.wrap(self.handle, self.form, self.geometry, self.token)
-        if not op.is_view or op is aten.view.dtype or _compat.is_fake(self.handle):
+        if not op.is_view or _compat.is_fake(self.handle):
             return NotImplemented
+        if op is aten.view.dtype:
+            raise RuntimeError("a sharded tensor can't be viewed as another dtype. View a clone() of it.")
         views = op(self.geometry.of(self.form.empty("meta", self.dtype)), *args[1:], **kwargs)
 
         def sharded(view: Tensor) -> Tensor:
@@ -73,15 +75,15 @@ class ShardedTensor(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
+        if op.namespace == "c10d":  # their schemas don't say what they write
             raise RuntimeError(
-                f"{op} would reshape a sharded tensor in place. Use the form without the underscore."
+                f"{op} got a sharded tensor. Gradients are already averaged and weights already agree, so remove "
+                "the call, or pass it a clone()."
             )
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
+            raise RuntimeError(f"{op} would reshape a sharded tensor in place. Use the form without the underscore.")
         # Under inference_mode, operators such as reshape and linear arrive undecomposed.
-        if (
-            torch.is_inference_mode_enabled()
-            and (result := op.decompose(*args, **kwargs)) is not NotImplemented
-        ):
+        if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         first = args[0][0] if args and isinstance(args[0], list) and args[0] else args[0] if args else None
         if (
@@ -102,9 +104,7 @@ class ShardedTensor(Tensor):
     def assign(self, value: Tensor) -> None:
         """What setting .data does."""
         if (value.shape, value.device) != (self.shape, self.device) or value.dtype != self.dtype:
-            raise RuntimeError(
-                "a sharded tensor can't change shape, dtype or device. Do that before prepare()."
-            )
+            raise RuntimeError("a sharded tensor can't change shape, dtype or device. Do that before prepare().")
         self.data.copy_(value.detach())
 
     data = property(lambda self: self.alias(), lambda self, value: self.assign(value))  # type: ignore[assignment]
@@ -113,7 +113,9 @@ class ShardedTensor(Tensor):
         return self.gathered_copy().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.gathered_copy().numpy(force=force)
+        array = self.gathered_copy().numpy(force=force)
+        array.flags.writeable = False  # an edit would reach only this copy
+        return array
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.gathered_copy()
@@ -133,24 +135,21 @@ class ShardedTensor(Tensor):
 def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     for position, argument in enumerate(_compat.schema_of(op).arguments):
         if argument.alias_info and argument.alias_info.is_write:
-            yield from _compat.tree_leaves(
-                args[position] if position < len(args) else kwargs.get(argument.name)
-            )
+            yield from _compat.tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
 def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = set(map(id, _written_arguments(op, args, kwargs)))
     overwrite = op.overloadpacket in _OVERWRITES and not any(other is args[0] for other in args[1:])
-    sharded = {
-        id(each): each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, ShardedTensor)
-    }
+    sharded = {id(each): each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, ShardedTensor)}
+    edited_slots = [(type(each), id(each.handle)) for key, each in sharded.items() if key in written]
+    if len(set(edited_slots)) < len(edited_slots):
+        raise RuntimeError(f"{op} edits two views of one sharded tensor at once. Edit them one by one.")
     with contextlib.ExitStack() as stack:
         wholes = {}
         for key, tensor in sharded.items():
             is_whole = tensor.geometry[:3] == tensor.form[:3]
-            whole = stack.enter_context(
-                tensor.editing(overwrite and is_whole) if key in written else tensor.reading()
-            )
+            whole = stack.enter_context(tensor.editing(overwrite and is_whole) if key in written else tensor.reading())
             wholes[key] = whole if is_whole else tensor.geometry.of(whole)
         # An edit runs at master precision, and some operators insist on equal dtypes.
         widened = {sharded[key].dtype: wholes[key].dtype for key in written & wholes.keys()}
@@ -162,7 +161,5 @@ def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
         args, kwargs = _compat.tree_map_only(Tensor, argument, (args, kwargs))
         result = op(*args, **kwargs)
-        if op is aten.view.dtype:
-            return result.clone()
     edited = {id(wholes[key]): sharded[key] for key in written & wholes.keys()}
     return _compat.tree_map_only(Tensor, lambda tensor: edited.get(id(tensor), tensor), result)

@@ -26,12 +26,18 @@ class ShardedGrad(ShardedTensor):
     """Clearing, scaling and clamping are local. Norms take one collective for all gradients together."""
 
     @classmethod
-    def new(cls, state: ModelState, slot: int) -> "ShardedGrad":
+    def for_slot(cls, state: ModelState, slot: int) -> "ShardedGrad":
         spec = state.layout.slots[slot].spec
         widened = state.prepared and spec.dtype == torch.float16
         form = Geometry(spec.size, spec.stride, 0, torch.float32 if widened else spec.dtype)
         token = state.lazy_grads[slot] = object()
         return cls.wrap(state.handles[slot], form, form, token)
+
+    def assign(self, value: Tensor) -> None:
+        super().assign(value)
+        state, slot = locate(self.handle)
+        if state.params[slot].grad is self:  # an earlier .data would have kept the old values
+            self.token = state.lazy_grads[slot] = object()
 
     def _locate(self, settle: bool = True) -> tuple[ModelState, int]:
         state, slot = locate(self.handle)
@@ -40,7 +46,7 @@ class ShardedGrad(ShardedTensor):
             state.params[slot].grad is None and slot not in state.unused_grads
         ):
             raise RuntimeError(
-                f"rank {state.ranks.rank}: this gradient of {name} was cleared, and its memory reused. "
+                f"rank {state.ranks.rank}: this gradient of {name} was cleared or replaced. "
                 "To keep a gradient, clone() it or call deepcompile.full_grads()."
             )
         if settle:
@@ -64,9 +70,7 @@ class ShardedGrad(ShardedTensor):
             yield self.form.empty(self.device).zero_()
         else:
             reduced = state.runtime.bucket(place.bucket).reduced
-            yield place.view(state.gather(reduced, place.bucket, f"a read of {place.name}.grad")).to(
-                self.dtype
-            )
+            yield place.view(state.gather(reduced, place.bucket, f"a read of {place.name}.grad")).to(self.dtype)
 
     @contextlib.contextmanager
     def editing(self, overwrite: bool) -> Iterator[Tensor]:
@@ -106,11 +110,7 @@ class ShardedGrad(ShardedTensor):
     def _run_on_list(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
             grads, found_inf, inverse_scale = args
-            op(
-                [grad._part() if isinstance(grad, ShardedGrad) else grad for grad in grads],
-                found_inf,
-                inverse_scale,
-            )
+            op([grad._part() if isinstance(grad, ShardedGrad) else grad for grad in grads], found_inf, inverse_scale)
             ranks = self._locate()[0].ranks
             ranks.meet("GradScaler's check for overflow")
             ranks.all_reduce(found_inf)

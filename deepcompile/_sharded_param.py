@@ -15,7 +15,7 @@ from ._state import ModelState, locate
 
 class ShardedParam(ShardedTensor):
     @classmethod
-    def new(cls, state: ModelState, slot: int) -> "ShardedParam":
+    def for_slot(cls, state: ModelState, slot: int) -> "ShardedParam":
         spec = state.layout.slots[slot].spec
         form = Geometry(spec.size, spec.stride, 0, spec.dtype)
         return cls.wrap(state.handles[slot], form, form)
@@ -24,9 +24,7 @@ class ShardedParam(ShardedTensor):
         return ["handle"], (tuple(self.form), tuple(self.geometry))
 
     @staticmethod
-    def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: Any, size: Any, stride: Any
-    ) -> "ShardedParam":
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "ShardedParam":
         return ShardedParam.wrap(inner["handle"], Geometry(*context[0]), Geometry(*context[1]))
 
     def _stable_hash_for_caching(self) -> str:
@@ -105,11 +103,7 @@ class ShardedParam(ShardedTensor):
         if args[0] is not self:
             return NotImplemented
         if not _compat.is_fake(self.handle):
-            if (
-                op is aten.detach.default
-                and self.dtype == self.form.dtype
-                and (held := self._held()) is not None
-            ):
+            if op is aten.detach.default and self.dtype == self.form.dtype and (held := self._held()) is not None:
                 return self.geometry.of(held)  # so that state_dict() and .data give plain tensors
             if op is aten._to_copy.default and self._is_autocast(kwargs):
                 # Autograd saves this cast for backward. Left lazy, it is gathered again there.

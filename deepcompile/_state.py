@@ -24,20 +24,9 @@ class ModelState:
     """Lives as long as any module of the model, or its optimizer, and refers to neither."""
 
     def __init__(
-        self,
-        params: Sequence[nn.Parameter],
-        layout: Layout,
-        ranks: Ranks,
-        config: Config,
-        device: torch.device,
+        self, params: Sequence[nn.Parameter], layout: Layout, ranks: Ranks, config: Config, device: torch.device
     ) -> None:
-        self.params, self.layout, self.ranks, self.config, self.device = (
-            list(params),
-            layout,
-            ranks,
-            config,
-            device,
-        )
+        self.params, self.layout, self.ranks, self.config, self.device = (list(params), layout, ranks, config, device)
         self.shard = ranks.rank if config.zero_stage else 0
         self.slot_of = {id(param): slot for slot, param in enumerate(params)}
         self.parts = [layout.part(slot, self.shard)[0] for slot in range(len(params))]
@@ -61,9 +50,7 @@ class ModelState:
 
     def start_runtime(self) -> None:
         extension, config = _ops.load(), self.config
-        slots = [
-            extension.Slot(s.name, s.bucket, s.offset, s.spec.size, s.spec.stride) for s in self.layout.slots
-        ]
+        slots = [extension.Slot(s.name, s.bucket, s.offset, s.spec.size, s.spec.stride) for s in self.layout.slots]
         buckets = [
             extension.Bucket(
                 bucket.label,
@@ -76,7 +63,7 @@ class ModelState:
             for index, bucket in enumerate(self.layout.buckets)
         ]
         callbacks = extension.Callbacks(
-            *map(_callback, (self._new_lazy_grads, self._after_backward, self._check_finite))
+            _callback(self._new_lazy_grads), _callback(self._after_backward), _callback(self._check_finite)
         )
         self.runtime = extension.Runtime(
             self.ranks.channel, config.zero_stage, config.debug, self.device, slots, buckets, callbacks
@@ -116,10 +103,7 @@ class ModelState:
             return False
         param, place = self.params[slot], self.layout.slots[slot]
         flat, spec = self.weights[place.bucket], place.spec
-        if (
-            param.data_ptr() == flat.data_ptr() + place.offset * flat.itemsize
-            and param.stride() == spec.stride
-        ):
+        if param.data_ptr() == flat.data_ptr() + place.offset * flat.itemsize and param.stride() == spec.stride:
             return False
         if (param.shape, param.dtype, param.device) != (spec.size, flat.dtype, flat.device):
             raise RuntimeError(
@@ -186,7 +170,7 @@ class ModelState:
         from ._sharded_grad import ShardedGrad  # it imports this module
 
         self.unused_grads.clear()
-        return [ShardedGrad.new(self, slot) for slot in slots]
+        return [ShardedGrad.for_slot(self, slot) for slot in slots]
 
     def _after_backward(self) -> None:
         if self.reduced_graph:
@@ -197,16 +181,12 @@ class ModelState:
             self.layout.slots[slot].name if slot >= 0 else "", "the check for non-finite gradients"
         )
         found = [
-            f"rank {rank}: the first non-finite gradient is that of {name}."
-            for rank, name in enumerate(names)
-            if name
+            f"rank {rank}: the first non-finite gradient is that of {name}." for rank, name in enumerate(names) if name
         ]
         if found and self.scales_loss:
             warnings.warn(" ".join(found), stacklevel=1)
         elif found:
-            raise RuntimeError(
-                "\n".join([*found, "Check that rank's batch, and the layers after that parameter."])
-            )
+            raise RuntimeError("\n".join([*found, "Check that rank's batch, and the layers after that parameter."]))
 
 
 def adopt_edits(master: Tensor, weights: Tensor) -> Tensor:
@@ -274,9 +254,7 @@ def prepared_state(model: nn.Module, caller: str) -> ModelState:
 
 def locate(handle: Tensor) -> tuple[ModelState, int]:
     if (state := _by_handle.get(handle.data_ptr())) is None:
-        raise RuntimeError(
-            "this sharded tensor's model has been deleted. Keep the model while its tensors are in use."
-        )
+        raise RuntimeError("this sharded tensor's model has been deleted. Keep the model while its tensors are in use.")
     return state, state.slot_of_handle[handle.data_ptr()]
 
 

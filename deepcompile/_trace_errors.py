@@ -12,9 +12,7 @@ _WRONG_SHAPE = re.compile(r"invalid gradient .* got \[(.*?)\] but expected shape
 
 
 @contextlib.contextmanager
-def naming_parameters(
-    placeholders: Sequence[Node], inputs: Sequence[Any], names: dict[int, str]
-) -> Iterator[None]:
+def naming_parameters(placeholders: Sequence[Node], inputs: Sequence[Any], names: dict[int, str]) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -29,9 +27,7 @@ def naming_parameters(
         )
         fitting = [index for index in names if ", ".join(map(str, inputs[index].shape)) == expected]
         custom = [
-            index
-            for index in fitting
-            if any("autograd_function" in user.name for user in placeholders[index].users)
+            index for index in fitting if any("autograd_function" in user.name for user in placeholders[index].users)
         ]
         if not fitting:
             raise

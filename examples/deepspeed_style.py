@@ -67,9 +67,7 @@ def main():
         engine.backward(loss)
         engine.step()
         if engine.was_step_applied() and engine.global_rank == 0:
-            print(
-                f"step {engine.global_steps} loss {loss.item():.7f} lr {engine.get_lr()[0]:.7f}", flush=True
-            )
+            print(f"step {engine.global_steps} loss {loss.item():.7f} lr {engine.get_lr()[0]:.7f}", flush=True)
 
     if args.checkpoints:
         engine.save_checkpoint(args.checkpoints)

@@ -55,9 +55,7 @@ def batches(tokenizer: Any, rank: int, args: argparse.Namespace, device: torch.d
     for _ in range(args.steps):
         chosen = torch.randint(len(args.paragraphs), (args.batch,), generator=generator)
         texts = [args.paragraphs[index] for index in chosen]
-        batch = tokenizer(
-            texts, padding=True, truncation=True, max_length=args.max_length, return_tensors="pt"
-        )
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=args.max_length, return_tensors="pt")
         tokens, mask = batch["input_ids"].to(device), batch["attention_mask"].to(device)
         labels = tokens.masked_fill(mask == 0, -100)
         yield {"input_ids": tokens, "attention_mask": mask, "labels": labels, "use_cache": False}
@@ -88,9 +86,7 @@ def train(tokenizer: Any, args: argparse.Namespace, device: torch.device) -> lis
     return curve
 
 
-def train_eagerly(
-    tokenizer: Any, world_size: int, args: argparse.Namespace, device: torch.device
-) -> list[float]:
+def train_eagerly(tokenizer: Any, world_size: int, args: argparse.Namespace, device: torch.device) -> list[float]:
     """The same training in plain PyTorch: one process that averages the ranks' losses."""
     model, optimizer = load(args, device)
     curve = []

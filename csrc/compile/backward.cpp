@@ -64,8 +64,7 @@ void finish(const std::shared_ptr<Backward>& backward) {
   }
   running.reset();
   auto runtimes = std::move(backward->runtimes);
-  std::stable_sort(runtimes.begin(), runtimes.end(),
-                   [](const auto& a, const auto& b) { return a->id < b->id; });
+  std::stable_sort(runtimes.begin(), runtimes.end(), [](const auto& a, const auto& b) { return a->id < b->id; });
   for (const auto& runtime : runtimes) {
     const Inside inside(*runtime);
     runtime->end_backward(backward->nested || backward->tasks.size() > 1);
@@ -81,8 +80,7 @@ void finish(const std::shared_ptr<Backward>& backward) {
 }
 
 void finish_after_task(std::shared_ptr<Backward> backward) {
-  autograd::Engine::get_default_engine().queue_callback(
-      [backward = std::move(backward)] { finish(backward); });
+  autograd::Engine::get_default_engine().queue_callback([backward = std::move(backward)] { finish(backward); });
 }
 
 std::pair<std::shared_ptr<Backward>, Task*> current_task() {
@@ -116,11 +114,12 @@ Task& join(const std::shared_ptr<Runtime>& runtime) {
   if (!joined(*backward, runtime)) {
     backward->runtimes.push_back(runtime);
     const auto& edges = task->open_edges;
-    runtime->begin_backward(backward,
-                            [&](const Slot& slot) { return edges.count(slot.accumulator.get()) > 0; });
+    runtime->begin_backward(backward, [&](const Slot& slot) { return edges.count(slot.accumulator.get()) > 0; });
   }
   return *task;
 }
+
+void offer_unknown_leaves();
 
 // Sits on a parameter's accumulator. It marks the parameter as a runtime's, and takes eager gradients.
 struct Intake final : autograd::FunctionPreHook {
@@ -132,9 +131,9 @@ struct Intake final : autograd::FunctionPreHook {
     const auto runtime = owner.lock();
     if (!runtime || !runtime->slots[slot].param.requires_grad()) return grads;
     Slot& target = runtime->slots[slot];
-    TORCH_CHECK(!at::GradMode::is_enabled(),
-                "backward(create_graph=True) can't make the reduced gradient of ", target.name,
-                " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
+    TORCH_CHECK(!at::GradMode::is_enabled(), "backward(create_graph=True) can't make the reduced gradient of ",
+                target.name, " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
+    offer_unknown_leaves();
     const Inside inside(*runtime);
     Task& task = join(runtime);
     if (grads[0].defined()) {

@@ -5,8 +5,7 @@
 namespace dc {
 
 Channel::Channel(c10d::ProcessGroup* data, bool gloo, c10d::Backend* control)
-    : group(data, gloo),
-      control_(c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(control)) {}
+    : group(data, gloo), control_(c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(control)) {}
 
 int Channel::enrol(const std::shared_ptr<Runtime>& runtime) {
   for (auto entry = runtimes_.begin(); entry != runtimes_.end();) {
@@ -39,8 +38,7 @@ Channel::Header Channel::post(const std::string& purpose, int64_t requester, Fie
                               const std::string& detail) const {
   const int64_t hash = fingerprint(purpose);
   Header header{hash, -hash, requester, fields};
-  if (control_)
-    exchange(at::from_blob(&header, {sizeof(Header) / sizeof(int64_t)}, at::kLong), purpose + detail);
+  if (control_) exchange(at::from_blob(&header, {sizeof(Header) / sizeof(int64_t)}, at::kLong), purpose + detail);
   return header;
 }
 
@@ -57,12 +55,11 @@ void Channel::report_mismatch(const std::string& doing) const {
   }
   std::string report;
   for (const auto& [text, ranks] : ranks_doing) report += c10::str("  ", ranks, ": ", text, "\n");
-  TORCH_CHECK(
-      false, "rank ", group.rank, ": the ranks are at different collective calls, so nothing was sent.\n",
-      report,
-      "Every rank must make the same steps, the same backwards outside no_sync(), and the same reads of "
-      "sharded tensors. To use a value on one rank, get it on all, with deepcompile.full_grads() or "
-      "deepcompile.full_state_dict().");
+  TORCH_CHECK(false, "rank ", group.rank, ": the ranks are at different collective calls, so nothing was sent.\n",
+              report,
+              "Every rank must make the same steps, the same backwards outside no_sync(), and the same reads of "
+              "sharded tensors. To use a value on one rank, get it on all, with deepcompile.full_grads() or "
+              "deepcompile.full_state_dict().");
 }
 
 void Channel::finish_plans() {

@@ -10,8 +10,7 @@ bool Runtime::in_backward() const {
   return began_ && !backward_.expired() && torch::autograd::get_current_graph_task_id() != -1;
 }
 
-void Runtime::begin_backward(const std::shared_ptr<void>& backward,
-                             const std::function<bool(const Slot&)>& expected) {
+void Runtime::begin_backward(const std::shared_ptr<void>& backward, const std::function<bool(const Slot&)>& expected) {
   take_user_changes();
   apply_scale();
   show_lazy_grads([](const Slot& slot) { return slot.trainable(); });
@@ -33,11 +32,9 @@ void Runtime::begin_backward(const std::shared_ptr<void>& backward,
 
 void Runtime::check_shape(int index, at::IntArrayRef sizes) const {
   const Slot& slot = slots[index];
-  const auto shape = [](at::IntArrayRef dims) {
-    return "(" + c10::Join(", ", dims) + (dims.size() == 1 ? ",)" : ")");
-  };
-  TORCH_CHECK(sizes == at::IntArrayRef(slot.sizes), "rank ", channel->group.rank, ": the gradient of ",
-              slot.name, " has shape ", shape(sizes), ", but the parameter has ", shape(slot.sizes),
+  const auto shape = [](at::IntArrayRef dims) { return "(" + c10::Join(", ", dims) + (dims.size() == 1 ? ",)" : ")"); };
+  TORCH_CHECK(sizes == at::IntArrayRef(slot.sizes), "rank ", channel->group.rank, ": the gradient of ", slot.name,
+              " has shape ", shape(sizes), ", but the parameter has ", shape(slot.sizes),
               ".\nCheck the custom backward that produces it.");
 }
 
@@ -76,8 +73,7 @@ void Runtime::add_product(int index, const Tensor& left, const Tensor& right) {
     accumulate ? target.addmm_(left, right) : at::mm_out(target, left, right);
   } else if (device.is_cuda() && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
              target.is_contiguous()) {
-    accumulate ? at::addmm_out(target, target, left, right, at::kFloat)
-               : at::mm_out(target, left, right, at::kFloat);
+    accumulate ? at::addmm_out(target, target, left, right, at::kFloat) : at::mm_out(target, left, right, at::kFloat);
   } else {
     return add_grad(index, at::mm(left, right));
   }
@@ -162,10 +158,8 @@ void Runtime::receive(int index) {
 // The slot's elements in this rank's shard of the reduced gradient.
 Tensor Runtime::part(const Slot& slot) const {
   const Tensor& reduced = buckets[slot.bucket].reduced;
-  const int64_t length = reduced.numel(),
-                begin = slot.offset - (stage == 0 ? 0 : channel->group.rank * length);
-  return reduced.slice(0, std::clamp<int64_t>(begin, 0, length),
-                       std::clamp<int64_t>(begin + slot.numel(), 0, length));
+  const int64_t length = reduced.numel(), begin = slot.offset - (stage == 0 ? 0 : channel->group.rank * length);
+  return reduced.slice(0, std::clamp<int64_t>(begin, 0, length), std::clamp<int64_t>(begin + slot.numel(), 0, length));
 }
 
 Tensor Runtime::wait_grad(int index) {
@@ -206,8 +200,7 @@ bool Runtime::agree_on_grads(const std::string& purpose, bool flag) {
   if (reply[2] > 0) {
     const Tensor used = at::empty({static_cast<int64_t>(slots.size())}, at::kByte);
     uint8_t* anywhere = used.data_ptr<uint8_t>();
-    for (const size_t slot : c10::irange(slots.size()))
-      anywhere[slot] = std::exchange(slots[slot].used, false);
+    for (const size_t slot : c10::irange(slots.size())) anywhere[slot] = std::exchange(slots[slot].used, false);
     if (reply[3]) channel->exchange(used, purpose);
     for (const size_t slot : c10::irange(slots.size())) {
       slots[slot].has_grad |= anywhere[slot];
@@ -244,10 +237,9 @@ void Runtime::end_backward(bool nested) {
 }
 
 bool Runtime::settle(const std::string& purpose, bool flag) {
-  TORCH_CHECK(
-      !in_backward(), "rank ", channel->group.rank, ": ", purpose,
-      " came during backward, when gradients are not reduced yet. Move it after backward(), or into a "
-      "hook from register_post_accumulate_grad_hook().");
+  TORCH_CHECK(!in_backward(), "rank ", channel->group.rank, ": ", purpose,
+              " came during backward, when gradients are not reduced yet. Move it after backward(), or into a "
+              "hook from register_post_accumulate_grad_hook().");
   take_user_changes();
   const bool anywhere = agree_on_grads(purpose, flag);
   show_grads();
@@ -270,8 +262,7 @@ void Runtime::notice_user_changes() {
     for (const int member : bucket.slots) {
       Slot& slot = slots[member];
       const Tensor& grad = slot.param.grad();
-      const bool same =
-          grad.is_same(slot.shown) && (!slot.shown_data || grad.storage().data() == slot.shown_data);
+      const bool same = grad.is_same(slot.shown) && (!slot.shown_data || grad.storage().data() == slot.shown_data);
       if (slot.shown.defined() && !same) {
         slot.shown.reset();
         slot.shown_data = nullptr;
@@ -301,9 +292,8 @@ void Runtime::take_user_changes() {
   notice_user_changes();
   for (const int index : c10::irange(slots.size())) {
     Slot& slot = slots[index];
-    TORCH_CHECK(!slot.damaged, "rank ", channel->group.rank,
-                ": a backward failed halfway, so the gradient of ", slot.name,
-                " is incomplete. Call zero_grad() on every rank before going on.");
+    TORCH_CHECK(!slot.damaged, "rank ", channel->group.rank, ": a backward failed halfway, so the gradient of ",
+                slot.name, " is incomplete. Call zero_grad() on every rank before going on.");
     const Tensor grad = slot.param.grad();
     const bool retired = slot.param.requires_grad() && !slot.trainable();
     if (!grad.defined() || slot.shown.defined() || retired) continue;

@@ -39,17 +39,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
           Blocking());
 
   py::class_<Slot>(module, "Slot")
-      .def(py::init([](std::string name, int bucket, int64_t offset, std::vector<int64_t> sizes,
-                       std::vector<int64_t> strides) {
-        return Slot{std::move(name), Tensor(), bucket, offset, std::move(sizes), std::move(strides)};
-      }))
+      .def(py::init(
+          [](std::string name, int bucket, int64_t offset, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
+            return Slot{std::move(name), Tensor(), bucket, offset, std::move(sizes), std::move(strides)};
+          }))
       .def_readonly("took_eager_path", &Slot::took_eager_path);
 
   py::class_<Bucket>(module, "Bucket")
       .def(py::init([](std::string label, int64_t numel, at::ScalarType dtype, at::ScalarType reduce_dtype,
                        at::ScalarType accumulate_dtype, std::optional<Tensor> weights) {
-        return Bucket{std::move(label),          numel, dtype, reduce_dtype, accumulate_dtype,
-                      weights.value_or(Tensor())};
+        return Bucket{std::move(label), numel, dtype, reduce_dtype, accumulate_dtype, weights.value_or(Tensor())};
       }))
       .def_readonly("local", &Bucket::local)
       .def_readonly("reduced", &Bucket::reduced)

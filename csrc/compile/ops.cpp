@@ -36,12 +36,9 @@ std::pair<std::shared_ptr<Runtime>, int> resolve(const Tensor& handle) {
   const std::lock_guard lock(all_handles.mutex);
   const auto known = all_handles.values.find(handle.const_data_ptr());
   // Saved-tensor hooks may have copied the handle.
-  const auto entry =
-      all_handles.slots.find(known == all_handles.values.end() ? handle.item<int64_t>() : known->second);
+  const auto entry = all_handles.slots.find(known == all_handles.values.end() ? handle.item<int64_t>() : known->second);
   auto runtime = entry == all_handles.slots.end() ? nullptr : entry->second.first.lock();
-  TORCH_CHECK(
-      runtime,
-      "this sharded parameter's model has been deleted. Keep the model while its tensors are in use.");
+  TORCH_CHECK(runtime, "this sharded parameter's model has been deleted. Keep the model while its tensors are in use.");
   return {std::move(runtime), entry->second.second};
 }
 
@@ -50,9 +47,7 @@ Tensor reduce_grad(const Tensor& grad, int64_t edge) {
   return grad.alias();
 }
 
-void reduce_grad_mm(const Tensor& left, const Tensor& right, int64_t edge) {
-  take_gradient(edge, {left, &right});
-}
+void reduce_grad_mm(const Tensor& left, const Tensor& right, int64_t edge) { take_gradient(edge, {left, &right}); }
 
 // reduce_grad only reads its argument, on the stream that made it, so there is nothing to wait for.
 Tensor sync_grad(const Tensor& grad) { return grad.alias(); }
@@ -81,7 +76,7 @@ void release_param(const Tensor& param, const Tensor& handle) {
   const auto [runtime, slot] = resolve(handle);
   const Inside inside(*runtime);
   // Inductor keeps its reference for as long as the handle lives, so the tensor lets go of the memory.
-  param.unsafeGetTensorImpl()->set_storage_keep_dtype(handle.storage());
+  param.unsafeGetTensorImpl()->set_storage_keep_dtype(c10::Storage::create_legacy(param.device()));
   param.unsafeGetTensorImpl()->set_sizes_contiguous({0});
   param.unsafeGetTensorImpl()->set_storage_offset(0);
   runtime->release_param(runtime->slots[slot].bucket);

@@ -18,8 +18,8 @@ void Runtime::launch_gather(int index) {
   if (debug && group.size > 1 && bucket.whole.is_floating_point()) {
     bucket.landing = at::empty_like(bucket.whole.fill_(NAN));
   }
-  bucket.gathering = group.all_gather(bucket.landing.defined() ? bucket.landing : bucket.whole,
-                                      bucket.weights, bucket.label);
+  bucket.gathering =
+      group.all_gather(bucket.landing.defined() ? bucket.landing : bucket.whole, bucket.weights, bucket.label);
   bucket.unread = true;
   if (!bucket.resident) gathered_.insert(index);
   ++bucket.gathers;

@@ -34,8 +34,7 @@ Inside::~Inside() {
 
 // Made by hand: it is called for every use of every parameter and is worth keeping out of the dispatcher.
 Tensor Slot::in(const Tensor& flat) const {
-  Tensor view =
-      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(flat.storage()), flat.key_set(), flat.dtype());
+  Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(flat.storage()), flat.key_set(), flat.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, flat.storage_offset() + offset);
   return view;
 }
@@ -46,15 +45,10 @@ bool Slot::trainable() const {
 }
 
 Runtime::Runtime(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device)
-    : channel(std::move(channel)),
-      stage(stage),
-      debug(debug),
-      device(device),
-      stream(current_stream(device)) {}
+    : channel(std::move(channel)), stage(stage), debug(debug), device(device), stream(current_stream(device)) {}
 
-std::shared_ptr<Runtime> Runtime::create(std::shared_ptr<Channel> channel, int stage, bool debug,
-                                         at::Device device, std::vector<Slot> slots,
-                                         std::vector<Bucket> buckets, Callbacks callbacks) {
+std::shared_ptr<Runtime> Runtime::create(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device,
+                                         std::vector<Slot> slots, std::vector<Bucket> buckets, Callbacks callbacks) {
   PlainMode plain;
   auto runtime = std::make_shared<Runtime>(channel, stage, debug, device);
   runtime->id = channel->enrol(runtime);
@@ -66,9 +60,7 @@ std::shared_ptr<Runtime> Runtime::create(std::shared_ptr<Channel> channel, int s
     runtime->handles.push_back(new_handle(runtime, slot));
   }
   for (Bucket& bucket : runtime->buckets) {
-    const auto place = [&](int slot) {
-      return std::pair(runtime->slots[slot].offset, runtime->slots[slot].numel());
-    };
+    const auto place = [&](int slot) { return std::pair(runtime->slots[slot].offset, runtime->slots[slot].numel()); };
     std::sort(bucket.slots.begin(), bucket.slots.end(), [&](int a, int b) { return place(a) < place(b); });
   }
   // Until a backward has been seen, buckets go in layout order. Stage 3 negotiates its first one instead.

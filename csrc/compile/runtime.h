@@ -23,10 +23,10 @@ struct Slot {
   const void* shown_data = nullptr;  // its storage; null if it came from Callbacks::lazy_grads
   bool written = false;              // Bucket::local holds a gradient for it
   bool used = false;                 // it got a local gradient since the ranks last settled
-  bool reached = false;   // the latest backward gave it a gradient, on any rank that this one knows of
-  bool has_grad = false;  // Bucket::reduced holds a gradient for it
-  bool damaged = false;   // a backward failed since its gradient was last cleared
-  bool complete = true;   // no more is expected in this backward
+  bool reached = false;              // the latest backward gave it a gradient, on any rank that this one knows of
+  bool has_grad = false;             // Bucket::reduced holds a gradient for it
+  bool damaged = false;              // a backward failed since its gradient was last cleared
+  bool complete = true;              // no more is expected in this backward
   int deliveries = 0, expected_deliveries = 1;  // one per graph task; reentrant checkpoints nest several
   bool took_eager_path = false;
 
@@ -77,15 +77,13 @@ struct Event {
 
 class Runtime {
  public:
-  static std::shared_ptr<Runtime> create(std::shared_ptr<Channel> channel, int stage, bool debug,
-                                         at::Device device, std::vector<Slot> slots,
-                                         std::vector<Bucket> buckets, Callbacks callbacks);
+  static std::shared_ptr<Runtime> create(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device,
+                                         std::vector<Slot> slots, std::vector<Bucket> buckets, Callbacks callbacks);
   Runtime(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device);
   ~Runtime();
 
   // gradients.cpp
-  void begin_backward(const std::shared_ptr<void>& backward,
-                      const std::function<bool(const Slot&)>& expected);
+  void begin_backward(const std::shared_ptr<void>& backward, const std::function<bool(const Slot&)>& expected);
   void add_grad(int slot, const Tensor& grad);
   void add_product(int slot, const Tensor& left, const Tensor& right);
   void delivered(int slot);

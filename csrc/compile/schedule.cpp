@@ -12,8 +12,7 @@ Plan Runtime::agreed_plan(bool backward) const {
   Plan plan = make_plan((backward ? backward_history_ : forward_).agreed, bytes, prefetch_bytes_);
   const auto reduces_nothing = [&](const Step& step) {
     const std::vector<int>& members = buckets[step.bucket].slots;
-    return !step.gather &&
-           std::none_of(members.begin(), members.end(), [&](int i) { return slots[i].trainable(); });
+    return !step.gather && std::none_of(members.begin(), members.end(), [&](int i) { return slots[i].trainable(); });
   };
   plan.erase(std::remove_if(plan.begin(), plan.end(), reduces_nothing), plan.end());
   return plan;
@@ -46,8 +45,7 @@ bool Runtime::start_forward(int bucket, int64_t proposal) {
   if (in_backward()) return false;
   adopt(forward_, proposal);
   Plan plan = agreed_plan(false);
-  const auto first =
-      std::find_if(plan.begin(), plan.end(), [&](const Step& step) { return step.bucket == bucket; });
+  const auto first = std::find_if(plan.begin(), plan.end(), [&](const Step& step) { return step.bucket == bucket; });
   if (first == plan.end()) return false;
   start_plan(Plan(first, plan.end()), first->number);
   return true;
@@ -61,9 +59,8 @@ void Runtime::start_backward() {
   const Trace& agreed = backward_history_.agreed;
   const int first = agreed.empty() ? 0 : agreed.front() / 2;
   const bool lacks_first = agreed.empty() || !buckets[first].whole.defined();
-  const auto reply =
-      channel->meet("the start of a backward", {hash, -hash, proposal(backward_history_), lacks_first},
-                    ", before sending " + label(first));
+  const auto reply = channel->meet("the start of a backward", {hash, -hash, proposal(backward_history_), lacks_first},
+                                   ", before sending " + label(first));
   // Ranks that reach two models in a different order, or freeze different parameters, negotiate it all.
   if (reply[0] != -reply[1]) return start_plan({}, 0);
   adopt(backward_history_, reply[2]);

@@ -30,19 +30,12 @@ def _begin(purpose: str, model: nn.Module, optimizer: Optimizers) -> tuple[Weigh
     for state in weights.states:
         state.ranks.meet(purpose)
         state.reclaim_weights()
-    return weights, [
-        OptimizerState(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))
-    ]
+    return weights, [OptimizerState(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))]
 
 
 @torch.no_grad()
 def save(
-    path: str | os.PathLike,
-    model: nn.Module,
-    optimizer: Optimizers,
-    extra: Any = None,
-    *,
-    trainable_only: bool = False,
+    path: str | os.PathLike, model: nn.Module, optimizer: Optimizers, extra: Any = None, *, trainable_only: bool = False
 ) -> None:
     """Writes a checkpoint into the folder `path`, completely or not at all. Collective.
 
@@ -82,9 +75,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
         source = open_source(Path(path), rank, world)
     manifest = source.manifest if isinstance(source, Checkpoint) else {}
     if len(set(gather(manifest.get("data"), weights.group))) > 1:
-        raise RuntimeError(
-            f"The ranks see different checkpoints; rank {rank} was given {path}. Use one folder."
-        )
+        raise RuntimeError(f"The ranks see different checkpoints; rank {rank} was given {path}. Use one folder.")
     same_world = manifest.get("world_size") == world
     with together(weights.group, f"Can't load {path}: "):
         local = source.local(rank if same_world else 0) if isinstance(source, Checkpoint) else {}
@@ -93,9 +84,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
             optimizers = []
         elif optimizers:
             if (count := len(local["optimizers"])) != len(optimizers):
-                raise RuntimeError(
-                    f"it holds {count} optimizers, not {len(optimizers)}. Pass None for weights alone."
-                )
+                raise RuntimeError(f"it holds {count} optimizers, not {len(optimizers)}. Pass None for weights alone.")
             for each, summary in zip(optimizers, local["optimizers"], strict=True):
                 each.read(source, summary)
     weights.restore(values)

@@ -34,9 +34,7 @@ class OptimizerState:
         assert place
         state, slot = place
         part = state.parts[slot]
-        return shard_of(
-            state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values
-        )
+        return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
 
     def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
         if self._shards:
@@ -46,9 +44,7 @@ class OptimizerState:
         counters = {"step"}
         for name, entry in entries.items():
             if self._sharded or self._params[name].dim():
-                counters |= {
-                    key for key, value in entry.items() if isinstance(value, Tensor) and not value.dim()
-                }
+                counters |= {key for key, value in entry.items() if isinstance(value, Tensor) and not value.dim()}
         shards: dict[str, Shard] = {}
         rest: dict[str, dict] = {name: {} for name in entries}
         per_weight: dict[str, list] = {name: [] for name in entries}
@@ -60,12 +56,8 @@ class OptimizerState:
                     shard = self._shard(param, value.contiguous()) if self._sharded else Shard.whole(value)
                     shards[f"{self._prefix}.{name}.{key}"] = shard
                     per_weight[name].append(key)
-                elif (
-                    self._sharded and key not in counters and isinstance(value, Tensor | list | tuple | dict)
-                ):
-                    raise RuntimeError(
-                        f"the optimizer's {key!r} for {name} can't be resharded. Use zero_stage=0."
-                    )
+                elif self._sharded and key not in counters and isinstance(value, Tensor | list | tuple | dict):
+                    raise RuntimeError(f"the optimizer's {key!r} for {name} can't be resharded. Use zero_stage=0.")
                 else:
                     rest[name][key] = value.clone() if isinstance(value, Tensor) else value
         groups = [
@@ -82,14 +74,10 @@ class OptimizerState:
             raise RuntimeError(f"the file holds the state of {summary['type']}, not of {kind}. {remedy}")
         saved = [group["params"] for group in summary["groups"]]
         if len(saved) != len(self._groups):
-            raise RuntimeError(
-                f"the file has {len(saved)} parameter groups, not {len(self._groups)}. {remedy}"
-            )
+            raise RuntimeError(f"the file has {len(saved)} parameter groups, not {len(self._groups)}. {remedy}")
         for theirs, ours in zip(saved, self._groups, strict=True):
             if moved := set(theirs) ^ set(ours):
-                raise RuntimeError(
-                    f"the parameter groups differ from the file's in {listed(moved)}. {remedy}"
-                )
+                raise RuntimeError(f"the parameter groups differ from the file's in {listed(moved)}. {remedy}")
         self._summary = summary
         self._values = {
             name: {
@@ -122,9 +110,7 @@ class OptimizerState:
                     dtype = place[0].layout.buckets[bucket].master_dtype
                 for key, value in self._values[name].items():
                     value = value.to(dtype) if value.is_floating_point() else value
-                    entry[key] = (
-                        value if self._sharded else torch.empty_like(param, dtype=value.dtype).copy_(value)
-                    )
+                    entry[key] = value if self._sharded else torch.empty_like(param, dtype=value.dtype).copy_(value)
                 optimizer.state[param] = entry
         for bucket in buckets if self._sharded else ():
             assert self._shards

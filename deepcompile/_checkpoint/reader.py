@@ -99,18 +99,14 @@ class Checkpoint:
             if name == ".metadata" or number % world == rank:
                 found = fingerprint(self._data / name)
                 if found != expected:
-                    raise RuntimeError(
-                        f"{self._data / name} is cut short or damaged: {found}, not {expected}."
-                    )
+                    raise RuntimeError(f"{self._data / name} is cut short or damaged: {found}, not {expected}.")
         with (self._data / ".metadata").open("rb") as stream:
             try:
                 self._metadata = _MetadataUnpickler(stream).load()
             except pickle.UnpicklingError as error:
                 raise RuntimeError(f"{stream.name} is not the index of a checkpoint: {error}.") from None
         self.tensors = self._metadata.state_dict_metadata
-        self.shapes = {
-            k.removeprefix("model."): v.size for k, v in self.tensors.items() if k.startswith("model.")
-        }
+        self.shapes = {k.removeprefix("model."): v.size for k, v in self.tensors.items() if k.startswith("model.")}
         self.shapes |= {alias: self.shapes[key] for alias, key in self.manifest["tied"].items()}
 
     def local(self, rank: int) -> dict[str, Any]:
@@ -123,9 +119,7 @@ class Checkpoint:
     def read(self, key: str, shard: Shard | None = None) -> torch.Tensor:
         """The flat values that `shard` covers, or the whole tensor, in the dtype that was saved."""
         stored = self.tensors[key]
-        values = torch.empty(
-            shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu"
-        )
+        values = torch.empty(shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu")
         blocks = list((shard.holding(values) if shard else Shard.whole(values)).blocks())
         chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in blocks]
         files = dcp.FileSystemReader(self._data)
@@ -172,9 +166,7 @@ class Safetensors:
                 return whole
             values = whole.new_empty(shard.values.shape)
             for offsets, block in shard.holding(values).blocks():
-                block.copy_(
-                    whole[tuple(slice(at, at + n) for at, n in zip(offsets, block.shape, strict=True))]
-                )
+                block.copy_(whole[tuple(slice(at, at + n) for at, n in zip(offsets, block.shape, strict=True))])
             return values
 
 

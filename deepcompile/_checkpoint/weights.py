@@ -78,9 +78,7 @@ class Weights:
             if isinstance(value, Tensor)
         }
 
-    def read(
-        self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]
-    ) -> dict[str, Any]:
+    def read(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> dict[str, Any]:
         """Checks the source against the model, and returns this rank's values. Changes nothing."""
         for state in self.states:
             if any(state.runtime.bucket(index).holds for index in range(len(state.weights))):
@@ -91,31 +89,21 @@ class Weights:
             shard = None
             if place := locate(self.entries[keys[0]]):
                 state, slot = place
-                shard = shard_of(
-                    state, slot, state.weight_shard(state.layout.slots[slot].bucket)[state.parts[slot]]
-                )
+                shard = shard_of(state, slot, state.weight_shard(state.layout.slots[slot].bucket)[state.parts[slot]])
             for key in (present := [key for key in keys if key in source.shapes]):
                 value = source.weight(key, shard)
                 first = values.setdefault(keys[0], value)
                 if first is not value and not first.isclose(value.to(first), 0, 0, equal_nan=True).all():
-                    raise RuntimeError(
-                        f"{present[0]} and {key} are tied in the model, but differ in the file."
-                    )
+                    raise RuntimeError(f"{present[0]} and {key} are tied in the model, but differ in the file.")
         return values
 
     def _check_keys(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> None:
         stored = {*source.shapes, *own, *omitted}
-        missing = [
-            key
-            for key, value in self.entries.items()
-            if stored.isdisjoint(self.keys_of.get(id(value), [key]))
-        ]
+        missing = [key for key, value in self.entries.items() if stored.isdisjoint(self.keys_of.get(id(value), [key]))]
         # Older Hugging Face files hold rotary_emb.inv_freq for each layer; today's models compute it.
         buffers = [plain_name(name) for name, _ in self.module.named_buffers()]
         computed = [name.split(".")[-2:] for name in buffers if name not in self.entries]
-        unknown = [
-            key for key in {*source.shapes, *own} - self.entries.keys() if key.split(".")[-2:] not in computed
-        ]
+        unknown = [key for key in {*source.shapes, *own} - self.entries.keys() if key.split(".")[-2:] not in computed]
         problems = [f"the file lacks {listed(missing)}"] if missing else []
         problems += [f"the model has no {listed(unknown)}"] if unknown else []
         if problems:
@@ -139,9 +127,7 @@ class Weights:
             weights, dtype = state.weight_shard(bucket), state.layout.buckets[bucket].master_dtype
             if state.params[slot].requires_grad and bucket not in state.masters and dtype != weights.dtype:
                 assert state.planner
-                state.masters[bucket] = state.planner.offload.place(
-                    weights.to(dtype), bucket
-                )  # just unfrozen
+                state.masters[bucket] = state.planner.offload.place(weights.to(dtype), bucket)  # just unfrozen
             state.write_master(slot, value)
             weights[state.parts[slot]].copy_(value)
         for state in self.states:

@@ -63,9 +63,7 @@ def write_checkpoint(
                 data.mkdir(parents=True)
         with together(group):
             if not data.is_dir():
-                raise RuntimeError(
-                    f"{path} is not the folder that rank 0 saves to. Use one path, on a shared disk."
-                )
+                raise RuntimeError(f"{path} is not the folder that rank 0 saves to. Use one path, on a shared disk.")
             write_atomically(data / f"rank{rank}.pt", lambda file: file.write_bytes(local))
         try:
             dcp.save({}, storage_writer=_Files(data), planner=_Planner(shards), process_group=group)
@@ -80,16 +78,12 @@ def write_checkpoint(
         with together(group):
             if rank == 0:
                 sync(data)
-                write_atomically(
-                    path / MANIFEST, lambda file: file.write_text(json.dumps(manifest, indent=1))
-                )
+                write_atomically(path / MANIFEST, lambda file: file.write_text(json.dumps(manifest, indent=1)))
                 _remove_unused_data(path)
     except RuntimeError as error:
         if rank == 0:
             _remove_unused_data(path)
-        raise RuntimeError(
-            f"Saving to {path} failed, and any earlier checkpoint is intact. {error}"
-        ) from error
+        raise RuntimeError(f"Saving to {path} failed, and any earlier checkpoint is intact. {error}") from error
 
 
 def _remove_unused_data(path: Path) -> None:

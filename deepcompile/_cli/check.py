@@ -25,12 +25,8 @@ STAGES, STEPS = range(4), 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
     parser.add_argument("--ranks", type=positive_integer, default=2, metavar="N", help="default: 2")
-    parser.add_argument(
-        "--compiler", choices=["inductor", "eager"], default="inductor", help="default: inductor"
-    )
-    parser.add_argument(
-        "--tolerance", type=float, metavar="T", help="default: 1e-4, or 5e-2 with 16-bit parameters"
-    )
+    parser.add_argument("--compiler", choices=["inductor", "eager"], default="inductor", help="default: inductor")
+    parser.add_argument("--tolerance", type=float, metavar="T", help="default: 1e-4, or 5e-2 with 16-bit parameters")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -42,9 +38,7 @@ def run(options: argparse.Namespace) -> int:
         raise BadInput(f"check runs on CPUs, but the model is on {elsewhere.pop()}. Build it with no device.")
     with job.running("the model"):
         loss_of(model(*args)).backward()
-    tolerance = options.tolerance or (
-        5e-2 if any(param.itemsize == 2 for param in model.parameters()) else 1e-4
-    )
+    tolerance = options.tolerance or (5e-2 if any(param.itemsize == 2 for param in model.parameters()) else 1e-4)
 
     with tempfile.TemporaryDirectory(prefix="deepcompile-") as folder:
         try:
@@ -61,17 +55,12 @@ def run(options: argparse.Namespace) -> int:
 
     worst = {name: [by_name[name] for by_name in errors] for name in errors[0]}
     wrong = [name for name, row in worst.items() if max(row) > tolerance]
-    rows = [
-        [name, *(f"{error:.1e}" for error in row), "MISMATCH" * (name in wrong)]
-        for name, row in worst.items()
-    ]
+    rows = [[name, *(f"{error:.1e}" for error in row), "MISMATCH" * (name in wrong)] for name, row in worst.items()]
     print(f"Worst relative error of each gradient in {STEPS} steps on {options.ranks} ranks:")
     print(table([["parameter", *(f"stage {stage}" for stage in STAGES), ""], *rows], "<>>>><"))
     if all(_same(runs[0]["args"], other["args"]) for other in runs[1:]):
         print("Warning: all ranks were given the same data, which proves little. Vary it by rank.")
-    verdict = (
-        f"FAILED: {len(wrong)} of {len(worst)} gradients differ by more than" if wrong else "OK: all within"
-    )
+    verdict = f"FAILED: {len(wrong)} of {len(worst)} gradients differ by more than" if wrong else "OK: all within"
     print(f"{verdict} {tolerance:g}.")
     return int(bool(wrong))
 
@@ -80,9 +69,7 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
     """One rank. It writes down its batch; rank 0 adds the first weights and each step's reduced gradients."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(max(torch.get_num_threads() // options.ranks, 1))
-    dist.init_process_group(
-        "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=options.ranks
-    )
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=options.ranks)
     job = Job(options.job)
     for stage in STAGES:
         try:
@@ -90,9 +77,7 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
             torch.manual_seed(rank)
             model, args = job.build(rank)
             start = {name: value.detach().clone() for name, value in _tensors(model).items() if rank == 0}
-            model, optimizer = prepare(
-                model, torch.optim.AdamW(model.parameters()), zero_stage=stage, debug=True
-            )
+            model, optimizer = prepare(model, torch.optim.AdamW(model.parameters()), zero_stage=stage, debug=True)
             # fallback_random makes dropout draw what eager draws.
             settings = {"compiler": options.compiler, "fallback_random": True}
             compiled, steps = torch.compile(model, backend="deepcompile", options=settings), []
@@ -102,9 +87,7 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
                 steps.append(full_grads(model))
                 optimizer.step()
                 optimizer.zero_grad()
-            torch.save(
-                {"args": args, "start": start, "steps": steps * (rank == 0)}, folder / f"{stage}-{rank}.pt"
-            )
+            torch.save({"args": args, "start": start, "steps": steps * (rank == 0)}, folder / f"{stage}-{rank}.pt")
         except Exception as error:
             sys.exit(f"stage {stage}, rank {rank}: {type(error).__name__}: {error}")
     dist.barrier()
@@ -154,7 +137,5 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _same(first: Any, second: Any) -> bool:
-    left, right = (
-        [leaf for leaf in _compat.tree_leaves(args) if isinstance(leaf, Tensor)] for args in (first, second)
-    )
+    left, right = ([leaf for leaf in _compat.tree_leaves(args) if isinstance(leaf, Tensor)] for args in (first, second))
     return len(left) == len(right) and all(map(torch.equal, left, right))

@@ -43,9 +43,7 @@ def run(options: argparse.Namespace) -> int:
 def _torch() -> str:
     tested = [f"{major}.{minor}" for major, minor in _compat.TESTED_TORCH]
     if ".".join(torch.__version__.split(".")[:2]) not in tested:
-        raise RuntimeError(
-            f"{torch.__version__} is untested. If it misbehaves, install {' or '.join(tested)}."
-        )
+        raise RuntimeError(f"{torch.__version__} is untested. If it misbehaves, install {' or '.join(tested)}.")
     return f"{torch.__version__}, Python {sys.version.split()[0]}"
 
 
@@ -54,9 +52,7 @@ def _compiler() -> str:
     try:
         return subprocess.check_output([*shlex.split(compiler), "--version"], text=True).partition("\n")[0]
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        raise RuntimeError(
-            f"{compiler!r} doesn't run. Install g++ or clang++, or name one in CXX."
-        ) from error
+        raise RuntimeError(f"{compiler!r} doesn't run. Install g++ or clang++, or name one in CXX.") from error
 
 
 def _runtime() -> str:
@@ -64,9 +60,7 @@ def _runtime() -> str:
         _ops.load()
     except (OSError, ImportError, RuntimeError, subprocess.CalledProcessError) as error:
         lines = str(error).splitlines()
-        if (cause := next((line for line in lines if "error:" in line), None)) or not isinstance(
-            error, RuntimeError
-        ):
+        if (cause := next((line for line in lines if "error:" in line), None)) or not isinstance(error, RuntimeError):
             raise RuntimeError(
                 f"{cause or error}. It needs a C++20 compiler, Python's headers (python3-dev), and a "
                 "TORCH_EXTENSIONS_DIR that is writable and holds no damaged build."
@@ -83,11 +77,7 @@ def _gloo() -> str:
 
 def _gpu() -> str:
     if not torch.cuda.is_available():
-        remedy = (
-            "check the driver and CUDA_VISIBLE_DEVICES"
-            if torch.version.cuda
-            else "install a CUDA build of torch"
-        )
+        remedy = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
         raise RuntimeError(f"none, so ranks run on CPUs. To use one, {remedy}.")
     return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
 

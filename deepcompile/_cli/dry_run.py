@@ -37,13 +37,9 @@ class DryRun(_compat.FakeTensorMode):
 
     def train(self, model: nn.Module, args: Any, specs: Sequence[Spec], dtype: torch.dtype | None) -> None:
         """Takes a model and batch on the meta device, and uses the model up."""
-        args = _compat.tree_map_only(
-            Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, args
-        )
+        args = _compat.tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, args)
         with self, _attention_as_on_gpus():
-            fakes: dict[Tensor, Tensor] = dict(
-                zip(model.parameters(), map(self._new_param, specs), strict=True)
-            )
+            fakes: dict[Tensor, Tensor] = dict(zip(model.parameters(), map(self._new_param, specs), strict=True))
 
             def fake(tensor: Tensor) -> Tensor:
                 if tensor not in fakes:
@@ -52,9 +48,7 @@ class DryRun(_compat.FakeTensorMode):
 
             for module in model.modules():
                 for members in (vars(module), vars(module)["_parameters"], vars(module)["_buffers"]):
-                    members |= {
-                        name: fake(each) for name, each in members.items() if isinstance(each, Tensor)
-                    }
+                    members |= {name: fake(each) for name, each in members.items() if isinstance(each, Tensor)}
             args = _compat.tree_map_only(Tensor, fake, args)
             compiled = torch.compile(model, backend=self._backend, dynamic=False)
             loss = loss_of(compiled(*args))
@@ -71,9 +65,7 @@ class DryRun(_compat.FakeTensorMode):
             self.early_gradients += 1
         for tensor in _compat.tree_leaves(result):
             if _compat.is_fake(tensor) and not isinstance(tensor, ShardedParam) and not tensor.is_sparse:
-                self._alive.setdefault(
-                    tensor.untyped_storage(), 0 if is_read else tensor.untyped_storage().nbytes()
-                )
+                self._alive.setdefault(tensor.untyped_storage(), 0 if is_read else tensor.untyped_storage().nbytes())
         return result
 
     def _new_param(self, spec: Spec) -> Tensor:
@@ -82,9 +74,7 @@ class DryRun(_compat.FakeTensorMode):
         return nn.Parameter(ShardedParam.wrap(handle, form, form), spec.trainable)
 
     def _backend(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        names = {
-            index: f"input {index}" for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)
-        }
+        names = {index: f"input {index}" for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
         record = GraphRecord("plan", None, set())
         rewriter = Rewriter(names, "plan", record, (), ())
 
@@ -114,13 +104,7 @@ def _attention_as_on_gpus() -> Iterator[None]:
     """With dropout a CPU stores the whole attention matrix, where a GPU's fused kernel stores only a seed."""
 
     def without_dropout(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Any = None,
-        dropout: float = 0,
-        *rest: Any,
-        **options: Any,
+        query: Tensor, key: Tensor, value: Tensor, mask: Any = None, dropout: float = 0, *rest: Any, **options: Any
     ) -> Any:
         return torch.ops.aten.scaled_dot_product_attention.default.decompose(
             query, key, value, mask, 0.0, *rest, **options

@@ -54,9 +54,7 @@ class Job:
                 if not any(param.requires_grad for param in model.parameters()):
                     raise BadInput(f"the model from {self._name}() has no trainable parameters.")
                 return unwrap(model), tuple(args)
-        raise BadInput(
-            f"{self._name}() must return (model, args), a module and a tuple, not {_describe(result)}."
-        )
+        raise BadInput(f"{self._name}() must return (model, args), a module and a tuple, not {_describe(result)}.")
 
     @contextlib.contextmanager
     def running(self, what: str, advice: str = "") -> Iterator[None]:

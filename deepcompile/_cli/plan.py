@@ -28,13 +28,9 @@ _NO_VALUES = "plan runs it on tensors that have shapes but no values"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
-    parser.add_argument(
-        "--world-size", type=positive_integer, required=True, metavar="N", help="ranks in all"
-    )
+    parser.add_argument("--world-size", type=positive_integer, required=True, metavar="N", help="ranks in all")
     parser.add_argument("--zero-stage", type=int, choices=range(4), help="default: all four")
-    parser.add_argument(
-        "--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's"
-    )
+    parser.add_argument("--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's")
     parser.add_argument("--memory-budget", type=_size, metavar="B", help="per rank, such as 60GiB")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
@@ -43,9 +39,7 @@ def _size(text: str) -> int:
     try:
         return parse_size(parse_size(text))  # a fraction of a byte is refused too
     except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"must be a number of bytes or a size such as 60GiB, not {text!r}"
-        ) from None
+        raise argparse.ArgumentTypeError(f"must be a number of bytes or a size such as 60GiB, not {text!r}") from None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -70,9 +64,7 @@ def run(options: argparse.Namespace) -> int:
         "world_size": options.world_size,
         "param_dtype": dtype and str(dtype).removeprefix("torch."),
         "memory_budget": options.memory_budget,
-        "stages": [
-            _predict(memory, dry_run, options.world_size, options.memory_budget) for memory in memories
-        ],
+        "stages": [_predict(memory, dry_run, options.world_size, options.memory_budget) for memory in memories],
     }
     print(json.dumps(result, indent=2) if options.json else _format(result))
     return 0
@@ -131,11 +123,7 @@ def _gathers(layout: Layout, plan: MemoryPlan, dry_run: DryRun) -> Counter[int]:
         [step.bucket for step in _ops.load().make_plan(trace, sizes, plan.prefetch_bytes)] for trace in traces
     )
     # Backward keeps the bucket that forward ended on, unless its plan opens with a reduction.
-    if (
-        backward
-        and forward[-1:] == backward[:1]
-        and dry_run.early_gradients < len(layout.buckets[backward[0]].slots)
-    ):
+    if backward and forward[-1:] == backward[:1] and dry_run.early_gradients < len(layout.buckets[backward[0]].slots):
         backward = backward[1:]
     counts = Counter(forward + backward)
     for index in plan.resident & counts.keys():

@@ -79,9 +79,7 @@ class Engine(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    def compile(
-        self, backend: str = "inductor", compile_kwargs: dict | None = None, schedule: None = None
-    ) -> None:  # type: ignore[override]
+    def compile(self, backend: str = "inductor", compile_kwargs: dict | None = None, schedule: None = None) -> None:  # type: ignore[override]
         """Compiles the model with deepcompile. `backend` is what runs the rewritten graphs."""
         if backend not in ("inductor", "deepcompile", "eager"):
             raise ValueError(f'backend must be "inductor" or "eager", not {backend!r}.')
@@ -192,9 +190,7 @@ class Engine(torch.nn.Module):
     ) -> DataLoader:
         """A loader of this rank's micro-batches, in DeepSpeed's order."""
         if isinstance(dataset, IterableDataset):
-            raise TypeError(
-                "An IterableDataset can't be split among the ranks. Build its DataLoader yourself."
-            )
+            raise TypeError("An IterableDataset can't be split among the ranks. Build its DataLoader yourself.")
         sampler = DistributedSampler(dataset) if data_sampler is None else data_sampler
         loader = DataLoader(
             dataset,
@@ -229,9 +225,7 @@ class Engine(torch.nn.Module):
             "client_state": client_state or {},
         }
         path = Path(save_dir, tag)
-        deepcompile.save(
-            path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters
-        )
+        deepcompile.save(path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters)
         with together():
             if save_latest and self.global_rank == 0:
                 write_atomically(Path(save_dir, "latest"), lambda file: file.write_text(tag, "utf-8"))
@@ -285,9 +279,7 @@ class Engine(torch.nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Writes the whole weights in the compute dtype, at any stage. Every rank calls it."""
-        weights = deepcompile.full_state_dict(
-            self.module, rank0_only=True, trainable_only=exclude_frozen_parameters
-        )
+        weights = deepcompile.full_state_dict(self.module, rank0_only=True, trainable_only=exclude_frozen_parameters)
         with together():
             if self.global_rank == 0:
                 for name, parameter in self.module.named_parameters(remove_duplicate=False):

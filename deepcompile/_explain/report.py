@@ -55,16 +55,10 @@ def explain(model: nn.Module) -> Report:
     states, records = states_of(params), records_of(params)
     sections = [section for state in states for section in _describe(state, records)]
     if not states:
-        reason = (
-            "This model is not prepared, and either has run no compiled backward or is left to DDP or FSDP."
-        )
+        reason = "This model is not prepared, and either has run no compiled backward or is left to DDP or FSDP."
         sections.append(Section("Buckets", f"None. {reason}"))
-    breaks = [
-        f"graph {number}: {each.graph_break}" for number, each in enumerate(records) if each.graph_break
-    ]
-    sections.append(
-        Section("Graph breaks", f"compiled graphs: {len(records)}, breaks: {len(breaks)}" + _lines(breaks))
-    )
+    breaks = [f"graph {number}: {each.graph_break}" for number, each in enumerate(records) if each.graph_break]
+    sections.append(Section("Graph breaks", f"compiled graphs: {len(records)}, breaks: {len(breaks)}" + _lines(breaks)))
     steps = [(state, events) for state in states if (events := charts.last_step(state))]
     return Report(
         f"deepcompile: {type(module).__name__}",
@@ -77,9 +71,7 @@ def explain(model: nn.Module) -> Report:
 
 def _describe(state: ModelState, records: Sequence[GraphRecord]) -> list[Section]:
     mode = f"stage {state.config.zero_stage}" if state.prepared else "stage 0, without prepare()"
-    setup = (
-        f"{mode}, rank {state.ranks.rank} of {state.ranks.size}, on {state.device}, after {state.steps} steps"
-    )
+    setup = f"{mode}, rank {state.ranks.rank} of {state.ranks.size}, on {state.device}, after {state.steps} steps"
     slots = state.layout.slots
     eager = [slot.name for index, slot in enumerate(slots) if state.runtime.slot(index).took_eager_path]
     return [
@@ -97,10 +89,7 @@ def _buckets(state: ModelState) -> str:
         counts, dtype = state.runtime.bucket(index), str(bucket.dtype).removeprefix("torch.")
         columns = (index, format_size(bucket.nbytes), dtype, counts.reduces, counts.gathers)
         for slot in bucket.slots:
-            spec, frozen = (
-                state.layout.slots[slot].spec,
-                "" if state.params[slot].requires_grad else ", frozen",
-            )
+            spec, frozen = (state.layout.slots[slot].spec, "" if state.params[slot].requires_grad else ", frozen")
             shown = columns if slot == bucket.slots[0] else [""] * len(columns)
             rows.append((*shown, f"{spec.name} {list(spec.size)}{frozen}"))
     return table(rows, ">><>><")
@@ -131,14 +120,9 @@ def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
     activations = planner.activations or max((record.activations.peak for record in records), default=0)
     usage = planner.model.usage(plan, activations)
     sizes = [(kind, format_size(size)) for kind, size in [*usage.items(), ("in all", sum(usage.values()))]]
-    notes = [
-        f"budget: {format_size(budget) if budget else 'none, so activations are those of the largest graph'}"
-    ]
+    notes = [f"budget: {format_size(budget) if budget else 'none, so activations are those of the largest graph'}"]
     if state.config.zero_stage == 3:
-        notes += [
-            f"prefetch: {format_size(plan.prefetch_bytes)}",
-            f"resident buckets: {sorted(plan.resident)}",
-        ]
+        notes += [f"prefetch: {format_size(plan.prefetch_bytes)}", f"resident buckets: {sorted(plan.resident)}"]
     if state.config.offload_optimizer:
         notes.append(f"buckets with optimizer state on the host: {sorted(plan.offloaded)}")
     return table(sizes, "<>") + _lines(notes)
@@ -150,9 +134,7 @@ def _graphs(states: Sequence[ModelState], records: Sequence[GraphRecord]) -> Ite
         for number, record in enumerate(records)
         for kind, listings in record.listings.items()
     ]
-    graphs += [
-        ("Graph that ends backward", each.reduced_graph.listings) for each in states if each.reduced_graph
-    ]
+    graphs += [("Graph that ends backward", each.reduced_graph.listings) for each in states if each.reduced_graph]
     for name, listings in graphs:
         yield from (Section(f"{name}, {when}", text) for when, text in listings.items())
 

@@ -27,8 +27,7 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
     # By rows, because one long sum loses digits on a CPU.
     rows = [flat.view(-1, math.gcd(flat.numel(), 4096)) for flat in flats]
     norms = [
-        torch.linalg.vector_norm(each, dim=1, dtype=torch.promote_types(each.dtype, torch.float32))
-        for each in rows
+        torch.linalg.vector_norm(each, dim=1, dtype=torch.promote_types(each.dtype, torch.float32)) for each in rows
     ]
     return torch.cat(norms).square().sum()
 

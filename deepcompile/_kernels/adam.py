@@ -54,8 +54,9 @@ def step(
     """Step number `count` on a range of flat tensors. `masters` is `weights` when those are fp32."""
     lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), group["betas"]
     shrink, l2 = (1.0 - lr * decay, 0.0) if group["decoupled_weight_decay"] else (1.0, decay)
+    step_size, root_correction = lr / (1.0 - beta1**count), math.sqrt(1.0 - beta2**count)
     _adam[(triton.cdiv(stop - start, _BLOCK),)](
         weights, masters, grads, means, squares, masters if scale is None else scale, start, stop,
-        shrink, l2, 1.0 - beta1, 1.0 - beta2, lr / (1.0 - beta1**count), math.sqrt(1.0 - beta2**count), float(group["eps"]),
+        shrink, l2, 1.0 - beta1, 1.0 - beta2, step_size, root_correction, float(group["eps"]),
         HAS_MASTER=weights.dtype != masters.dtype, HAS_SCALE=scale is not None, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip

@@ -19,10 +19,7 @@ OPTIONAL_PASSES = ("matmul_into_slot",)
 
 
 def run_passes(
-    module: GraphModule,
-    context: PassContext,
-    user_passes: Sequence[Pass] = (),
-    disabled: Collection[str] = (),
+    module: GraphModule, context: PassContext, user_passes: Sequence[Pass] = (), disabled: Collection[str] = ()
 ) -> dict[str, str]:
     """Returns the graph as text: as traced, and after each pass that changed it."""
     listings = {"as traced": listing(module.graph)}

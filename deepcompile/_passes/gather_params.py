@@ -17,14 +17,10 @@ def gather_params(module: GraphModule, context: PassContext) -> None:
     output = graph.output_node()
     position = {node: index for index, node in enumerate(graph.nodes)}
     for read in calls(graph, dc.read_param):
-        for view in list(with_views(read)):
-            if output in view.users:  # the result must outlive the release
-                copy = add_call(graph, view, aten.clone, view)
-                position[copy] = position[view] + 0.5  # type: ignore[assignment]
-                output.replace_input_with(view, copy)
-        last_use = max(
-            (user for view in with_views(read) for user in view.users), key=position.__getitem__, default=None
-        )
+        uses = [user for view in with_views(read) for user in view.users]
+        if output in uses:
+            continue  # the result must outlive any release, so it stays read_param's copy
+        last_use = max(uses, key=position.__getitem__, default=None)
         if last_use is not None:
             handle = read.args[0]
             gathering = add_call(graph, read, dc.allgather_param, *read.args)

@@ -78,8 +78,6 @@ def listing(graph: Graph) -> str:
                 if isinstance(node.target, _compat.OpOverload | str)
                 else getattr(node.target, "__name__", "?")
             )
-            arguments = ", ".join(
-                [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
-            )
+            arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
             lines.append(f"{node.name} = {str(target).removesuffix('.default')}({arguments}){shape}")
     return "\n".join(lines)

@@ -17,9 +17,7 @@ from . import Pass, PassContext, run_passes
 
 
 class ReducedGraph:
-    def __init__(
-        self, layout: Layout, transform: Callable[[Tensor], Tensor] | None, passes: Sequence[Pass]
-    ) -> None:
+    def __init__(self, layout: Layout, transform: Callable[[Tensor], Tensor] | None, passes: Sequence[Pass]) -> None:
         def grad_transform(grad: Tensor) -> Tensor:
             assert transform
             return transform(grad) if grad.numel() else grad

@@ -7,6 +7,8 @@ from torch.fx import GraphModule, Node
 from .._ops import dc
 from .graphs import PassContext, calls, with_views
 
+_BY_INDUCTOR = PassContext("Inductor-optimised")
+
 
 class GraphError(RuntimeError):
     pass
@@ -16,13 +18,11 @@ def verify(module: GraphModule, context: PassContext) -> None:
     module.graph.lint()
     _verify_gradients(module, context)
     _verify_reduced_values(module, context)
-    _verify_gathers(module, context)
+    verify_gathers(module, context)
 
 
 def _reject(context: PassContext, node: Node, problem: str) -> NoReturn:
-    raise GraphError(
-        f"in the {context.kind} graph, node {node.name} {problem}. Fix or remove the pass that did this."
-    )
+    raise GraphError(f"in the {context.kind} graph, node {node.name} {problem}. Fix or remove the pass that did this.")
 
 
 def _verify_gradients(module: GraphModule, context: PassContext) -> None:
@@ -42,7 +42,7 @@ def _verify_gradients(module: GraphModule, context: PassContext) -> None:
                 _reject(
                     context,
                     reader,
-                    f"feeds the reduced gradient of {names[edge]} to the chain rule, which needs this rank's own, from sync_grad",
+                    f"feeds the reduced gradient of {names[edge]} to the chain rule, in place of sync_grad's",
                 )
             if reader is not node and not (reader.target is dc.sync_grad.default and reader in node.users):
                 _reject(context, reader, f"reads the gradient of {names[edge]} without sync_grad")
@@ -55,11 +55,7 @@ def _verify_gradients(module: GraphModule, context: PassContext) -> None:
                 f"is reached with the gradient of {gradient.parameter} dropped: no reduce_grad takes it",
             )
         if output.args[0][gradient.output] is not None:  # type: ignore[index]
-            _reject(
-                context,
-                output,
-                f"counts the gradient of {gradient.parameter} twice: it is reduced and returned",
-            )
+            _reject(context, output, f"counts the gradient of {gradient.parameter} twice: it is reduced and returned")
 
 
 def _verify_reduced_values(module: GraphModule, context: PassContext) -> None:
@@ -82,7 +78,8 @@ def _verify_reduced_values(module: GraphModule, context: PassContext) -> None:
             _reject(context, graph.output_node(), f"drops the gradient of {name}")
 
 
-def _verify_gathers(module: GraphModule, context: PassContext) -> None:
+def verify_gathers(module: GraphModule, context: PassContext = _BY_INDUCTOR) -> None:
+    """Also runs on what Inductor's own passes have made of a graph."""
     for gather in calls(module.graph, dc.allgather_param):
         handle = gather.all_input_nodes[0].name
         name = context.parameters.get(handle, handle)

@@ -41,9 +41,7 @@ def resumes_exactly(path, stage, optimizer=adam, compile=False, **options):
         assert deepcompile.load(path, *second) == {"rank": dist.get_rank()}
         assert carry_on(*second) == expected
         assert_same(dict(second[0].named_buffers()), dict(first[0].named_buffers()), tolerance=0)
-        assert_same(
-            deepcompile.full_state_dict(second[0]), deepcompile.full_state_dict(first[0]), tolerance=0
-        )
+        assert_same(deepcompile.full_state_dict(second[0]), deepcompile.full_state_dict(first[0]), tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
@@ -90,9 +88,7 @@ def loads_and_matches_eager(path, stage, optimizer=adam):
     same_world = dist.is_initialized() and dist.get_world_size() == 2
     assert deepcompile.load(path, model, built) == {"step": 2, "rank": dist.get_rank() if same_world else 0}
     train(model, built, range(2, 5), same_data=True)
-    assert_same(
-        model.state_dict() if stage is None else deepcompile.full_state_dict(model), plain.state_dict()
-    )
+    assert_same(model.state_dict() if stage is None else deepcompile.full_state_dict(model), plain.state_dict())
 
 
 def test_save_on_two_ranks_and_resume_on_three_or_one(ranks, tmp_path):
@@ -248,9 +244,7 @@ def own_state_dicts(stage):
         except RuntimeError as error:
             assert stage > 0 and "deepcompile.save" in str(error)
         else:
-            torch.testing.assert_close(
-                state.get("state", state), theirs.state_dict().get("state", theirs.state_dict())
-            )
+            torch.testing.assert_close(state.get("state", state), theirs.state_dict().get("state", theirs.state_dict()))
 
 
 @pytest.mark.parametrize("stage", STAGES)

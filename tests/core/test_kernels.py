@@ -17,9 +17,7 @@ pytest.importorskip("triton")
 def test_under_the_interpreter():
     """Triton reads the variable when it is imported, so this takes new processes."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "test_adam"]
-    result = subprocess.run(
-        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert "2 passed" in result.stdout, result.stdout
 
 
@@ -30,9 +28,7 @@ def use_kernels():
 
 def adam_of(kind):
     def build(model):
-        matrices, rest = (
-            [p for p in model.parameters() if (p.dim() == 2) == wanted] for wanted in (True, False)
-        )
+        matrices, rest = ([p for p in model.parameters() if (p.dim() == 2) == wanted] for wanted in (True, False))
         return kind([{"params": matrices, "weight_decay": 0.1}, {"params": rest, "lr": 0.02}], 0.01, eps=0.01)
 
     return build
@@ -81,9 +77,6 @@ def test_adam_over_masters():
     torch.testing.assert_close(master[:4800], expected.detach()[:4800], rtol=1e-5, atol=1e-6)
     assert torch.equal(master[4800:], untouched) and torch.equal(weights, master.half())
 
-    flats = [
-        torch.randn(size, device=device()).to(dtype)
-        for size, dtype in [(16, torch.float32), (20000, torch.half)]
-    ]
+    flats = [torch.randn(size, device=device()).to(dtype) for size, dtype in [(16, torch.float32), (20000, torch.half)]]
     exact = sum(flat.double().square().sum() for flat in flats)
     torch.testing.assert_close(_kernels.sum_of_squares(flats, device()).double(), exact, rtol=1e-5, atol=0)

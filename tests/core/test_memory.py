@@ -50,13 +50,8 @@ def held_bytes(run):
             *(t for entry in run.optimizer.state.values() for t in entry.values()),
         ],
     }
-    storages = {
-        kind: [t.untyped_storage() for t in tensors if t is not None] for kind, tensors in kinds.items()
-    }
-    return {
-        kind: sum({each.data_ptr(): each.nbytes() for each in found}.values())
-        for kind, found in storages.items()
-    }
+    storages = {kind: [t.untyped_storage() for t in tensors if t is not None] for kind, tensors in kinds.items()}
+    return {kind: sum({each.data_ptr(): each.nbytes() for each in found}.values()) for kind, found in storages.items()}
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -116,9 +111,7 @@ class Watched(Deep):
         return x.float().square().mean()
 
 
-@pytest.mark.parametrize(
-    ("compiler", "depths"), [("eager", (4, 8, 16)), (None, (4, 16)), ("inductor", (4, 8))]
-)
+@pytest.mark.parametrize(("compiler", "depths"), [("eager", (4, 8, 16)), (None, (4, 16)), ("inductor", (4, 8))])
 @on_ranks()
 def test_live_gathered_weights_do_not_grow_with_depth(compiler, depths):
     for depth in depths:
@@ -134,9 +127,7 @@ def test_autocast_saves_no_whole_weight():
         run = start(3, Deep, compiler=compiler)
         saved = []
         with (
-            torch.autograd.graph.saved_tensors_hooks(
-                lambda t, saved=saved: saved.append(t) or t, lambda t: t
-            ),
+            torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t),
             torch.autocast(device().type, torch.bfloat16),
         ):
             loss = run.loss(0)
@@ -215,20 +206,14 @@ def sgd_with_momentum(model):
 def test_offloading_changes_no_weight(stage, optimizer):
     check(stage, train, Deep, optimizer, offload_optimizer=True, bucket_mb=LAYER_MB)
     runs = [
-        start(
-            stage, Deep, optimizer, param_dtype=torch.bfloat16, offload_optimizer=offload, bucket_mb=LAYER_MB
-        )
+        start(stage, Deep, optimizer, param_dtype=torch.bfloat16, offload_optimizer=offload, bucket_mb=LAYER_MB)
         for offload in (False, True)
     ]
     for run in runs:
         train(run, 4)
     torch.testing.assert_close(runs[1].weights(), runs[0].weights(), rtol=0, atol=0)
-    state = [
-        tensor for entry in runs[1].optimizer.state.values() for tensor in entry.values() if tensor.dim()
-    ]
-    assert state and all(
-        tensor.is_cpu and tensor.is_pinned() == (device().type == "cuda") for tensor in state
-    )
+    state = [tensor for entry in runs[1].optimizer.state.values() for tensor in entry.values() if tensor.dim()]
+    assert state and all(tensor.is_cpu and tensor.is_pinned() == (device().type == "cuda") for tensor in state)
 
 
 @on_ranks(cpu=True)
@@ -260,9 +245,7 @@ class Wide(Deep):
 @pytest.mark.parametrize(("budget_mib", "offload"), [(750, False), (900, False), (560, "auto")])
 @on_ranks(fresh=True)
 def test_the_measured_peak_stays_under_the_budget(budget_mib, offload):
-    torch.zeros(8, 8, device=device()).requires_grad_().mm(
-        torch.zeros(8, 8, device=device())
-    ).sum().backward()
+    torch.zeros(8, 8, device=device()).requires_grad_().mm(torch.zeros(8, 8, device=device())).sum().backward()
     budget = budget_mib * 2**20 + torch.cuda.memory_allocated()  # cuBLAS's workspaces, and earlier tests
     run = start(
         3,

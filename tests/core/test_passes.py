@@ -21,9 +21,7 @@ def op_counts(run):
 @on_ranks(world=1)
 def test_weight_gradient_matmuls_write_into_their_slots(autocast):
     run = start(2)
-    run.forward = torch.autocast(next(run.model.parameters()).device.type, torch.bfloat16, autocast)(
-        run.forward
-    )
+    run.forward = torch.autocast(next(run.model.parameters()).device.type, torch.bfloat16, autocast)(run.forward)
     counts = op_counts(run)
     assert (counts["dc::reduce_grad_mm"], counts["dc::reduce_grad"]) == (2, 2)
 
@@ -37,9 +35,7 @@ def test_the_matmul_pass_can_be_switched_off():
     assert "dc::reduce_grad_mm" not in counts and counts["dc::reduce_grad"] == 4
 
     with pytest.raises(RuntimeError, match="disable_passes"):
-        torch.compile(lambda x: x + 1, backend="deepcompile", options={"disable_passes": ["verify"]})(
-            torch.ones(1)
-        )
+        torch.compile(lambda x: x + 1, backend="deepcompile", options={"disable_passes": ["verify"]})(torch.ones(1))
 
 
 @on_ranks(world=1)

@@ -122,9 +122,7 @@ def test_auto_comes_from_args():
 
 
 def test_every_auto_that_stays_open_is_named():
-    with pytest.raises(
-        ValueError, match=r"(?s)bf16.enabled is.*params.lr is.*learning_rate.*params.betas is"
-    ):
+    with pytest.raises(ValueError, match=r"(?s)bf16.enabled is.*params.lr is.*learning_rate.*params.betas is"):
         Config(AUTO, 2)
 
 

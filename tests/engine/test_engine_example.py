@@ -22,6 +22,4 @@ def test_the_example_learns_and_resumes(cpu_ranks, tmp_path):
 
     whole = run("--steps", 12)
     assert len(whole) == 12 and float(whole[-1].split()[3]) < 0.75 * float(whole[0].split()[3])
-    assert (
-        run("--steps", 5, "--checkpoints", tmp_path) + run("--steps", 12, "--checkpoints", tmp_path) == whole
-    )
+    assert run("--steps", 5, "--checkpoints", tmp_path) + run("--steps", 12, "--checkpoints", tmp_path) == whole

@@ -51,9 +51,7 @@ def weights(engine):
 
 
 def accumulates_clips_and_warms_up(stage, backend, clipping):
-    engine = make_engine(
-        stage, Decoder, gradient_accumulation_steps=3, gradient_clipping=clipping, scheduler=WARMUP
-    )
+    engine = make_engine(stage, Decoder, gradient_accumulation_steps=3, gradient_clipping=clipping, scheduler=WARMUP)
     if backend:
         engine.compile(backend)
     plain, world = build(Decoder), dist.get_world_size()
@@ -113,9 +111,7 @@ def test_an_fp16_overflow_on_one_rank_makes_all_skip(ranks, stage):
 
 def resumes(folder, stage, keys):
     def start(seed):
-        return make_engine(
-            stage, seed=seed, optimizer=ADAM, scheduler=WARMUP, gradient_accumulation_steps=2, **keys
-        )
+        return make_engine(stage, seed=seed, optimizer=ADAM, scheduler=WARMUP, gradient_accumulation_steps=2, **keys)
 
     first, second = start(0), start(1)
     assert second.load_checkpoint(folder) == (None, None)

@@ -40,9 +40,7 @@ def adamw(model):
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize("stage", MODES)
 def test_a_step_makes_no_host_sync(ranks, stage, world):
-    ranks.run(
-        check, stage, loop, Stack, adamw, compiler="inductor", bucket_mb=3 * TINY_BUCKET_MB, world=world
-    )
+    ranks.run(check, stage, loop, Stack, adamw, compiler="inductor", bucket_mb=3 * TINY_BUCKET_MB, world=world)
 
 
 def host_runs_ahead(run):

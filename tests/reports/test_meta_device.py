@@ -14,9 +14,7 @@ each_compiler = pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def assert_costs_nothing(work):
     """Once compiled, `work` allocates nothing and sends nothing."""
     work()
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as trace:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
         work()
     events = trace.events()
     assert not [event.name for event in events if event.name.startswith("c10d::")]

@@ -93,9 +93,7 @@ def test_sizes_that_agree_at_run_time(stage, compiler, rows, kind):
 
 @each_kind
 @pytest.mark.parametrize("good_steps", [0, 1])
-@pytest.mark.parametrize(
-    ("stage", "compiler"), [(ALONE, "eager"), (0, "eager"), (2, "inductor"), (3, "eager")]
-)
+@pytest.mark.parametrize(("stage", "compiler"), [(ALONE, "eager"), (0, "eager"), (2, "inductor"), (3, "eager")])
 @on_ranks()
 def test_sizes_that_disagree(stage, compiler, good_steps, kind):
     run = start_biased(stage, compiler)

@@ -57,9 +57,7 @@ def test_an_extra_backward_is_an_error_on_every_rank(stage):
 def test_the_first_non_finite_gradient_is_named_with_its_rank(stage):
     run = start_debugging(stage)
     run.model.first.bias.register_hook(lambda grad: grad / 0 if run.rank == 1 else grad)
-    with pytest.raises(
-        RuntimeError, match=r"rank 1: the first non-finite gradient is that of first\.bias"
-    ) as error:
+    with pytest.raises(RuntimeError, match=r"rank 1: the first non-finite gradient is that of first\.bias") as error:
         run.loss(0).backward()
     assert "rank 0" not in str(error.value)
     assert_the_group_works()
@@ -77,9 +75,7 @@ def test_an_fp16_overflow_is_only_a_warning():
 def test_replicas_that_part_are_named(stage):
     run = start_debugging(stage)
     run.optimizer.param_groups[0]["lr"] *= 1 + run.rank
-    with pytest.raises(
-        RuntimeError, match=r"weights differ after step 3: rank 0 has first\.weight .* rank 1"
-    ):
+    with pytest.raises(RuntimeError, match=r"weights differ after step 3: rank 0 has first\.weight .* rank 1"):
         train(run, steps=2)
 
 

@@ -33,8 +33,7 @@ def test_each_stage_shards_one_more_kind(plan):
         "memory_budget": None,
     }
     per_weight = [
-        [each["memory"][kind] / WEIGHTS for kind in ("weights", "gradients", "optimizer_state")]
-        for each in stages
+        [each["memory"][kind] / WEIGHTS for kind in ("weights", "gradients", "optimizer_state")] for each in stages
     ]
     assert per_weight == [[2, 2, 12], [2, 2, 3], [2, 0.5, 3], [0.5, 0.5, 3]]
     for number, stage in enumerate(stages):
@@ -48,12 +47,7 @@ def test_each_stage_shards_one_more_kind(plan):
             "fits",
         ]
         assert (stage["zero_stage"], stage["fits"]) == (number, None)
-        assert (
-            max(stage["memory"].values())
-            < stage["peak"]
-            <= stage["least_budget"]
-            == sum(stage["memory"].values())
-        )
+        assert max(stage["memory"].values()) < stage["peak"] <= stage["least_budget"] == sum(stage["memory"].values())
     assert [stage["sent_per_step"] for stage in stages[:3]] == [2 * 2 * WEIGHTS * 3 // 4] * 3
 
 
@@ -79,9 +73,7 @@ def bytes_sent_at_stage_3(function, budget):
 def test_the_traffic_is_that_of_a_real_run(plan, cpu_ranks, function, budget):
     options = ["--memory-budget", budget] if budget else []
     (stage,) = plan(function, "--world-size", 2, "--zero-stage", 3, "--json", *options)["stages"]
-    assert (
-        cpu_ranks.run(bytes_sent_at_stage_3, getattr(jobs, function), budget) == [stage["sent_per_step"]] * 2
-    )
+    assert cpu_ranks.run(bytes_sent_at_stage_3, getattr(jobs, function), budget) == [stage["sent_per_step"]] * 2
 
 
 @pytest.mark.parametrize("function", ["layers", "broken_layers"])
@@ -92,9 +84,7 @@ def test_activations_add_up_across_graphs(plan, function):
 
 
 def test_a_trillion_parameters_need_no_memory_to_plan(plan):
-    lines = plan(
-        "huge", "--world-size", 1024, "--param-dtype", "bf16", "--memory-budget", "8TiB"
-    ).splitlines()
+    lines = plan("huge", "--world-size", 1024, "--param-dtype", "bf16", "--memory-budget", "8TiB").splitlines()
     assert lines[0].startswith(f"{2**40 + 2 * 2**20 + 1:,} parameters in bfloat16")
     assert lines[-1].split()[-4:] == ["no", "yes", "yes", "yes"]
 

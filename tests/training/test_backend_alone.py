@@ -105,3 +105,13 @@ def test_a_wrapper_keeps_the_reduction_to_itself(wrap):
     assert len([warning for warning in caught if "deepcompile" in str(warning.message)]) == 1
     if "ddp" in wrap.__name__:  # a second average would change no value
         assert len([event for event in trace.events() if event.name.startswith("c10d::")]) == 1
+
+
+@on_ranks()
+def test_an_eager_head_on_a_frozen_compiled_backbone_is_named():
+    model = build(Mlp)
+    backbone = compiled(model.first.requires_grad_(False))
+    optimizer = torch.optim.SGD(model.last.parameters(), lr=0.1)
+    model.last(backbone(torch.ones(2, 6, device=device()))).sum().backward()
+    with pytest.raises(RuntimeError, match=r"last\.weight.*prepare"):
+        optimizer.step()

@@ -37,9 +37,7 @@ def test_odd_sizes_with_a_late_rank(run):
         run.step()
 
 
-@against_eager(
-    STAGES, world=3, model=lambda: Sizes([1]), optimizer=lambda m: torch.optim.Adam(m.parameters())
-)
+@against_eager(STAGES, world=3, model=lambda: Sizes([1]), optimizer=lambda m: torch.optim.Adam(m.parameters()))
 def test_fewer_elements_than_ranks(run):
     for step in range(3):
         run.loss(step).backward()

@@ -317,3 +317,15 @@ def test_going_on_after_an_exception_in_backward(stage):
         interrupted_backward(run, 0)
         with pytest.raises(RuntimeError, match="zero_grad"):
             go_on(run)
+
+
+@on_ranks()
+def test_a_collective_on_a_sharded_gradient():
+    plain, sharded = start(0), start(2)
+    for run in (plain, sharded):
+        run.loss(0).backward()
+    before = plain.model.first.bias.grad.clone()
+    torch.distributed.all_reduce(plain.model.first.bias.grad)
+    torch.testing.assert_close(plain.model.first.bias.grad, 2 * before)
+    with pytest.raises(RuntimeError, match="already averaged"):
+        torch.distributed.all_reduce(sharded.model.first.bias.grad)

@@ -169,9 +169,7 @@ def test_the_docs_have_a_row_for_each_idiom_and_a_test_for_each_row():
     folder = Path(__file__).parent
 
     def tests_in(pattern):
-        return {
-            name for path in folder.glob(pattern) for name in re.findall(r"def (test_\w+)", path.read_text())
-        }
+        return {name for path in folder.glob(pattern) for name in re.findall(r"def (test_\w+)", path.read_text())}
 
     lines = (folder.parents[1] / "docs" / "idioms.md").read_text().splitlines()
     rows = [line for line in lines if line.startswith("| ") and not line.startswith(("| Idiom", "| ---"))]

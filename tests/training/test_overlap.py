@@ -48,8 +48,6 @@ def test_buckets_leave_before_backward_ends(stage, compiler):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         loss.backward()
     events = trace.events()
-    last_matmul = max(
-        e.time_range.start for e in events if e.name in ("aten::mm", "aten::addmm", "aten::addmm_")
-    )
+    last_matmul = max(e.time_range.start for e in events if e.name in ("aten::mm", "aten::addmm", "aten::addmm_"))
     early = [e.name for e in events if sends_gradients(e) and e.time_range.start < last_matmul]
     assert len(early) >= 4, early

@@ -44,9 +44,7 @@ def t5():
 def lora():
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(
-        llama(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
-    )
+    return get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
 
 
 def padded_batch(step, rank):

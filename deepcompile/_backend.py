@@ -54,7 +54,9 @@ def backend(
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     facts = (graph.code, shapes, [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors], modes)
     key = hashlib.sha256(repr((facts, identity, compiler, len(passes), source_digest(), torch.__version__)).encode())
-    record = GraphRecord(key.hexdigest()[:32], _graph_break(graph), set(map(id, params.values())))
+    record = GraphRecord(key.hexdigest()[:32], _graph_break(graph))
+    for param in params.values():
+        record.params[param] = True
 
     own_partitioner = settings.get("custom_partitioner_fn", _compat.inductor_config.custom_partitioner_fn)
     rewriter = Rewriter(names, identity, record, passes, disabled, own_partitioner)
@@ -113,7 +115,7 @@ class _Runner:
     def run(self, *args: Any) -> Any:
         if self._first_param is not None:
             param = args[self._first_param]
-            self._record.param_ids.add(id(param))
+            self._record.params[param] = True
             if state := owner_of(param):
                 state.scales_loss |= self._fp16
                 if set(state.passes) - self._passes or (self._passes and not state.passes):

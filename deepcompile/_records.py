@@ -10,6 +10,9 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _compat
 from ._activations import Activations
@@ -19,7 +22,7 @@ from ._activations import Activations
 class GraphRecord:
     key: str
     graph_break: str | None  # why Dynamo ended the graph early, and where
-    param_ids: set[int]  # of parameters that it has run on
+    params: Any = field(default_factory=WeakIdKeyDictionary)  # some of those that it has run on
     listings: dict[str, dict[str, str]] = field(default_factory=dict)  # by kind of graph, then by pass
     activations: Activations = field(default_factory=Activations)
 
@@ -47,8 +50,8 @@ _live: weakref.WeakKeyDictionary[GraphRecord, None] = weakref.WeakKeyDictionary(
 
 def records_of(params: Iterable[object]) -> list[GraphRecord]:
     """The graphs that have run on any of these parameters, in the order of their compilation."""
-    ids = set(map(id, params))
-    return [record for record in _live if record.param_ids & ids]
+    params = list(params)
+    return [record for record in _live if any(param in record.params for param in params)]
 
 
 def any_compiled() -> bool:

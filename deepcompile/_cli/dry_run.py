@@ -75,7 +75,7 @@ class DryRun(_compat.FakeTensorMode):
 
     def _backend(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         names = {index: f"input {index}" for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
-        record = GraphRecord("plan", None, set())
+        record = GraphRecord("plan", None)
         rewriter = Rewriter(names, "plan", record, (), ())
 
         def compile_as(kind: str, module: GraphModule, _: Any) -> Any:

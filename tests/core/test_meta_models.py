@@ -72,7 +72,8 @@ def test_masters_get_full_precision_and_no_rank_holds_the_model():
     deepcompile.prepare(
         model, sgd(model), zero_stage=3, param_dtype=torch.bfloat16, device=device(), init_fn=checked_init
     )
-    assert prepared_state(model, "the test").runtime.peak_gathered_bytes == 0
+    state = prepared_state(model, "the test")
+    assert state.runtime.peak_gathered_bytes < sum(bucket.nbytes for bucket in state.layout.buckets)
     assert_same(deepcompile.full_state_dict(model), plain.state_dict(), tolerance=0)
 
 

@@ -30,6 +30,11 @@ class ShardedParam(ShardedTensor):
     def _stable_hash_for_caching(self) -> str:
         return repr((self.form, self.geometry, self.device, self.requires_grad))
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if _compat.is_fake(self.handle):  # torch 2.11 pickles a graph's inputs for its cache key
+            return str, (self._stable_hash_for_caching(),)
+        return super().__reduce_ex__(protocol)
+
     def _held(self) -> Tensor | None:
         """The whole parameter, inside gathered()."""
         state, slot = locate(self.handle)

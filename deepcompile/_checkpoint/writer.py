@@ -77,8 +77,10 @@ def write_checkpoint(
         manifest = {"version": VERSION, "data": data.name, "world_size": world, "files": files, **facts}
         with together(group):
             if rank == 0:
-                sync(data)
-                write_atomically(path / MANIFEST, lambda file: file.write_text(json.dumps(manifest, indent=1)))
+                # Written among the data, so that a kill leaves nothing that the next save won't remove.
+                write_atomically(data / MANIFEST, lambda file: file.write_text(json.dumps(manifest, indent=1)))
+                (data / MANIFEST).replace(path / MANIFEST)
+                sync(path)
                 _remove_unused_data(path)
     except RuntimeError as error:
         if rank == 0:

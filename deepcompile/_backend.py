@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from . import _adopt, _compat, _ops, _planner
 from ._passes import OPTIONAL_PASSES, Pass
+from ._passes.gather_params import ReleaseAfterLastUse
 from ._passes.verify import verify_gathers
 from ._records import GraphRecord
 from ._rewriter import Rewriter, source_digest
@@ -63,6 +64,8 @@ def backend(
     if any(isinstance(tensor, ShardedParam) for tensor in tensors):
         # The first would move gathers away from their uses, and the second would move uses past a release.
         settings |= {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+        last_pass = settings.get("post_grad_custom_post_pass", _compat.inductor_config.post_grad_custom_post_pass)
+        settings["post_grad_custom_post_pass"] = ReleaseAfterLastUse(last_pass)
     # No key can cover what a user's pass depends on. Inductor's own cache, keyed on the result, still works.
     uncached = {"enable_autograd_cache": False} if passes else {}
     with naming_parameters(placeholders, inputs, names), _compat.functorch_config.patch(uncached):

@@ -17,17 +17,19 @@ from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._ops import OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "AsyncCollectiveTensor",
+    "CustomGraphPass",
     "CustomPartitionerFn",
     "FakeTensorMode",
     "OpOverload",
@@ -87,9 +89,26 @@ def compile_with_inductor(
         if part.graph.find_nodes(op="call_function", target=torch.ops.dc.read_param.default):
             remove_noop_ops(part.graph)  # done later, it would turn a copy of a weight into a use after release
         rewrite(part, kind)
-        return compile_fx_inner(part, part_inputs, **kwargs)
+        # reduce_grad checks such a length itself, and names the parameter; Inductor's assertions would come first.
+        unchecked = {"size_asserts": False, "scalar_asserts": False}
+        with inductor_config.patch(unchecked if _reduces_data_dependent_length(part) else {}):
+            return compile_fx_inner(part, part_inputs, **kwargs)
 
     return compile_fx(graph, inputs, inner_compile=inner_compile, config_patches=settings)
+
+
+def _reduces_data_dependent_length(module: torch.fx.GraphModule) -> bool:
+    """Whether the graph has just one data-dependent size, and that is a gradient's."""
+    reduces = module.graph.find_nodes(op="call_function", target=torch.ops.dc.reduce_grad.default)
+    in_gradients = _data_dependent_sizes([reduce.all_input_nodes[0] for reduce in reduces])
+    return bool(in_gradients) and len(_data_dependent_sizes(list(module.graph.nodes))) == 1
+
+
+def _data_dependent_sizes(nodes: list[torch.fx.Node]) -> set[Any]:
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    sizes = tree_leaves([list(value.shape) if isinstance(value, torch.Tensor) else value for value in values])
+    expressions = [size.node._expr for size in sizes if isinstance(size, torch.SymInt)]
+    return {symbol for expression in expressions for symbol in free_unbacked_symbols(expression)}
 
 
 @functools.cache

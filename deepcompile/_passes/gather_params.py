@@ -1,7 +1,9 @@
 """Stage 3: gathers each parameter just before its first use, and releases it after its last."""
 
+from typing import Any
+
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _compat
@@ -28,6 +30,25 @@ def gather_params(module: GraphModule, context: PassContext) -> None:
             read.replace_all_uses_with(whole)
             add_call(graph, _after_unpacking(last_use), dc.release_param, whole, handle)
         graph.erase_node(read)
+
+
+class ReleaseAfterLastUse(_compat.CustomGraphPass):
+    """Runs after Inductor's own passes, which merge a reader with a later node, and so move it past its release."""
+
+    def __init__(self, configured: Any) -> None:
+        self._before = list(configured) if isinstance(configured, list | tuple) else [configured] if configured else []
+
+    def uuid(self) -> str | None:
+        uuids = [each.uuid() if hasattr(each, "uuid") else None for each in self._before]
+        return None if None in uuids else f"release after last use {uuids}"
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self._before:
+            each(graph)
+        for release in calls(graph, dc.release_param):
+            last_use = max(user for view in with_views(release.all_input_nodes[0]) for user in view.users)
+            if last_use.op != "output" and last_use.target is not dc.release_param.default:
+                _after_unpacking(last_use).append(release)
 
 
 def _after_unpacking(node: Node) -> Node:

@@ -61,7 +61,8 @@ def backend(
 
     own_partitioner = settings.get("custom_partitioner_fn", _compat.inductor_config.custom_partitioner_fn)
     rewriter = Rewriter(names, identity, record, passes, disabled, own_partitioner)
-    if any(isinstance(tensor, ShardedParam) for tensor in tensors):
+    if sharded := [placeholders[index] for index, value in enumerate(inputs) if isinstance(value, ShardedParam)]:
+        _compat.detach_inputs_without_grad(graph, sharded)
         # The first would move gathers away from their uses, and the second would move uses past a release.
         settings |= {"reorder_for_peak_memory": False, "reorder_for_locality": False}
         last_pass = settings.get("post_grad_custom_post_pass", _compat.inductor_config.post_grad_custom_post_pass)

@@ -128,6 +128,20 @@ def _keep_readers_before_release(check_gathers: Callable[[torch.fx.GraphModule],
         return lowering.fallback_handler(release, add_to_fallback_set=False)(param, handle)
 
 
+def detach_inputs_without_grad(graph: torch.fx.GraphModule, inputs: list[torch.fx.Node]) -> None:
+    """Torch 2.11 tries to differentiate a view of a tensor subclass that a no_grad graph returns."""
+    switches_grad = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if torch.__version__ >= "2.13" or torch.is_grad_enabled() or switches_grad:
+        return
+    for node in inputs:
+        readers = list(node.users)
+        with graph.graph.inserting_after(graph.graph.find_nodes(op="placeholder")[-1]):
+            detached = graph.graph.call_method("detach", (node,))
+        for reader in readers:
+            reader.replace_input_with(node, detached)
+    graph.recompile()
+
+
 def boxed(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
     """Runs the graph in AOTAutograd's convention, which frees each input after its last use."""
     graph.graph.set_codegen(torch.fx.graph._BoxedCodeGen())

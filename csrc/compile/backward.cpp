@@ -42,6 +42,27 @@ bool accumulates(Node* leaf) {
   return entry != wanted->end() && entry->second.needed_;
 }
 
+// Holds a user's post-accumulate hook back until the end of backward, when the gradient is reduced.
+struct DeferredHook final : autograd::PostAccumulateGradHook {
+  std::unique_ptr<autograd::PostAccumulateGradHook> users_hook;
+  std::weak_ptr<Runtime> owner;
+
+  void operator()(const Tensor& param) override {
+    if (owner.expired()) (*users_hook)(param);
+  }
+};
+
+void defer_hook(const Tensor& param, const std::weak_ptr<Runtime>& owner) {
+  auto& hook = autograd::impl::post_acc_grad_hooks(param);
+  if (!hook) return;
+  if (!dynamic_cast<DeferredHook*>(hook.get())) {
+    auto deferred = std::make_unique<DeferredHook>();
+    deferred->users_hook = std::move(hook);
+    hook = std::move(deferred);
+  }
+  static_cast<DeferredHook&>(*hook).owner = owner;
+}
+
 void finish_after_task(std::shared_ptr<Backward> backward);
 
 struct FinishLater final : autograd::FunctionPostHook {
@@ -70,11 +91,13 @@ void finish(const std::shared_ptr<Backward>& backward) {
     runtime->end_backward(backward->nested || backward->tasks.size() > 1);
   }
   const at::NoGradGuard no_grad;
-  // The engine skipped these hooks, since the accumulators got no gradient.
   for (const auto& runtime : runtimes) {
     for (const Slot& slot : runtime->slots) {
       if (!slot.reached || !slot.param.grad().defined()) continue;
-      if (const auto& hook = autograd::impl::post_acc_grad_hooks(slot.param)) (*hook)(slot.param);
+      defer_hook(slot.param, runtime);  // this rank's backward may not have reached it
+      if (const auto& hook = autograd::impl::post_acc_grad_hooks(slot.param)) {
+        (*static_cast<DeferredHook&>(*hook).users_hook)(slot.param);
+      }
     }
   }
 }
@@ -133,6 +156,7 @@ struct Intake final : autograd::FunctionPreHook {
     Slot& target = runtime->slots[slot];
     TORCH_CHECK(!at::GradMode::is_enabled(), "backward(create_graph=True) can't make the reduced gradient of ",
                 target.name, " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
+    defer_hook(target.param, owner);
     offer_unknown_leaves();
     const Inside inside(*runtime);
     Task& task = join(runtime);

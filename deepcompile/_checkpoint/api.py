@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from .._prepare import optimizer_list
-from .files import gather, rank_and_world, together, write_weights
-from .optimizer_state import OptimizerState
+from .files import write_weights
+from .optimizer_state import OptimizerEntries
+from .peers import Peers
 from .reader import Checkpoint, open_source
 from .shard import Shard
 from .weights import Weights
@@ -25,12 +26,13 @@ from .writer import write_checkpoint
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
-def _begin(purpose: str, model: nn.Module, optimizer: Optimizers) -> tuple[Weights, list[OptimizerState]]:
+def _begin(purpose: str, model: nn.Module, optimizer: Optimizers) -> tuple[Peers, Weights, list[OptimizerEntries]]:
     weights = Weights(model)
     for state in weights.states:
         state.ranks.meet(purpose)
         state.reclaim_weights()
-    return weights, [OptimizerState(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))]
+    optimizers = [OptimizerEntries(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))]
+    return Peers(weights.group), weights, optimizers
 
 
 @torch.no_grad()
@@ -42,25 +44,24 @@ def save(
     `extra` is anything small made of tensors, numbers, strings and containers; each rank keeps its own.
     `trainable_only` leaves out the frozen parameters.
     """
-    weights, optimizers = _begin("save()", model, optimizer)
-    rank, _ = rank_and_world(weights.group)
-    with together(weights.group):
+    peers, weights, optimizers = _begin("save()", model, optimizer)
+    with peers.together():
         digests = weights.buffer_digests()
-    first = gather(digests, weights.group)[0]
-    with together(weights.group):
+    first = peers.gather(digests)[0]
+    with peers.together():
         shards, facts = weights.collect(trainable_only)
         local: dict[str, Any] = {"extra": extra, "random": _random_state(), "buffers": {}, "optimizers": []}
         for key, value in weights.buffers.items():
             if key not in digests or digests[key] != first.get(key):
                 local["buffers"][key] = value.clone() if isinstance(value, Tensor) else value
-            elif rank == 0:
+            elif peers.rank == 0:
                 shards[f"model.{key}"] = Shard.whole(value)
         for each in optimizers:
             optimizer_shards, summary = each.collect()
             shards |= optimizer_shards
             local["optimizers"].append(summary)
         data = _serialize(local)
-    write_checkpoint(Path(path), shards, data, facts, weights.group)
+    write_checkpoint(Path(path), shards, data, facts, peers)
 
 
 @torch.no_grad()
@@ -69,30 +70,35 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
 
     Everything is read and checked before anything changes.
     """
-    weights, optimizers = _begin("load()", model, optimizer)
-    rank, world = rank_and_world(weights.group)
-    with together(weights.group, f"Can't load {path}: "):
-        source = open_source(Path(path), rank, world)
-    manifest = source.manifest if isinstance(source, Checkpoint) else {}
-    if len(set(gather(manifest.get("data"), weights.group))) > 1:
-        raise RuntimeError(f"The ranks see different checkpoints; rank {rank} was given {path}. Use one folder.")
-    same_world = manifest.get("world_size") == world
-    with together(weights.group, f"Can't load {path}: "):
-        local = source.local(rank if same_world else 0) if isinstance(source, Checkpoint) else {}
-        values = weights.read(source, local.get("buffers", {}), manifest.get("omitted", []))
-        if not isinstance(source, Checkpoint):
-            optimizers = []
-        elif optimizers:
-            if (count := len(local["optimizers"])) != len(optimizers):
-                raise RuntimeError(f"it holds {count} optimizers, not {len(optimizers)}. Pass None for weights alone.")
-            for each, summary in zip(optimizers, local["optimizers"], strict=True):
-                each.read(source, summary)
+    peers, weights, optimizers = _begin("load()", model, optimizer)
+    failed = f"Can't load {path}: "
+    with peers.together(failed):
+        source = open_source(Path(path), peers.rank, peers.size)
+    if len(set(peers.gather(source.manifest["data"] if isinstance(source, Checkpoint) else None))) > 1:
+        raise RuntimeError(f"The ranks see different checkpoints; rank {peers.rank} was given {path}. Use one folder.")
+    if not isinstance(source, Checkpoint):
+        with peers.together(failed):
+            values = weights.read(source, {}, [])
+        weights.restore(values)
+        return None
+
+    same_world = source.manifest["world_size"] == peers.size
+    with peers.together(failed):
+        local = source.local(peers.rank if same_world else 0)
+        values = weights.read(source, local["buffers"], source.manifest["omitted"])
+        summaries = local["optimizers"]
+        if len(optimizers) not in (0, len(summaries)):
+            raise RuntimeError(
+                f"it holds {len(summaries)} optimizers, not {len(optimizers)}. Pass None for weights alone."
+            )
+        for each, summary in zip(optimizers, summaries, strict=False):
+            each.read(source, summary)
     weights.restore(values)
     for each in optimizers:
         each.restore()
-    if same_world and len(optimizers) == len(local["optimizers"]):  # the run resumes, not just its weights
+    if same_world and len(optimizers) == len(summaries):  # the run resumes, not just its weights
         _set_random_state(local["random"])
-    return local.get("extra")
+    return local["extra"]
 
 
 def export(checkpoint: str | os.PathLike, out: str | os.PathLike) -> None:

@@ -1,40 +1,13 @@
-"""Writes that are all or nothing, and errors that reach every rank."""
+"""Writes that are all or nothing."""
 
-import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
-
-
-def rank_and_world(group: dist.ProcessGroup | None) -> tuple[int, int]:
-    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
-
-
-def gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
-@contextlib.contextmanager
-def together(group: dist.ProcessGroup | None = None, prefix: str = "") -> Iterator[None]:
-    """Runs a block that doesn't communicate. If it fails on one rank, it raises on all."""
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-    for rank, message in enumerate(gather(failure and (str(failure) or repr(failure)), group)):
-        if message:
-            raise RuntimeError(f"rank {rank}: {prefix}{message}") from failure
 
 
 def sync(path: Path) -> None:

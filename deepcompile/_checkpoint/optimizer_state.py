@@ -14,7 +14,7 @@ from .weights import Weights, listed, locate, shard_of
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable")
 
 
-class OptimizerState:
+class OptimizerEntries:
     """State with one value for each weight is sharded like the weight. The rest goes into a summary."""
 
     def __init__(self, optimizer: Optimizer, number: int, weights: Weights) -> None:
@@ -24,10 +24,10 @@ class OptimizerState:
             raise RuntimeError(f"optimizer {number} holds parameters that are not this model's.")
         self._groups = [[weights.keys_of[id(param)][0] for param in params] for params in groups]
         self._params = {name: weights.entries[name] for names in self._groups for name in names}
-        self._shards = getattr(optimizer, "_deepcompile", None)
-        if self._shards is None and any(map(locate, self._params.values())):
+        self._prepared = getattr(optimizer, "_deepcompile", None)
+        if self._prepared is None and any(map(locate, self._params.values())):
             raise RuntimeError(f"optimizer {number} was not given to prepare() with this model.")
-        self._sharded = bool(self._shards and self._shards.state.config.zero_stage)
+        self._sharded = bool(self._prepared and self._prepared.state.config.zero_stage)
 
     def _shard(self, param: Tensor, values: Tensor | None = None) -> Shard:
         place = locate(param)
@@ -37,8 +37,8 @@ class OptimizerState:
         return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
 
     def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
-        if self._shards:
-            self._shards.state.wait_for_offload()
+        if self._prepared:
+            self._prepared.state.wait_for_offload()
         entries = {name: entry for name, p in self._params.items() if (entry := self._optimizer.state.get(p))}
         # For a scalar parameter, the shape can't tell a counter from a moment. Other parameters can.
         counters = {"step"}
@@ -113,5 +113,5 @@ class OptimizerState:
                     entry[key] = value if self._sharded else torch.empty_like(param, dtype=value.dtype).copy_(value)
                 optimizer.state[param] = entry
         for bucket in buckets if self._sharded else ():
-            assert self._shards
-            self._shards.relocate(bucket)  # from the host to where the plan keeps it
+            assert self._prepared
+            self._prepared.relocate(bucket)  # from the host to where the plan keeps it

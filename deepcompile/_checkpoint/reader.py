@@ -1,9 +1,7 @@
 """Reads a checkpoint folder or safetensors weights, block by block, without running code from them."""
 
-import json
 import pickle
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +10,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from .manifest import MANIFEST, fingerprint, read_json, read_manifest
 from .shard import Shard
-
-VERSION = 1
-MANIFEST = "deepcompile.json"
-DATA_FOLDER = r"data-[0-9a-f]{16}"
-_FIELDS = {"data": str, "world_size": int, "files": dict, "tied": dict, "omitted": list}
-
-
-def fingerprint(file: Path) -> dict[str, int]:
-    checksum = 0
-    with file.open("rb") as stream:
-        while chunk := stream.read(2**24):
-            checksum = zlib.crc32(chunk, checksum)
-        return {"bytes": stream.tell(), "crc32": checksum}
-
-
-def _read_json(file: Path, fields: dict[str, type]) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise RuntimeError(f"{file} is damaged: {error}.") from None
-    for name, kind in fields.items():
-        if not isinstance(content, dict) or not isinstance(content.get(name), kind):
-            raise RuntimeError(f"{file} is damaged: it has no valid {name!r}.")
-    return content
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    file = path / MANIFEST
-    if not file.is_file():
-        found = "holds no finished deepcompile checkpoint" if path.exists() else "doesn't exist"
-        raise RuntimeError(
-            f"{path} {found}: {MANIFEST} is missing. Weights from elsewhere can be loaded as safetensors."
-        )
-    if (version := _read_json(file, {"version": int})["version"]) > VERSION:
-        raise RuntimeError(f"{file} has format version {version}. Upgrade deepcompile: it reads {VERSION}.")
-    manifest = _read_json(file, _FIELDS)
-    if not re.fullmatch(DATA_FOLDER, manifest["data"]) or any("/" in name for name in manifest["files"]):
-        raise RuntimeError(f"{file} is damaged: it points outside the checkpoint.")
-    return manifest
 
 
 class _Properties:
@@ -105,8 +65,8 @@ class Checkpoint:
                 self._metadata = _MetadataUnpickler(stream).load()
             except pickle.UnpicklingError as error:
                 raise RuntimeError(f"{stream.name} is not the index of a checkpoint: {error}.") from None
-        self.tensors = self._metadata.state_dict_metadata
-        self.shapes = {k.removeprefix("model."): v.size for k, v in self.tensors.items() if k.startswith("model.")}
+        self._tensors = self._metadata.state_dict_metadata
+        self.shapes = {k.removeprefix("model."): v.size for k, v in self._tensors.items() if k.startswith("model.")}
         self.shapes |= {alias: self.shapes[key] for alias, key in self.manifest["tied"].items()}
 
     def local(self, rank: int) -> dict[str, Any]:
@@ -118,7 +78,7 @@ class Checkpoint:
 
     def read(self, key: str, shard: Shard | None = None) -> torch.Tensor:
         """The flat values that `shard` covers, or the whole tensor, in the dtype that was saved."""
-        stored = self.tensors[key]
+        stored = self._tensors[key]
         values = torch.empty(shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu")
         blocks = list((shard.holding(values) if shard else Shard.whole(values)).blocks())
         chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in blocks]
@@ -142,7 +102,7 @@ class Safetensors:
         elif (path / "model.safetensors").exists():
             files = [path / "model.safetensors"]
         elif index.exists():
-            names = _read_json(index, {"weight_map": dict})["weight_map"].values()
+            names = read_json(index, {"weight_map": dict})["weight_map"].values()
             files = sorted({path / Path(name).name for name in names})
         else:
             files = sorted(path.glob("*.safetensors"))

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from .files import gather, rank_and_world, sync, together, write_atomically
-from .reader import DATA_FOLDER, MANIFEST, VERSION, fingerprint, read_manifest
+from .files import sync, write_atomically
+from .manifest import DATA_FOLDER, MANIFEST, VERSION, fingerprint, read_manifest
+from .peers import Peers
 from .shard import Shard
 
 
@@ -50,32 +50,30 @@ class _Files(dcp.FileSystemWriter):
         """Leaves out the absolute path, whose pickled form depends on the version of Python."""
 
 
-def write_checkpoint(
-    path: Path, shards: dict[str, Shard], local: bytes, facts: dict[str, Any], group: dist.ProcessGroup | None
-) -> None:
+def write_checkpoint(path: Path, shards: dict[str, Shard], local: bytes, facts: dict[str, Any], peers: Peers) -> None:
     """`local` becomes this rank's own file, and `facts` go into the manifest."""
-    rank, world = rank_and_world(group)
-    data = path / gather(f"data-{secrets.token_hex(8)}", group)[0]
+    rank = peers.rank
+    data = path / peers.gather(f"data-{secrets.token_hex(8)}")[0]
     try:
-        with together(group):
+        with peers.together():
             if rank == 0:
                 _remove_unused_data(path)
                 data.mkdir(parents=True)
-        with together(group):
+        with peers.together():
             if not data.is_dir():
                 raise RuntimeError(f"{path} is not the folder that rank 0 saves to. Use one path, on a shared disk.")
             write_atomically(data / f"rank{rank}.pt", lambda file: file.write_bytes(local))
         try:
-            dcp.save({}, storage_writer=_Files(data), planner=_Planner(shards), process_group=group)
+            dcp.save({}, storage_writer=_Files(data), planner=_Planner(shards), process_group=peers.group)
         except dcp.CheckpointException as error:
             failed, (cause, _) = next(iter(error.failures.items()))
             raise RuntimeError(f"rank {failed}: {cause} (is the disk full?)") from error
-        with together(group):
+        with peers.together():
             mine = [data / f"rank{rank}.pt", *data.glob(f"__{rank}_*")] + [data / ".metadata"] * (rank == 0)
             fingerprints = {file.name: fingerprint(file) for file in mine}
-        files = {name: value for part in gather(fingerprints, group) for name, value in part.items()}
-        manifest = {"version": VERSION, "data": data.name, "world_size": world, "files": files, **facts}
-        with together(group):
+        files = {name: value for part in peers.gather(fingerprints) for name, value in part.items()}
+        manifest = {"version": VERSION, "data": data.name, "world_size": peers.size, "files": files, **facts}
+        with peers.together():
             if rank == 0:
                 # Written among the data, so that a kill leaves nothing that the next save won't remove.
                 write_atomically(data / MANIFEST, lambda file: file.write_text(json.dumps(manifest, indent=1)))

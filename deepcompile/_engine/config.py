@@ -57,8 +57,8 @@ def checked(key: str, value: Any, kind: Any, least: float | None = None) -> Any:
     raise ValueError(f"{key} must be {expected}, but is {reprlib.repr(value)}.")
 
 
-class Config:
-    """The settings by dotted key, as in `config["zero_optimization.stage"]`.
+class Settings:
+    """A checked config by dotted key, as in `settings["zero_optimization.stage"]`.
 
     `overridden` names the sections that give way to an object that the caller passed.
     """

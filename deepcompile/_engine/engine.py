@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import deepcompile
 
-from .._checkpoint.files import together, write_atomically, write_weights
-from .config import Config
+from .._checkpoint.files import write_atomically, write_weights
+from .._checkpoint.peers import Peers
+from .config import Settings
 from .loss_scale import LossScale
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -38,7 +39,7 @@ class Engine(torch.nn.Module):
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer | None,
         lr_scheduler: Any,
-        settings: Config,
+        settings: Settings,
         device: torch.device,
         collate_fn: Callable | None,
     ) -> None:
@@ -226,7 +227,7 @@ class Engine(torch.nn.Module):
         }
         path = Path(save_dir, tag)
         deepcompile.save(path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters)
-        with together():
+        with Peers().together():
             if save_latest and self.global_rank == 0:
                 write_atomically(Path(save_dir, "latest"), lambda file: file.write_text(tag, "utf-8"))
         return True
@@ -242,11 +243,10 @@ class Engine(torch.nn.Module):
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Returns the path and the client state, or two Nones if nothing was saved. Every rank calls it."""
         if tag is None:
-            latest = Path(load_dir, "latest")
-            with together():
-                tags = [latest.read_text("utf-8-sig").strip() if latest.exists() else None]
-            dist.broadcast_object_list(tags)
-            if (tag := tags[0]) is None:
+            latest, peers = Path(load_dir, "latest"), Peers()
+            with peers.together():
+                tag = latest.read_text("utf-8-sig").strip() if latest.exists() else None
+            if (tag := peers.gather(tag)[0]) is None:
                 notify(f"Nothing was loaded: {latest} doesn't exist.")
                 return None, None
         path = Path(load_dir, str(tag))
@@ -280,7 +280,7 @@ class Engine(torch.nn.Module):
     ) -> bool:
         """Writes the whole weights in the compute dtype, at any stage. Every rank calls it."""
         weights = deepcompile.full_state_dict(self.module, rank0_only=True, trainable_only=exclude_frozen_parameters)
-        with together():
+        with Peers().together():
             if self.global_rank == 0:
                 for name, parameter in self.module.named_parameters(remove_duplicate=False):
                     if name in weights:

@@ -1,31 +1,31 @@
 """The fp16 loss scale. torch's GradScaler has neither DeepSpeed's hysteresis nor its lower limit."""
 
-from .config import Config
+from .config import Settings
 
 
 class LossScale:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.dynamic = config["fp16.enabled"] and config["fp16.loss_scale"] == 0
-        fixed = config["fp16.loss_scale"] if config["fp16.enabled"] else 1.0
-        self.value = 2.0 ** config["fp16.initial_scale_power"] if self.dynamic else fixed
-        self._patience = config["fp16.hysteresis"]  # the overflow that uses this up halves the scale
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.dynamic = settings["fp16.enabled"] and settings["fp16.loss_scale"] == 0
+        fixed = settings["fp16.loss_scale"] if settings["fp16.enabled"] else 1.0
+        self.value = 2.0 ** settings["fp16.initial_scale_power"] if self.dynamic else fixed
+        self._patience = settings["fp16.hysteresis"]  # the overflow that uses this up halves the scale
         self._good_steps = 0
 
     def update(self, overflow: bool) -> None:
         if not self.dynamic:
             return
-        config = self._config
+        settings = self._settings
         if not overflow:
-            grow = self._good_steps > 0 and self._good_steps % config["fp16.loss_scale_window"] == 0
+            grow = self._good_steps > 0 and self._good_steps % settings["fp16.loss_scale_window"] == 0
             if grow:
                 self.value *= 2
-            if grow or config["fp16.consecutive_hysteresis"]:
-                self._patience = config["fp16.hysteresis"]
+            if grow or settings["fp16.consecutive_hysteresis"]:
+                self._patience = settings["fp16.hysteresis"]
         elif self._patience > 1:
             self._patience -= 1
-        elif self.value > config["fp16.min_loss_scale"]:
-            self.value = max(self.value / 2, config["fp16.min_loss_scale"])
+        elif self.value > settings["fp16.min_loss_scale"]:
+            self.value = max(self.value / 2, settings["fp16.min_loss_scale"])
         else:
             raise RuntimeError(
                 f"The gradients are not finite even at fp16.min_loss_scale ({self.value:g}). "

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import deepcompile
 
-from .config import Config
+from .config import Settings
 from .engine import Engine, notify
 from .optimizers import build_optimizer, build_scheduler
 
@@ -55,7 +55,7 @@ def initialize(
 
     device = deepcompile.init_distributed()
     passed = [name for name, given in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if given]
-    settings = Config(sources[0], dist.get_world_size(), args, overridden=passed)
+    settings = Settings(sources[0], dist.get_world_size(), args, overridden=passed)
     if settings.ignored:
         notify(f"These config keys have no effect here: {', '.join(settings.ignored)}.")
 

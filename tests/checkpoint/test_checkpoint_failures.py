@@ -18,7 +18,8 @@ from checkpoint_models import Mixed, adam, make, train
 from support import RankError, assert_same
 
 import deepcompile
-from deepcompile._checkpoint import export, reader, writer
+from deepcompile._checkpoint import export, writer
+from deepcompile._checkpoint.manifest import MANIFEST, fingerprint
 
 
 def saves(path, version):
@@ -145,9 +146,9 @@ def test_a_damaged_file_is_named(cpu_ranks, checkpoint, name, damage):
 
 
 def edit_manifest(checkpoint, edit):
-    manifest = json.loads((checkpoint / reader.MANIFEST).read_text())
+    manifest = json.loads((checkpoint / MANIFEST).read_text())
     edit(manifest)
-    (checkpoint / reader.MANIFEST).write_text(json.dumps(manifest))
+    (checkpoint / MANIFEST).write_text(json.dumps(manifest))
 
 
 def test_foreign_paths_are_named(cpu_ranks, checkpoint, tmp_path):
@@ -210,7 +211,7 @@ def test_loading_runs_no_code_from_the_files(tmp_path, name):
     checkpoint = shutil.copytree(Path(__file__).parent / "sample_v1", tmp_path / "checkpoint")
     file, payload = next(checkpoint.rglob(name)), MakesFolder(tmp_path / "ran")
     file.write_bytes(pickle.dumps(payload)) if name == ".metadata" else torch.save(payload, file)
-    edit_manifest(checkpoint, lambda manifest: manifest["files"].update({name: reader.fingerprint(file)}))
+    edit_manifest(checkpoint, lambda manifest: manifest["files"].update({name: fingerprint(file)}))
     with pytest.raises(RuntimeError, match=name):
         deepcompile.load(checkpoint, Mixed(), None)
     assert not (tmp_path / "ran").exists()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepcompile._engine.config import Config
+from deepcompile._engine.config import Settings
 
 TEXT = """{
   // größer ist besser
@@ -22,7 +22,7 @@ TEXT = """{
 def test_a_file_as_people_save_it(tmp_path, encoding, newline):
     path = tmp_path / "ds config.json"
     path.write_text(TEXT, encoding, newline=newline)
-    config = Config(path, world_size=2)
+    config = Settings(path, world_size=2)
     assert config["train_micro_batch_size_per_gpu"] == 4
     assert config["gradient_clipping"] == 0.5
     assert config["bf16.enabled"] is True
@@ -56,9 +56,9 @@ def test_a_broken_file_is_named_with_line_and_cause(tmp_path, case):
     path = tmp_path / "broken.json"
     path.write_text(text)
     with pytest.raises(ValueError, match=f"broken.json.*{message}"):
-        Config(path, world_size=1)
+        Settings(path, world_size=1)
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
-        Config(str(tmp_path / "absent.json"), world_size=1)
+        Settings(str(tmp_path / "absent.json"), world_size=1)

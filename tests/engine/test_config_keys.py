@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from deepcompile._engine import config_keys
-from deepcompile._engine.config import Config
+from deepcompile._engine.config import Settings
 from deepcompile._engine.loss_scale import LossScale
 from deepcompile._engine.optimizers import build_optimizer, build_scheduler
 
@@ -16,7 +16,7 @@ BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_ac
 
 
 def config(**keys):
-    return Config({"train_batch_size": 8, **keys}, world_size=2)
+    return Settings({"train_batch_size": 8, **keys}, world_size=2)
 
 
 @pytest.mark.parametrize(
@@ -31,14 +31,14 @@ def config(**keys):
     ],
 )
 def test_batch_arithmetic(given, expected):
-    settings = Config(dict(zip(BATCH_KEYS, given, strict=True)), world_size=2)
+    settings = Settings(dict(zip(BATCH_KEYS, given, strict=True)), world_size=2)
     assert tuple(settings[key] for key in BATCH_KEYS) == expected
 
 
 @pytest.mark.parametrize("given", [(24, 4, 2), (25, None, None), (4, 4, None), (2, None, 4), (None, None, 2)])
 def test_batch_keys_that_do_not_add_up(given):
     with pytest.raises(ValueError, match=r"train_batch_size .* train_micro_batch_size_per_gpu"):
-        Config(dict(zip(BATCH_KEYS, given, strict=True)), world_size=2)
+        Settings(dict(zip(BATCH_KEYS, given, strict=True)), world_size=2)
 
 
 def test_defaults_are_deepspeeds():
@@ -113,7 +113,7 @@ def test_auto_comes_from_args():
     args = Namespace(per_device_train_batch_size=3, gradient_accumulation_steps=2, bf16=True)
     vars(args).update(learning_rate=0.1, adam_beta1=0.8, adam_beta2=0.9, max_grad_norm=0.0)
     source = copy.deepcopy(AUTO)
-    settings = Config(source, 2, args)
+    settings = Settings(source, 2, args)
     assert (settings["train_batch_size"], settings["gradient_clipping"]) == (12, 0)
     assert settings["bf16.enabled"]
     assert settings["optimizer.params"] == {"lr": 0.1, "betas": [0.8, 0.9]}
@@ -123,7 +123,7 @@ def test_auto_comes_from_args():
 
 def test_every_auto_that_stays_open_is_named():
     with pytest.raises(ValueError, match=r"(?s)bf16.enabled is.*params.lr is.*learning_rate.*params.betas is"):
-        Config(AUTO, 2)
+        Settings(AUTO, 2)
 
 
 def parameters():

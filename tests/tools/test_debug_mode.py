@@ -91,6 +91,19 @@ def test_weights_are_poisoned_before_their_wait_and_after_their_release():
     assert whole.isnan().all()
 
 
+@on_ranks()
+def test_a_gradient_buffer_is_poisoned_until_its_slots_are_written():
+    run = start(1, Heads, debug=True)
+    with run.no_sync():  # keeps the local buffer
+        run.loss(0).backward()
+    (state,) = states_of(run.model.parameters())
+    written = ("trunk.", f"heads.{'ab'[run.rank]}.")
+    for slot in state.layout.slots:
+        local = slot.view(state.runtime.bucket(slot.bucket).local)
+        assert (local.isfinite() if slot.name.startswith(written) else local.isnan()).all(), slot.name
+    assert run.clip(1.0).isfinite()  # neither an unwritten slot nor the padding is sent as NaN
+
+
 @pytest.mark.parametrize("stage", STAGES)
 @on_ranks()
 def test_switched_off_it_compares_and_checks_nothing(stage):

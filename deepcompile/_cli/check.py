@@ -45,6 +45,8 @@ def run(options: argparse.Namespace) -> int:
             multiprocessing.spawn(_train, (options, Path(folder)), options.ranks)
         except multiprocessing.ProcessExitedException as error:
             print(f"FAILED: {str(error).replace('process', 'rank', 1)}.")
+            if (failures := Path(folder, "failures")).exists():  # in order, so a cause precedes its effects
+                print(failures.read_text("utf-8"), end="")
             return 1
         errors = []
         for stage in STAGES:
@@ -89,7 +91,10 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
                 optimizer.zero_grad()
             torch.save({"args": args, "start": start, "steps": steps * (rank == 0)}, folder / f"{stage}-{rank}.pt")
         except Exception as error:
-            sys.exit(f"stage {stage}, rank {rank}: {type(error).__name__}: {error}")
+            cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
+            with (folder / "failures").open("a", encoding="utf-8") as failures:
+                print(f"stage {stage}, rank {rank}: {cause}".strip(), file=failures)
+            sys.exit(1)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,5 +1,7 @@
 """Functions for `deepcompile plan` and `deepcompile check`."""
 
+import signal
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -86,6 +88,14 @@ def noisy(rank):
 
 def wrong_with_one_batch(rank):
     return WrongWhenCompiled(), (torch.arange(24.0).view(4, 6) / 24,)
+
+
+def dies_on_rank_1(rank):
+    return signal.raise_signal(signal.SIGKILL) if rank == 1 else noisy(rank)
+
+
+def raises_on_rank_1(rank):
+    return raises(rank) if rank == 1 else noisy(rank)
 
 
 def no_batch(rank):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _ops, _planner
+from .. import _ops
 from .._layout import Layout
 from .._memory import GatherCost, MemoryModel, MemoryPlan
 from .dry_run import DryRun
@@ -17,8 +17,7 @@ def predict(memory: MemoryModel, dry_run: DryRun, world: int, budget: int | None
     plan = memory.leanest()
     least = memory.peak(plan, activations)
     if budget and least <= budget:
-        spendable = max(int(budget / _planner._SAFETY), least)
-        plan = memory.spend(spendable, activations, _gathers(layout, plan, dry_run), GatherCost())
+        plan = memory.spend(budget, activations, _gathers(layout, plan, dry_run), GatherCost())
     usage = memory.usage(plan, activations)
 
     # Gradients pile up while activations are freed, so the peak is less than the sum of the kinds.

@@ -35,7 +35,7 @@ def test_each_stage_shards_one_more_kind(plan):
     per_weight = [
         [each["memory"][kind] / WEIGHTS for kind in ("weights", "gradients", "optimizer_state")] for each in stages
     ]
-    assert per_weight == [[2, 2, 12], [2, 2, 3], [2, 0.5, 3], [0.5, 0.5, 3]]
+    assert per_weight == [[2, 2, 12], [2, 2, 3], [2, 0.5, 3], [1, 0.5, 2]]  # stage 3 keeps only the masters
     for number, stage in enumerate(stages):
         assert list(stage) == [
             "zero_stage",

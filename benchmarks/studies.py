@@ -109,8 +109,8 @@ def memory(bench: Driver) -> None:
         built, one_backward, two_backwards = row["held_mib"]
         row |= {"weights": built, "gradients": one_backward - built, "moments": two_backwards - one_backward}
         masters = 4 * (shard if stage >= 1 else whole)
-        row["zero_weights"] = 2 * (shard if stage >= 3 else whole) + masters
-        row["zero_gradients"] = 4 * shard if stage >= 2 else 2 * whole
+        row["zero_weights"] = masters + (0 if stage == 3 else 2 * whole)
+        row["zero_gradients"] = 2 * (shard if stage >= 2 else whole)
         row["zero_moments"] = 2 * masters
         row["total"] = two_backwards
         row["zero_total"] = row["zero_weights"] + row["zero_gradients"] + row["zero_moments"]

@@ -13,14 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from . import _compat
 from ._ops import dc
-from ._passes.graphs import is_view
-
-aten, prims = torch.ops.aten, torch.ops.prims
-_ELEMENTWISE = (  # besides those that are tagged pointwise
-    *(prims.convert_element_type, prims.iota, aten._to_copy, aten.full, aten.scalar_tensor, aten.cat),
-    *(aten.gather, aten.embedding, aten.scatter, aten.slice_scatter, aten.select_scatter),
-)
-_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.var_mean)
+from ._passes.graphs import aten, is_elementwise, is_reduction, is_view, packet_of
 
 
 @dataclass(frozen=True)
@@ -63,9 +56,9 @@ def _live_bytes(
     """While each node runs. `owned` maps the inputs that the graph frees to the buffers that they view."""
     stored = {_base(node) for node in [*kept, *gradients]}
     for node in graph.nodes:
-        if node.op == "call_function" and not (_fuses(node) or is_view(node) or _op(node) in _REDUCTIONS):
+        if node.op == "call_function" and not (is_elementwise(node) or is_view(node) or is_reduction(node)):
             stored.update(map(_base, node.all_input_nodes))
-    in_slots = {node for node in map(_base, gradients) if _op(node) is aten.mm and len(node.users) <= 1}
+    in_slots = {node for node in map(_base, gradients) if packet_of(node) is aten.mm and len(node.users) <= 1}
 
     reads: dict[Node, set[Node]] = {}  # the buffers that a reader of the node needs
     born = dict.fromkeys(owned.values(), 0)
@@ -77,7 +70,7 @@ def _live_bytes(
         has_several_results = isinstance(node.meta.get("val"), tuple | list)
         if node.op != "call_function" or node.target is dc.read_param.default:
             reads[node] = {owned[node]} if node in owned else set()
-        elif is_view(node) or has_several_results or (_fuses(node) and node not in stored and not costly):
+        elif is_view(node) or has_several_results or (is_elementwise(node) and node not in stored and not costly):
             reads[node] = sources
         else:
             last_read |= dict.fromkeys(sources, index)
@@ -89,14 +82,6 @@ def _live_bytes(
         changes[born[buffer]] += _nbytes(buffer)
         changes[last_read.get(buffer, born[buffer]) + 1] -= _nbytes(buffer)
     return list(itertools.accumulate(changes[:-1]))
-
-
-def _op(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
-def _fuses(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _op(node) in _ELEMENTWISE
 
 
 def _base(node: Node) -> Node:

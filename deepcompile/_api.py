@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _adopt, _kernels
-from ._state import ModelState, owner_of, plain_name, states_of, unwrap
+from . import _adopt, _compat, _kernels
+from ._state import ModelState, adopt_edits, owner_of, plain_name, states_of, unwrap
 
 
 @contextlib.contextmanager
@@ -18,14 +18,14 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     """Backwards inside accumulate without communicating at stages 0 and 1, and skip grad_transform."""
     model = unwrap(model)
     _adopt.paused.append(model)
-    for state in states_of(model.parameters()):
+    for state in states_of(_compat.parameters(model)):
         state.runtime.sync = False
     try:
         with model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
             yield
     finally:
         _adopt.paused.remove(model)
-        for state in states_of(model.parameters()):
+        for state in states_of(_compat.parameters(model)):
             state.runtime.sync = not _adopt.is_paused(state)
 
 
@@ -35,7 +35,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scales the gradients to a 2-norm of at most `max_norm`, and returns the norm they had. Collective."""
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be zero or more, not {max_norm!r}.")
-    params = list(unwrap(model).parameters())
+    params = _compat.parameters(unwrap(model))
     states = states_of(params)
     for state in states:
         state.settle("clip_grad_norm_()")
@@ -145,5 +145,6 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
             state.ranks.broadcast(whole)
     finally:
         for bucket, whole in held.items():
-            state.weights[bucket].copy_(whole.view(state.layout.shards, -1)[state.shard])
+            stored, shard = state.weights[bucket], whole.view(state.layout.shards, -1)[state.shard]
+            stored.copy_(shard if stored.dtype == shard.dtype else adopt_edits(stored, shard))
             state.runtime.unhold(bucket)

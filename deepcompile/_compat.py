@@ -165,6 +165,18 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Module.parameters() in another order, without the names whose making takes most of its time."""
+    modules, seen, found = [module], {id(module)}, {}
+    for each in modules:
+        found |= {id(param): param for param in each._parameters.values() if param is not None}
+        for child in each._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return list(found.values())
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 

@@ -55,6 +55,7 @@ class Bucket:
     numel: int
     dtype: torch.dtype
     trainable: bool  # when the layout was made
+    master_only: bool  # no 16-bit shard is kept: each gather casts the master afresh
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +64,10 @@ class Bucket:
     @property
     def master_dtype(self) -> torch.dtype:
         return torch.float32 if self.dtype in (torch.float16, torch.bfloat16) else self.dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.master_dtype if self.master_only else self.dtype
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,8 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
         current.append(index)
         filling[kind] = current, filled + nbytes
 
+    # With one shard a gather is free, and an offloaded master is out of its reach.
+    master_only = config.zero_stage == 3 and shards > 1 and not config.offload_optimizer
     slots: dict[int, Slot] = {}
     buckets = []
     for number, indices in enumerate(members):
@@ -109,8 +116,9 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
         shown = names if len(names) <= 4 else [*names[:2], f"{len(names) - 3} more", names[-1]]
         first = specs[indices[0]]
         numel = round_up(max(offset, 1), ALIGNMENT * shards)
+        label = f"bucket {number} ({', '.join(shown)})"
         buckets.append(
-            Bucket(f"bucket {number} ({', '.join(shown)})", tuple(indices), numel, first.dtype, first.trainable)
+            Bucket(label, tuple(indices), numel, first.dtype, first.trainable, master_only and first.trainable)
         )
     return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards)
 

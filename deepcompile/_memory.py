@@ -9,6 +9,8 @@ from ._config import Config, format_size
 from ._layout import Layout
 from ._offload import STAGED_BUCKETS
 
+_SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -35,7 +37,7 @@ class MemoryModel:
         """Master weights and optimizer state of one bucket."""
         bucket = self.layout.buckets[index]
         optimizer = self.layout.slots[bucket.slots[0]].spec.optimizer
-        tensors = (bucket.master_dtype != bucket.dtype) + (self.state_sizes[optimizer] if optimizer >= 0 else 0)
+        tensors = (bucket.master_dtype != bucket.stored_dtype) + (self.state_sizes[optimizer] if optimizer >= 0 else 0)
         return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
 
     def leanest(self) -> MemoryPlan:
@@ -71,8 +73,9 @@ class MemoryModel:
         ]
         staged = max(map(layout.shard_numel, plan.offloaded), default=0)
         temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
+        weights = sum(bucket.numel * bucket.stored_dtype.itemsize for bucket in layout.buckets)
         return {
-            "weights": sum(bucket.nbytes for bucket in layout.buckets) // (shards if stage == 3 else 1),
+            "weights": weights // (shards if stage == 3 else 1),
             "gradients": grads,
             "optimizer state": resident_state,
             "gathered weights": gathered,
@@ -91,6 +94,7 @@ class MemoryModel:
         """
         lean = self.leanest()
         self.require(budget, self.usage(lean, activations))
+        budget = max(int(budget / _SAFETY), self.peak(lean, activations))
         buckets = self.layout.buckets
 
         def most(count: int, plan_for: Callable[[int], MemoryPlan]) -> MemoryPlan:

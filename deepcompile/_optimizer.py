@@ -52,6 +52,8 @@ class ShardOptimizer(OptimizerState):
         state.reclaim_weights()
         runtime.note("step", -1)
         work = self._find_work()
+        for bucket in work:
+            state.ensure_master(bucket)
         fused = _kernels.available(state.device) and suits_kernel(self.optimizer)
         fused = fused and all(state.layout.buckets[bucket].master_dtype == torch.float32 for bucket in work)
         if not fused:
@@ -92,18 +94,13 @@ class ShardOptimizer(OptimizerState):
         return {bucket: slots for bucket, slots in work.items() if slots}
 
     def _update(self, work: dict[int, Work], fused: bool) -> None:
-        state = self.state
-        for bucket in work:
-            dtype = state.layout.buckets[bucket].master_dtype
-            if bucket not in state.masters and dtype != state.weights[bucket].dtype:  # unfrozen since prepare()
-                state.masters[bucket] = state.weight_shard(bucket).to(dtype)
         if fused:
             for bucket, slots in work.items():
                 self._adam.update(bucket, slots)
         else:
             self._run_stock_step(work)
         for bucket in work:
-            state.runtime.publish(bucket)
+            self.state.runtime.publish(bucket)
 
     def _update_offloaded(self, work: dict[int, Work], fused: bool) -> None:
         order = list(work)

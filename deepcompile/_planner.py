@@ -18,7 +18,6 @@ from ._memory import GatherCost, MemoryModel
 from ._offload import Offload
 from ._state import ModelState
 
-_SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
 watching: "weakref.WeakSet[Planner]" = weakref.WeakSet()
 
 
@@ -91,9 +90,7 @@ class Planner:
         if not self._gathers:
             counts = [state.runtime.bucket(index).gathers for index in range(len(state.layout.buckets))]
             self._gathers = dict(enumerate(state.ranks.maximum(counts, "a memory plan")))
-        least = self.model.peak(self.model.leanest(), self.activations)
-        budget = max(int(self.budget / _SAFETY), min(least, self.budget))
-        plan = self.model.spend(budget, self.activations, self._gathers, self.cost)
+        plan = self.model.spend(self.budget, self.activations, self._gathers, self.cost)
         if (plan.prefetch_bytes, plan.resident) != (self.plan.prefetch_bytes, self.plan.resident):
             state.runtime.set_memory_plan(plan.prefetch_bytes, sorted(plan.resident))
         leaving, arriving = plan.offloaded - self.plan.offloaded, self.plan.offloaded - plan.offloaded
@@ -106,14 +103,15 @@ class Planner:
 
     def _measure_gathers(self) -> GatherCost:
         state, nanoseconds = self._state, []
-        shards = sorted(state.weights, key=lambda shard: shard.nbytes)
-        sizes = [shard.nbytes * state.layout.shards for shard in (shards[0], shards[-1])]
-        for shard in (shards[0], shards[0], shards[-1]):  # the first run takes up the ranks' skew
-            torch.accelerator.synchronize(state.device) if state.device.type == "cuda" else None
+        buckets = sorted(state.layout.buckets, key=lambda bucket: bucket.nbytes)
+        sizes = buckets[0].nbytes, buckets[-1].nbytes
+        synchronize = torch.get_device_module(state.device).synchronize
+        for size in (sizes[0], *sizes):  # the first run takes up the ranks' skew
+            whole = torch.empty(size, dtype=torch.uint8, device=state.device)
+            synchronize(state.device)
             started = time.perf_counter_ns()
-            whole = shard.new_empty(shard.numel() * state.layout.shards)
-            state.ranks.channel.all_gather(whole, shard, "a timing")
-            torch.accelerator.synchronize(state.device) if state.device.type == "cuda" else None
+            state.ranks.channel.all_gather(whole, whole.view(state.layout.shards, -1)[state.shard], "a timing")
+            synchronize(state.device)
             nanoseconds.append(time.perf_counter_ns() - started)
         _, small, large = state.ranks.maximum(nanoseconds, "the cost of a gather")
         per_byte = max(large - small, 1) / max(sizes[1] - sizes[0], 1)

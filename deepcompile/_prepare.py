@@ -153,9 +153,9 @@ def _fill_bucket(state: ModelState, planner: Planner, index: int, sources: list[
     if not all(sources[slot].is_meta for slot in bucket.slots):
         state.ranks.broadcast(whole)
     shard = whole.view(state.layout.shards, -1)[state.shard]
-    if precise_dtype != bucket.dtype:
+    if precise_dtype != bucket.stored_dtype:
         state.masters[index] = planner.offload.place(shard, index)
-    state.weights.append(shard.to(bucket.dtype, copy=True) if sharded else whole.to(bucket.dtype))
+    state.weights.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
     for slot in bucket.slots:
         sources[slot] = None
         if not sharded:

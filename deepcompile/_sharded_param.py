@@ -91,15 +91,13 @@ class ShardedParam(ShardedTensor):
         state, slot = locate(self.handle)
         place = state.layout.slots[slot]
         if overwrite:
-            whole = self.form.empty(self.device, state.masters.get(place.bucket, self).dtype)
+            whole = self.form.empty(self.device, state.masters.get(place.bucket, state.weights[place.bucket]).dtype)
         else:
             whole = place.view(
                 state.gather(state.precise_shard(place.bucket), place.bucket, f"an edit of {place.name}")
             )
         yield whole
-        part = state.own_part(slot, whole)
-        state.write_master(slot, part)
-        state.weights[place.bucket][state.parts[slot]].copy_(part)
+        state.write_part(slot, state.own_part(slot, whole))
         state.runtime.wait_allgather(place.bucket)
         if (gathered := state.runtime.bucket(place.bucket).whole) is not None:
             place.view(gathered).copy_(whole)

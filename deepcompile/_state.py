@@ -32,7 +32,7 @@ class ModelState:
         self.parts = [layout.part(slot, self.shard)[0] for slot in range(len(params))]
         # By bucket. Both stay empty without prepare(), which leaves the weights where they are.
         self.weights: list[Tensor] = []  # the shard at stage 3, otherwise the whole
-        self.masters: dict[int, Tensor] = {}  # the shard in fp32; on the host if offloaded
+        self.masters: dict[int, Tensor] = {}  # the shard in fp32, where `weights` is narrower; maybe on the host
         self.optimizers: weakref.WeakSet[ShardOptimizer] = weakref.WeakSet()
         self.planner: Planner | None = None
         self.passes: tuple[Pass, ...] = ()
@@ -124,6 +124,17 @@ class ModelState:
         if whole.stride() != spec.stride:
             whole = whole.new_empty_strided(spec.size, spec.stride).copy_(whole)
         return whole.as_strided((spec.numel,), (1,))[self.layout.part(slot, self.shard)[1]]
+
+    def ensure_master(self, bucket: int) -> None:
+        """A bucket that was frozen at prepare() has none until it is trained."""
+        dtype = self.layout.buckets[bucket].master_dtype
+        if bucket not in self.masters and dtype != self.weights[bucket].dtype:
+            assert self.planner
+            self.masters[bucket] = self.planner.offload.place(self.weight_shard(bucket).to(dtype), bucket)
+
+    def write_part(self, slot: int, part: Tensor) -> None:
+        self.write_master(slot, part)
+        self.weight_shard(self.layout.slots[slot].bucket)[self.parts[slot]].copy_(part)
 
     def write_master(self, slot: int, part: Tensor) -> None:
         if (master := self.masters.get(self.layout.slots[slot].bucket)) is not None:

@@ -12,6 +12,29 @@ def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="try this many new random models in the property test")
 
 
+def graphs_of(item):
+    """Cases that differ only in a stage below 3 need the same graphs, so they run in a row and compile once."""
+    params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    if "stage" not in params or item.get_closest_marker("own_graphs"):
+        return item.nodeid
+    return item.path, item.originalname, repr(params | {"stage": params["stage"] == 3})
+
+
+def pytest_collection_modifyitems(items):
+    rows = {}
+    for item in items:
+        rows.setdefault(graphs_of(item), []).append(item)
+    items[:] = [item for row in rows.values() for item in row]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    for value in item.funcargs.values():
+        if isinstance(value, Pool):
+            value.expect(graphs_of(item))
+    return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

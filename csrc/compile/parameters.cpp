@@ -14,12 +14,14 @@ void Runtime::launch_gather(int index) {
   const Group& group = channel->group;
   if (debug) channel->compare("the all-gather of " + bucket.label);
   drop(index);
-  bucket.whole = group.size == 1 ? bucket.weights : at::empty({bucket.numel}, bucket.weights.options());
+  bucket.whole = group.size == 1 ? bucket.weights : at::empty({bucket.numel}, at::device(device).dtype(bucket.dtype));
   if (debug && group.size > 1 && bucket.whole.is_floating_point()) {
     bucket.landing = at::empty_like(bucket.whole.fill_(NAN));
   }
-  bucket.gathering =
-      group.all_gather(bucket.landing.defined() ? bucket.landing : bucket.whole, bucket.weights, bucket.label);
+  const Tensor& target = bucket.landing.defined() ? bucket.landing : bucket.whole;
+  const bool cast = bucket.weights.scalar_type() != bucket.dtype;
+  const Tensor shard = cast ? group.own_shard(target).copy_(bucket.weights) : bucket.weights;
+  bucket.gathering = group.all_gather(target, shard, bucket.label);
   bucket.unread = true;
   if (!bucket.resident) gathered_.insert(index);
   ++bucket.gathers;

@@ -39,7 +39,7 @@ struct Bucket {
   std::string label;
   int64_t numel = 0;
   at::ScalarType dtype = at::kFloat, reduce_dtype = at::kFloat, accumulate_dtype = at::kFloat;
-  Tensor weights;          // the shard at stage 3, otherwise the whole
+  Tensor weights;          // the whole; at stage 3 the shard, which may be wider than `dtype`
   std::vector<int> slots;  // by offset
 
   // A gradient moves from `local` (whole) through `arriving` to `reduced` (this rank's shard).

@@ -123,13 +123,9 @@ class Weights:
                 unsharded[self._raw_keys[key]] = value
                 continue
             state, slot = place
-            bucket = state.layout.slots[slot].bucket
-            weights, dtype = state.weight_shard(bucket), state.layout.buckets[bucket].master_dtype
-            if state.params[slot].requires_grad and bucket not in state.masters and dtype != weights.dtype:
-                assert state.planner
-                state.masters[bucket] = state.planner.offload.place(weights.to(dtype), bucket)  # just unfrozen
-            state.write_master(slot, value)
-            weights[state.parts[slot]].copy_(value)
+            if state.params[slot].requires_grad:
+                state.ensure_master(state.layout.slots[slot].bucket)
+            state.write_part(slot, value)
         for state in self.states:
             for bucket in range(len(state.weights)):
                 state.runtime.publish(bucket)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _compat
 from .._ops import dc
-from .graphs import PassContext, add_call, calls, is_view, with_views
+from .graphs import PassContext, add_call, calls, is_elementwise, is_reduction, is_unpacking, is_view, with_views
 
 aten = torch.ops.aten
 _COPIES = (torch.ops.prims.convert_element_type, aten._to_copy, aten.clone, aten.cat, aten.constant_pad_nd)
@@ -16,19 +16,16 @@ _COPIES = (torch.ops.prims.convert_element_type, aten._to_copy, aten.clone, aten
 
 def gather_params(module: GraphModule, context: PassContext) -> None:
     graph = module.graph
-    output = graph.output_node()
-    position = {node: index for index, node in enumerate(graph.nodes)}
     for read in calls(graph, dc.read_param):
-        uses = [user for view in with_views(read) for user in view.users]
-        if output in uses:
+        uses = _uses(read)
+        if any(use.op == "output" for use in uses):
             continue  # the result must outlive any release, so it stays read_param's copy
-        last_use = max(uses, key=position.__getitem__, default=None)
-        if last_use is not None:
+        if uses:
             handle = read.args[0]
             gathering = add_call(graph, read, dc.allgather_param, *read.args)
             whole = add_call(graph, gathering, dc.wait_allgather, gathering, handle)
             read.replace_all_uses_with(whole)
-            add_call(graph, _after_unpacking(last_use), dc.release_param, whole, handle)
+            add_call(graph, _end_of_kernel(max(uses)), dc.release_param, whole, handle)
         graph.erase_node(read)
 
 
@@ -46,14 +43,22 @@ class ReleaseAfterLastUse(_compat.CustomGraphPass):
         for each in self._before:
             each(graph)
         for release in calls(graph, dc.release_param):
-            last_use = max(user for view in with_views(release.all_input_nodes[0]) for user in view.users)
-            if last_use.op != "output" and last_use.target is not dc.release_param.default:
-                _after_unpacking(last_use).append(release)
+            uses = [use for use in _uses(release.all_input_nodes[0]) if use is not release]
+            if uses and max(uses).op != "output":
+                _end_of_kernel(max(uses)).append(release)
 
 
-def _after_unpacking(node: Node) -> Node:
-    while getattr(node.next.target, "__name__", "") == "getitem":
-        node = node.next
+def _uses(node: Node) -> list[Node]:
+    return [user for view in with_views(node) for user in view.users]
+
+
+def _end_of_kernel(node: Node) -> Node:
+    """The last node that Inductor could fuse with this one. A release before it would cost another kernel."""
+    fusing = is_elementwise(node)
+    while is_unpacking(after := node.next) or (
+        fusing and (is_elementwise(after) or is_reduction(after) or is_view(after))
+    ):
+        node = after
     return node
 
 

@@ -1,5 +1,6 @@
 """What all passes share."""
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from .. import _compat
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_ELEMENTWISE = (  # besides those that are tagged pointwise
+    *(prims.convert_element_type, prims.iota, aten._to_copy, aten.full, aten.scalar_tensor, aten.cat),
+    *(aten.gather, aten.embedding, aten.scatter, aten.slice_scatter, aten.select_scatter),
+)
+_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.var_mean)
 
 
 class Gradient(NamedTuple):
@@ -45,13 +53,30 @@ def add_call(graph: Graph, after: Node, op: Any, *args: Any) -> Node:
     return node
 
 
+def packet_of(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Inductor computes such a node inside the kernels that read it."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in _ELEMENTWISE
+
+
+def is_reduction(node: Node) -> bool:
+    return packet_of(node) in _REDUCTIONS
+
+
+def is_unpacking(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
 def is_view(node: Node) -> bool:
     if node.op != "call_function" or not node.all_input_nodes:
         return False
-    if getattr(node.target, "__name__", "") == "getitem":
+    if is_unpacking(node):
         return is_view(node.all_input_nodes[0])
     return isinstance(node.target, _compat.OpOverload) and (
-        node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
+        node.target.is_view or node.target is aten._unsafe_view.default
     )
 
 

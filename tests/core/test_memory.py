@@ -62,7 +62,10 @@ def test_memory_follows_the_zero_arithmetic(stage):
     run.loss(1).backward()
     count = 8 * LAYER
     expected = {"weights": 2 * count / (1 + (stage >= 3)), "gradients": 2 * count / (1 + (stage >= 2))}
-    assert held_bytes(run) == pytest.approx(expected | {"state": 12 * count / (1 + (stage >= 1))}, rel=0.01)
+    expected["state"] = 12 * count / (1 + (stage >= 1))
+    if stage == 3:  # the master is the only copy of a shard
+        expected |= {"weights": 4 * count / 2, "state": 8 * count / 2}
+    assert held_bytes(run) == pytest.approx(expected, rel=0.01)
 
 
 def most_alive(run, pick):

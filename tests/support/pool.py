@@ -20,11 +20,17 @@ import torch.distributed as dist
 
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "HF_HUB_OFFLINE": "1",
+}
+# Inductor's C++ kernels are most of the suite's time. Scalar ones without line tables build fastest, two at once.
+QUICK_KERNELS = {
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+    "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",
+    "TORCHINDUCTOR_COMPILE_THREADS": "2",
+    "TORCH_WARM_POOL": "0",
 }
 GRACE_SECONDS = 3  # for the other ranks, which may be waiting for the one that failed
 
@@ -46,6 +52,7 @@ class Pool:
         self._workers = {}
         self._stores = {}  # worker -> (members, rendezvous file) of the group it is in
         self._groups_made = 0
+        self._graphs = self._next_graphs = None
         # A forked process can't use CUDA once an import has probed for it.
         self._context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         self._context.set_forkserver_preload(["torch._inductor.compile_fx", "support"])
@@ -63,14 +70,20 @@ class Pool:
             members = (2,) if world == 1 else (0, 1)
         store = self._store_for(members) if group else None
         job = pickle.dumps((function, args, kwargs))
+        keep_graphs = self._next_graphs is not None and self._next_graphs == self._graphs
+        self._graphs, self._next_graphs = self._next_graphs, None
         try:
             for rank, member in enumerate(members):
                 self._stores[member] = (members, store)
-                self._pipe(member).send((sys.path, store, rank, len(members), job))
+                self._pipe(member).send((sys.path, store, rank, len(members), keep_graphs, job))
             return self._collect(members)
         except BaseException:
             self.restart()
             raise
+
+    def expect(self, graphs):
+        """Name the graphs of the next `run`. Dynamo is reset before it unless the last had the same name."""
+        self._next_graphs = graphs
 
     def restart(self):
         """End the ranks; the next `run` gets new processes."""
@@ -94,7 +107,8 @@ class Pool:
             ours, theirs = self._context.Pipe()
             args = (theirs, self.device, self.folder / f"stack{member}", self.timeout)
             process = self._context.Process(target=_serve, args=args)
-            with _environment(ENVIRONMENT | {"NCCL_HOSTID": f"{os.getpid()}-{member}"}):
+            kernels = QUICK_KERNELS if self.device == "cpu" else {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+            with _environment(ENVIRONMENT | kernels | {"NCCL_HOSTID": f"{os.getpid()}-{member}"}):
                 process.start()
             theirs.close()
             self._workers[member] = process, ours
@@ -169,11 +183,12 @@ def _serve(pipe, device_type, stack_path, timeout):
         _device = torch.device("cuda", 0)
         torch.cuda.set_device(_device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # or a test would go on uncompiled, and pass
     gc.freeze()  # keeps the collection after each job from walking all of torch
     joined = None
     while True:
         try:
-            sys.path[:], store, rank, world, job = pipe.recv()
+            sys.path[:], store, rank, world, keep_graphs, job = pipe.recv()
         except EOFError:
             os._exit(0)
         try:
@@ -188,12 +203,14 @@ def _serve(pipe, device_type, stack_path, timeout):
                     timeout=datetime.timedelta(seconds=timeout),
                 )
             joined = store
+            if not keep_graphs:
+                torch.compiler.reset()
+            gc.collect()
             function, args, kwargs = pickle.loads(job)
             torch.manual_seed(0)
             launcher = {"RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_RANK": "0"}
             with _environment(launcher if store else {}):
                 reply = pickle.dumps(("returned", function(*args, **kwargs)))
-            torch.compiler.reset()
             gc.collect()
         except pytest.skip.Exception as skip:
             reply = pickle.dumps(("skipped", str(skip)))

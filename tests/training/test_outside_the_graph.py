@@ -50,7 +50,7 @@ class NewShapeEachStep(Mlp):
 
 @against_eager(model=NewShapeEachStep, compile_args={"dynamic": False}, bucket_mb=TINY_BUCKET_MB)
 def test_one_rank_reaches_the_recompile_limit(run):
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=False):
         train(run, 4)
 
 

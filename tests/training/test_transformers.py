@@ -52,7 +52,10 @@ def padded_batch(step, rank):
     mask = torch.arange(length) < torch.tensor([[length], [length - 2]])
     text = (3 + tokens(step, rank, VOCABULARY - 3, 2, length)) * mask
     batch = {"input_ids": text, "attention_mask": mask.long(), "labels": text.masked_fill(~mask, -100)}
-    return {name: value.to(device()) for name, value in batch.items()}
+    batch = {name: value.to(device()) for name, value in batch.items()}
+    for value in batch.values():  # or Dynamo would compile once for the first length and again for all others
+        torch._dynamo.maybe_mark_dynamic(value, 1)
+    return batch
 
 
 def fine_tune(run):
@@ -79,8 +82,7 @@ CASES = [
 
 @pytest.mark.parametrize(("model", "stage", "compiler"), CASES)
 def test_fine_tuning(ranks, model, stage, compiler):
-    options = {"compiler": compiler, "compile_args": {"dynamic": True}, "bucket_mb": 0.001}
-    ranks.run(check, stage, fine_tune, model, **options)
+    ranks.run(check, stage, fine_tune, model, compiler=compiler, bucket_mb=0.001)
 
 
 @against_eager([2, 3], model=llama, compiler=None)

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+from support.pool import QUICK_KERNELS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLES, LAUNCH, SCRIPTS = CHECKOUT / "examples", CHECKOUT / "launch", Path(__file__).with_name("scripts")
@@ -21,7 +22,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    **QUICK_KERNELS,
 }
 PATIENCE_SECONDS = 400  # only a hang takes this long
 

@@ -14,27 +14,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _compat, _ops
 from ._config import Config, debug_from_environment
 from ._distributed import ranks_of
 from ._layout import make_layout
-from ._records import records_of
-from ._state import ModelState, checksum, owner_of, spec_of, states_of
+from ._registry import owner_of
+from ._specs import spec_of
+from ._state import ModelState, checksum
 
 paused: list[nn.Module] = []  # inside no_sync()
 _wrapped: Any = WeakIdKeyDictionary()  # parameters that a wrapper reduces
-_strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
-_beside_a_graph: Any = WeakIdKeyDictionary()  # by optimizer
+strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
 _loose_states: list[ModelState] = []  # for parameters outside any module
 
 
 @functools.cache
 def install() -> None:
     _ops.load().set_adopter(torch.compiler.disable(_adopt))
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
 
 
 def is_paused(state: ModelState) -> bool:
@@ -79,7 +77,7 @@ def _named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _adopt(leaves: list[Tensor]) -> None:
-    _strays.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
+    strays.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
     unknown = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in _wrapped}
     if not unknown:
         return
@@ -134,53 +132,6 @@ def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) 
         )
     state.start_runtime()
     state.attach(root.modules() if root is not None else [])
-    state.scales_loss = any(param.dtype == torch.float16 for param in state.params)
     state.runtime.sync = not is_paused(state)
     if root is None:
         _loose_states.append(state)
-
-
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """No optimizer may use a gradient that is still local."""
-    if hasattr(optimizer, "_deepcompile"):
-        return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    states = states_of(params)
-    world = dist.get_world_size() if dist.is_initialized() else 1
-    for state in states:
-        if state.prepared and (state.config.zero_stage > 0 or state.masters):
-            raise RuntimeError(
-                f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
-                "prepare(). Pass it there; several optimizers go in a list."
-            )
-        if not state.prepared and state.ranks.size != world:
-            raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
-        if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
-            raise RuntimeError("LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer.")
-        state.settle("optimizer.step()")
-        if state.config.debug:
-            state.check_replicas()
-        state.steps += 1
-    for number, group in enumerate(optimizer.param_groups):
-        for position, param in enumerate(group["params"]):
-            if is_unreduced(param) and (states or param in _strays or _is_beside_a_graph(optimizer, params)):
-                name = _describe(param, f"tensor {position} of parameter group {number}")
-                raise RuntimeError(
-                    f"the gradient of {name} was not averaged over the ranks. "
-                    "Make it an nn.Parameter of the model, and call deepcompile.prepare()."
-                )
-
-
-def _is_beside_a_graph(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
-    """Whether the backend compiles a frozen part of the optimizer's model. Decided at its first step."""
-    if optimizer not in _beside_a_graph:
-        roots = roots_holding(params)
-        _beside_a_graph[optimizer] = any(records_of(_named_parameters(root).values()) for root in roots)
-    return _beside_a_graph[optimizer]
-
-
-def _describe(param: Tensor, otherwise: str) -> str:
-    names = [
-        name for root in roots_holding([param]) for name, other in _named_parameters(root).items() if other is param
-    ]
-    return f"{names[0] if names else otherwise}, of shape {tuple(param.shape)},"

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _adopt, _compat, _kernels
-from ._state import ModelState, adopt_edits, owner_of, plain_name, states_of, unwrap
+from ._registry import owner_of, plain_name, states_of, unwrap
+from ._state import ModelState, adopt_edits
 
 
 @contextlib.contextmanager

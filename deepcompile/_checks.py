@@ -11,7 +11,7 @@ from . import _adopt
 from ._config import Config
 from ._distributed import Ranks
 from ._layout import Spec
-from ._state import states_of
+from ._registry import states_of
 
 
 def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:

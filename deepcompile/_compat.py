@@ -1,10 +1,9 @@
 """Every private torch API that the package uses, so that a new torch version touches one file."""
 
 import contextlib
-import functools
-import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,17 +47,14 @@ __all__ = [
     "tree_map_only",
 ]
 
-TESTED_TORCH = ((2, 11), (2, 13), (2, 16))
+TESTED_TORCH = ("2.11", "2.13", "2.16")
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 scoped_library = torch.library._scoped_library
 
 
-@functools.cache
-def warn_if_untested() -> None:
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) not in TESTED_TORCH:
-        tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED_TORCH)
-        warnings.warn(f"deepcompile is tested with torch {tested}, not {torch.__version__}.", stacklevel=2)
+def torch_is_tested() -> bool:
+    return ".".join(torch.__version__.split(".")[:2]) in TESTED_TORCH
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -66,66 +62,27 @@ def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, An
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
-def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._inductor.decomposition import select_decomp_table  # takes a second to import
+def inductor() -> SimpleNamespace:
+    """Its parts take a second to import, so only on demand."""
+    from torch._inductor import compile_fx, decomposition, lowering, virtualized
+    from torch._inductor.fx_passes import post_grad
 
-    return select_decomp_table()
-
-
-def compile_with_inductor(
-    graph: torch.fx.GraphModule,
-    inputs: list[Any],
-    settings: dict[str, Any],
-    rewrite: Callable[[torch.fx.GraphModule, str], None],
-    check_gathers: Callable[[torch.fx.GraphModule], None],
-) -> Any:
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second to import
-    from torch._inductor.fx_passes.post_grad import remove_noop_ops
-
-    _keep_readers_before_release(check_gathers)
-
-    def inner_compile(part: torch.fx.GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
-        kind = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
-        if part.graph.find_nodes(op="call_function", target=torch.ops.dc.read_param.default):
-            remove_noop_ops(part.graph)  # done later, it would turn a copy of a weight into a use after release
-        rewrite(part, kind)
-        # reduce_grad checks such a length itself, and names the parameter; Inductor's assertions would come first.
-        unchecked = {"size_asserts": False, "scalar_asserts": False}
-        with inductor_config.patch(unchecked if _reduces_data_dependent_length(part) else {}):
-            return compile_fx_inner(part, part_inputs, **kwargs)
-
-    return compile_fx(graph, inputs, inner_compile=inner_compile, config_patches=settings)
+    return SimpleNamespace(
+        compile_fx=compile_fx.compile_fx,
+        compile_fx_inner=compile_fx.compile_fx_inner,
+        decompositions=decomposition.select_decomp_table,
+        fallback_handler=lowering.fallback_handler,
+        register_lowering=lowering.register_lowering,
+        remove_noop_ops=post_grad.remove_noop_ops,
+        current=virtualized.V,
+    )
 
 
-def _reduces_data_dependent_length(module: torch.fx.GraphModule) -> bool:
-    """Whether the graph has just one data-dependent size, and that is a gradient's."""
-    reduces = module.graph.find_nodes(op="call_function", target=torch.ops.dc.reduce_grad.default)
-    in_gradients = _data_dependent_sizes([reduce.all_input_nodes[0] for reduce in reduces])
-    return bool(in_gradients) and len(_data_dependent_sizes(list(module.graph.nodes))) == 1
-
-
-def _data_dependent_sizes(nodes: list[torch.fx.Node]) -> set[Any]:
+def data_dependent_sizes(nodes: list[torch.fx.Node]) -> set[Any]:
     values = tree_leaves([node.meta.get("val") for node in nodes])
     sizes = tree_leaves([list(value.shape) if isinstance(value, torch.Tensor) else value for value in values])
     expressions = [size.node._expr for size in sizes if isinstance(size, torch.SymInt)]
     return {symbol for expression in expressions for symbol in free_unbacked_symbols(expression)}
-
-
-@functools.cache
-def _keep_readers_before_release(check_gathers: Callable[[torch.fx.GraphModule], None]) -> None:
-    """Inductor emits a custom op first and the pending readers of what it mutates after, which is too late."""
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import V
-
-    release = torch.ops.dc.release_param.default
-
-    @lowering.register_lowering(release, type_promotion_kind=None)
-    def lower(param: Any, handle: Any) -> Any:
-        module: Any = V.graph.module
-        if V.graph.current_node is module.graph.find_nodes(op="call_function", target=release)[0]:
-            check_gathers(module)
-        V.graph.mark_buffer_mutated(param.get_name())
-        return lowering.fallback_handler(release, add_to_fallback_set=False)(param, handle)
 
 
 def detach_inputs_without_grad(graph: torch.fx.GraphModule, inputs: list[torch.fx.Node]) -> None:
@@ -167,7 +124,8 @@ def saved_tensor_hooks_active() -> bool:
 
 def parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     """Module.parameters() in another order, without the names whose making takes most of its time."""
-    modules, seen, found = [module], {id(module)}, {}
+    modules, seen = [module], {id(module)}
+    found: dict[int, torch.nn.Parameter] = {}
     for each in modules:
         found |= {id(param): param for param in each._parameters.values() if param is not None}
         for child in each._modules.values():

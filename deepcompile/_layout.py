@@ -54,6 +54,7 @@ class Bucket:
     slots: tuple[int, ...]  # by offset
     numel: int
     dtype: torch.dtype
+    reduce_dtype: torch.dtype
     trainable: bool  # when the layout was made
     master_only: bool  # no 16-bit shard is kept: each gather casts the master afresh
 
@@ -117,9 +118,9 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
         first = specs[indices[0]]
         numel = round_up(max(offset, 1), ALIGNMENT * shards)
         label = f"bucket {number} ({', '.join(shown)})"
-        buckets.append(
-            Bucket(label, tuple(indices), numel, first.dtype, first.trainable, master_only and first.trainable)
-        )
+        dtype, trainable = first.dtype, first.trainable
+        reduce_dtype = (dtype.is_floating_point and config.reduce_dtype) or dtype
+        buckets.append(Bucket(label, tuple(indices), numel, dtype, reduce_dtype, trainable, master_only and trainable))
     return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards)
 
 

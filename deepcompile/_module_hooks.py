@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._sharded_param import ShardedParam
-from ._state import ModelState, owner_of
+from ._registry import owner_of
+from ._sharded.param import ShardedParam
+from ._state import ModelState
 
 
 def install(model: nn.Module, state: ModelState) -> None:

@@ -1,6 +1,7 @@
 """Loads the C++ operators, and tells the compiler about them."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
@@ -14,7 +15,9 @@ dc = torch.ops.dc
 
 @functools.cache
 def load() -> ModuleType:
-    _compat.warn_if_untested()
+    if not _compat.torch_is_tested():
+        tested = ", ".join(_compat.TESTED_TORCH)
+        warnings.warn(f"deepcompile is tested with torch {tested}, not {torch.__version__}.", stacklevel=2)
     extension = _extension.load()
     fakes: dict[str, Callable[..., object]] = {
         "reduce_grad": _alias,

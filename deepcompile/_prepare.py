@@ -8,18 +8,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _adopt, _checks, _module_hooks, _ops
+from . import _adopt, _checks, _module_hooks, _ops, _step_guard
 from ._config import Config, debug_from_environment
 from ._distributed import ranks_of
-from ._fused_adam import suits_kernel
-from ._layout import Spec, make_layout
+from ._layout import make_layout
 from ._materialize import Materializer
-from ._optimizer import ShardOptimizer
+from ._memory.planner import Planner
+from ._optimizer.fused_adam import suits_kernel
+from ._optimizer.probe import probe
+from ._optimizer.step import ShardOptimizer
 from ._passes.reduced_graph import ReducedGraph
-from ._planner import Planner
-from ._probe import probe
-from ._sharded_param import ShardedParam
-from ._state import ModelState, forget, spec_of, states_of, unwrap
+from ._registry import forget, states_of, unwrap
+from ._sharded.param import ShardedParam
+from ._specs import specs_of
+from ._state import ModelState
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
@@ -75,7 +77,6 @@ def prepare(
             param.grad_dtype = None  # it accumulates in fp32
         if type(grad) is Tensor:
             param.grad = grad.to(param.device, param.dtype)
-    state.scales_loss = any(param.dtype == torch.float16 for param in state.params)
     if grad_transform:
         state.reduced_graph = ReducedGraph(layout, grad_transform, ())
     for each in optimizers:
@@ -83,6 +84,7 @@ def prepare(
     _module_hooks.install(module, state)
     planner.start()
     _adopt.install()
+    _step_guard.install()
     return model, optimizer
 
 
@@ -94,30 +96,6 @@ def optimizer_list(optimizer: Any) -> list[Optimizer]:
                 f"optimizer must be a torch.optim.Optimizer, a list of them or None, not a {type(each).__name__}."
             )
     return optimizers
-
-
-def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config) -> list[Spec]:
-    places = {
-        id(param): {"optimizer": number, "param_group": index}
-        for number, optimizer in enumerate(optimizers)
-        for index, group in enumerate(optimizer.param_groups)
-        for param in group["params"]
-    }
-    # At stage 3 a bucket stays within one repeated block, so that live memory doesn't depend on depth.
-    containers = [name for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
-    prefixes = [f"{name}." if name else "" for name in containers] if config.zero_stage == 3 else []
-    # Batch norm's kernels want its parameters in the dtype of its statistics, which as buffers stay as they are.
-    norms = [each for each in module.modules() if getattr(each, "running_mean", None) is not None]
-    uncast = {id(param) for norm in norms for param in norm.parameters(recurse=False)}
-    specs, block = [], ""
-    for name, param in module.named_parameters():
-        if (prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None)) is not None:
-            block = prefix + name[len(prefix) :].split(".")[0]
-        elif block and not block.startswith("after "):
-            block = f"after {block}"
-        dtype = None if id(param) in uncast else config.param_dtype
-        specs.append(spec_of(name, param, dtype, block=block, **places.get(id(param), {})))
-    return specs
 
 
 def _install(state: ModelState, planner: Planner, module: nn.Module, materializer: Materializer) -> None:

@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _compat, _ops
+from . import _ops, _registry
 from ._config import Config
 from ._distributed import Ranks
-from ._layout import Layout, Spec
+from ._layout import Layout
 from ._passes import Pass, reduced_graph
 
 if TYPE_CHECKING:
-    from ._optimizer import ShardOptimizer
-    from ._planner import Planner
+    from ._memory.planner import Planner
+    from ._optimizer.step import ShardOptimizer
 
 
 class ModelState:
@@ -26,7 +25,7 @@ class ModelState:
     def __init__(
         self, params: Sequence[nn.Parameter], layout: Layout, ranks: Ranks, config: Config, device: torch.device
     ) -> None:
-        self.params, self.layout, self.ranks, self.config, self.device = (list(params), layout, ranks, config, device)
+        self.params, self.layout, self.ranks, self.config, self.device = list(params), layout, ranks, config, device
         self.shard = ranks.rank if config.zero_stage else 0
         self.slot_of = {id(param): slot for slot, param in enumerate(params)}
         self.parts = [layout.part(slot, self.shard)[0] for slot in range(len(params))]
@@ -56,7 +55,7 @@ class ModelState:
                 bucket.label,
                 bucket.numel,
                 bucket.dtype,
-                (bucket.dtype.is_floating_point and config.reduce_dtype) or bucket.dtype,
+                bucket.reduce_dtype,
                 bucket.master_dtype if self.weights else bucket.dtype,
                 self.weights[index] if self.weights else None,
             )
@@ -70,14 +69,13 @@ class ModelState:
         )
         self.handles: list[Tensor] = self.runtime.handles
         self.slot_of_handle = {handle.data_ptr(): slot for slot, handle in enumerate(self.handles)}
-        _by_handle.update(dict.fromkeys(self.slot_of_handle, self))
+        _registry.register_handles(self)
 
     def attach(self, modules: Iterable[nn.Module]) -> None:
         """From here on, the parameters' gradients go to the runtime."""
         self.runtime.attach(self.params)
-        _by_param.update(dict.fromkeys(self.slot_of, self))
-        for module in modules:
-            _by_module.setdefault(module, []).append(self)
+        self.scales_loss = any(param.dtype == torch.float16 for param in self.params)
+        _registry.register(self, modules)
 
     def weight_shard(self, bucket: int) -> Tensor:
         if self.config.zero_stage == 3:
@@ -156,6 +154,10 @@ class ModelState:
         self.grad_norms.clear()
         return self.runtime.settle(purpose, flag)
 
+    def refuse_inside_gathered(self, call: str) -> None:
+        if any(self.runtime.bucket(index).holds for index in range(len(self.weights))):
+            raise RuntimeError(f"{call} can't run inside gathered() at stage 3. Leave the context first.")
+
     def wait_for_offload(self) -> None:
         if self.planner:
             self.planner.offload.synchronize()
@@ -178,7 +180,7 @@ class ModelState:
             )
 
     def _new_lazy_grads(self, slots: list[int]) -> list[Tensor]:
-        from ._sharded_grad import ShardedGrad  # it imports this module
+        from ._sharded.grad import ShardedGrad  # it imports this module
 
         self.unused_grads.clear()
         return [ShardedGrad.for_slot(self, slot) for slot in slots]
@@ -210,25 +212,6 @@ def checksum(tensor: Tensor) -> int:
     return sum(int(words[::stride].sum()) << shift for stride, shift in ((1, 0), (3, 20))) % 2**64
 
 
-def spec_of(name: str, param: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Spec:
-    dense = _compat.is_non_overlapping_and_dense_or_false(param)
-    stride = param.stride() if dense else torch.empty(param.shape, device="meta").stride()
-    compute_dtype = dtype if dtype and param.is_floating_point() else param.dtype
-    return Spec(plain_name(name), tuple(param.shape), stride, compute_dtype, param.requires_grad, **placement)
-
-
-def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected the model, a torch.nn.Module, not a {type(model).__name__}.")
-    while isinstance(model, _compat.OptimizedModule):
-        model = model.get_submodule("_orig_mod")
-    return model
-
-
 def _callback(method: Callable[..., Any]) -> Callable[..., Any]:
     """Weak, because the garbage collector can't see a cycle that runs through C++."""
     reference = weakref.WeakMethod(method)
@@ -239,36 +222,3 @@ def _callback(method: Callable[..., Any]) -> Callable[..., Any]:
         return bound(*args)
 
     return torch.compiler.disable(call)
-
-
-_by_module: Any = WeakIdKeyDictionary()  # the owning references
-_by_param: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
-_by_handle: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
-
-
-def owner_of(param: object) -> ModelState | None:
-    return _by_param.get(id(param))
-
-
-def states_of(params: Iterable[Tensor]) -> list[ModelState]:
-    return list(dict.fromkeys(state for param in params if (state := owner_of(param))))
-
-
-def prepared_state(model: nn.Module, caller: str) -> ModelState:
-    states = [state for state in states_of(unwrap(model).parameters()) if state.prepared]
-    if len(states) != 1:
-        raise RuntimeError(
-            f"{caller} needs one prepared model, but got {len(states)}. Call deepcompile.prepare() on it first."
-        )
-    return states[0]
-
-
-def locate(handle: Tensor) -> tuple[ModelState, int]:
-    if (state := _by_handle.get(handle.data_ptr())) is None:
-        raise RuntimeError("this sharded tensor's model has been deleted. Keep the model while its tensors are in use.")
-    return state, state.slot_of_handle[handle.data_ptr()]
-
-
-def forget(state: ModelState) -> None:
-    for states in list(_by_module.values()):
-        states[:] = [other for other in states if other is not state]

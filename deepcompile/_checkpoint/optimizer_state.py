@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .reader import Checkpoint
 from .shard import Shard
-from .weights import Weights, listed, locate, shard_of
+from .weights import Weights, listed, shard_of, slot_of
 
 # These choose an implementation, which is up to the run that loads.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable")
@@ -25,12 +25,12 @@ class OptimizerEntries:
         self._groups = [[weights.keys_of[id(param)][0] for param in params] for params in groups]
         self._params = {name: weights.entries[name] for names in self._groups for name in names}
         self._prepared = getattr(optimizer, "_deepcompile", None)
-        if self._prepared is None and any(map(locate, self._params.values())):
+        if self._prepared is None and any(map(slot_of, self._params.values())):
             raise RuntimeError(f"optimizer {number} was not given to prepare() with this model.")
         self._sharded = bool(self._prepared and self._prepared.state.config.zero_stage)
 
     def _shard(self, param: Tensor, values: Tensor | None = None) -> Shard:
-        place = locate(param)
+        place = slot_of(param)
         assert place
         state, slot = place
         part = state.parts[slot]
@@ -105,7 +105,7 @@ class OptimizerEntries:
                     if isinstance(value, Tensor) and (key != "step" or step_on_device):
                         entry[key] = value.to(param.device)
                 dtype = param.dtype
-                if place := locate(param):
+                if place := slot_of(param):
                     buckets.add(bucket := place[0].layout.slots[place[1]].bucket)
                     dtype = place[0].layout.buckets[bucket].master_dtype
                 for key, value in self._values[name].items():

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._state import ModelState, owner_of, plain_name, states_of, unwrap
+from .._registry import owner_of, plain_name, states_of, unwrap
+from .._state import ModelState
 from .reader import Checkpoint, Safetensors
 from .shard import Shard
 
 
-def locate(param: Tensor) -> tuple[ModelState, int] | None:
+def slot_of(param: Tensor) -> tuple[ModelState, int] | None:
     state = owner_of(param)
     return (state, state.slot_of[id(param)]) if state and state.prepared else None
 
@@ -38,7 +39,7 @@ class Weights:
         for key, value in self.entries.items():
             if isinstance(value, nn.Parameter):
                 self.keys_of.setdefault(id(value), []).append(key)
-            if not isinstance(value, Tensor) or locate(value):
+            if not isinstance(value, Tensor) or slot_of(value):
                 continue
             if value.is_meta or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 kind = f"{type(value).__name__} on {value.device}"
@@ -63,7 +64,7 @@ class Weights:
                 omitted += [key, *aliases]
                 continue
             tied |= dict.fromkeys(aliases, key)
-            if place := locate(param):
+            if place := slot_of(param):
                 state, slot = place
                 values = precise(state, state.layout.slots[slot].bucket)[state.parts[slot]]
                 shards[f"model.{key}"] = shard_of(state, slot, values)
@@ -81,13 +82,12 @@ class Weights:
     def read(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> dict[str, Any]:
         """Checks the source against the model, and returns this rank's values. Changes nothing."""
         for state in self.states:
-            if any(state.runtime.bucket(index).holds for index in range(len(state.weights))):
-                raise RuntimeError("load() can't run inside gathered() at stage 3. Leave the context first.")
+            state.refuse_inside_gathered("load()")
         self._check_keys(source, own, omitted)
         values = {key: own[key] if key in own else source.weight(key) for key in self.buffers}
         for keys in self.keys_of.values():
             shard = None
-            if place := locate(self.entries[keys[0]]):
+            if place := slot_of(self.entries[keys[0]]):
                 state, slot = place
                 shard = shard_of(state, slot, state.weight_shard(state.layout.slots[slot].bucket)[state.parts[slot]])
             for key in (present := [key for key in keys if key in source.shapes]):
@@ -119,7 +119,7 @@ class Weights:
         """Collective."""
         unsharded = {}
         for key, value in values.items():
-            if not (place := locate(self.entries[key])):
+            if not (place := slot_of(self.entries[key])):
                 unsharded[self._raw_keys[key]] = value
                 continue
             state, slot = place

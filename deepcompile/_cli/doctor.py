@@ -41,9 +41,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _torch() -> str:
-    tested = [f"{major}.{minor}" for major, minor in _compat.TESTED_TORCH]
-    if ".".join(torch.__version__.split(".")[:2]) not in tested:
-        raise RuntimeError(f"{torch.__version__} is untested. If it misbehaves, install {' or '.join(tested)}.")
+    if not _compat.torch_is_tested():
+        tested = " or ".join(_compat.TESTED_TORCH)
+        raise RuntimeError(f"{torch.__version__} is untested. If it misbehaves, install {tested}.")
     return f"{torch.__version__}, Python {sys.version.split()[0]}"
 
 

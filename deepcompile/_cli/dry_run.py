@@ -4,7 +4,6 @@ The parameters are sharded, so that one trace serves all stages: the others save
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,12 +13,13 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .. import _compat
+from .._compile.compilers import compile_eagerly
+from .._compile.records import GraphRecord
+from .._compile.rewriter import Rewriter
 from .._layout import Spec
 from .._ops import dc
-from .._records import GraphRecord
-from .._rewriter import Rewriter
-from .._sharded import Geometry
-from .._sharded_param import ShardedParam
+from .._sharded.param import ShardedParam
+from .._sharded.tensor import Geometry
 from .inputs import loss_of
 
 
@@ -77,19 +77,7 @@ class DryRun(_compat.FakeTensorMode):
         names = {index: f"input {index}" for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
         record = GraphRecord("plan", None)
         rewriter = Rewriter(names, "plan", record, (), ())
-
-        def compile_as(kind: str, module: GraphModule, _: Any) -> Any:
-            rewriter.rewrite(module, kind)
-            return _compat.boxed(module)
-
-        compiled = _compat.aot_autograd(
-            fw_compiler=functools.partial(compile_as, "forward"),
-            bw_compiler=functools.partial(compile_as, "backward"),
-            inference_compiler=functools.partial(compile_as, "inference"),
-            partition_fn=rewriter,
-            decompositions=_compat.inductor_decompositions(),
-            keep_inference_input_mutations=True,
-        )(graph, inputs)
+        compiled = compile_eagerly(graph, inputs, rewriter, _compat.inductor().decompositions())
 
         def run(*args: Any) -> Any:
             if len(self.reads) == 1:

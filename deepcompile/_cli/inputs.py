@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._state import unwrap
+from .._registry import unwrap
 
 
 class BadInput(Exception):

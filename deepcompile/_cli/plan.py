@@ -10,8 +10,8 @@ from .. import _ops
 from .._config import Config, format_size, parse_size
 from .._explain.text import table
 from .._layout import make_layout
-from .._memory import MemoryModel
-from .._prepare import specs_of
+from .._memory.model import MemoryModel
+from .._specs import specs_of
 from .dry_run import DryRun
 from .inputs import BadInput, Job, positive_integer, summary
 from .prediction import predict

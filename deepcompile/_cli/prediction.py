@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _ops
 from .._layout import Layout
-from .._memory import GatherCost, MemoryModel, MemoryPlan
+from .._memory.model import GatherCost, MemoryModel, MemoryPlan
 from .dry_run import DryRun
 
 

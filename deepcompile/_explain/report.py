@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._compile.records import GraphRecord, records_of
 from .._config import format_size
-from .._records import GraphRecord, records_of
-from .._state import ModelState, states_of, unwrap
+from .._registry import states_of, unwrap
+from .._state import ModelState
 from . import charts
 from .text import table
 

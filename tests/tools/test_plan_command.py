@@ -8,7 +8,7 @@ import torch
 
 import deepcompile
 from deepcompile._cli import main
-from deepcompile._state import prepared_state
+from deepcompile._registry import prepared_state
 
 WEIGHTS = 5 * jobs.WIDTH**2
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ALONE, against_eager, check, device
+from support import MODES, against_eager, check, device
 from support.models import tokens
 
 VOCABULARY = 23
@@ -66,17 +66,9 @@ def fine_tune(run):
 
 
 CASES = [
-    (gpt2, 2, "inductor"),
-    (gpt2, ALONE, "eager"),
-    (gpt2, 3, "eager"),
-    (llama, 1, "eager"),
-    (llama, 3, "eager"),
-    (bert, 0, "eager"),
-    (bert, 3, "eager"),
-    (t5, 2, "eager"),
-    (t5, 3, "eager"),
-    (lora, 2, "eager"),
-    (lora, 3, "eager"),
+    (model, stage, "inductor" if model is gpt2 and stage != 3 else "eager")
+    for model in (gpt2, llama, bert, t5, lora)
+    for stage in MODES
 ]
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _compat
-from ._sharded import Geometry, ShardedTensor, aten
-from ._state import ModelState, locate
+from .. import _compat
+from .._registry import locate
+from .._state import ModelState
+from .tensor import Geometry, ShardedTensor, aten
 
 _ONE_BY_ONE: dict[Any, Any] = {
     aten._foreach_norm: lambda grad, order=2, dtype=None: torch.linalg.vector_norm(grad, order, dtype=dtype),

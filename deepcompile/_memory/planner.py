@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from . import _compat, _kernels
-from ._config import parse_size
-from ._memory import GatherCost, MemoryModel
-from ._offload import Offload
-from ._state import ModelState
+from .. import _compat, _kernels
+from .._config import parse_size
+from .._optimizer.offload import Offload
+from .._state import ModelState
+from .model import GatherCost, MemoryModel
 
 watching: "weakref.WeakSet[Planner]" = weakref.WeakSet()
 

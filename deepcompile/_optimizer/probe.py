@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._config import Config
+from .._config import Config
 
 _SHAPE = (136, 160)  # some optimizers treat only large matrices as matrices
 _NEVER = {torch.optim.LBFGS: "it steers by each rank's own loss", torch.optim.SparseAdam: "reduced gradients are dense"}

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from . import _compat
-from ._ops import dc
-from ._passes.graphs import aten, is_elementwise, is_reduction, is_view, packet_of
+from .. import _compat
+from .._ops import dc
+from .._passes.graphs import aten, is_elementwise, is_reduction, is_view, packet_of
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _compat
-from ._ops import dc
-from ._sharded import Geometry, ShardedTensor, aten
-from ._state import ModelState, locate
+from .. import _compat
+from .._ops import dc
+from .._registry import locate
+from .._state import ModelState
+from .tensor import Geometry, ShardedTensor, aten
 
 
 class ShardedParam(ShardedTensor):

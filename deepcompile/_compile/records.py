@@ -4,18 +4,22 @@ A cache hit skips the passes, so a record is kept on disk beside Inductor's cach
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _compat
-from ._activations import Activations
+from .. import _compat
+from .activations import Activations
 
 
 @dataclass(eq=False)
@@ -28,6 +32,16 @@ class GraphRecord:
 
     def __post_init__(self) -> None:
         _live[self] = None
+
+    @classmethod
+    def of(cls, graph: GraphModule, tensors: Iterable[Tensor], *settings: object) -> Self:
+        """`settings` are all else that shapes the rewritten graphs."""
+        examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+        shapes = [getattr(example, "shape", None) for example in examples]
+        kinds = [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors]
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        facts = repr((graph.code, shapes, kinds, modes, settings, torch.__version__))
+        return cls(hashlib.sha256(facts.encode()).hexdigest()[:32], _graph_break(graph))
 
     def _path(self) -> Path:
         return Path(_compat.cache_dir(), "deepcompile", f"{self.key}.json")
@@ -52,6 +66,14 @@ def records_of(params: Iterable[object]) -> list[GraphRecord]:
     """The graphs that have run on any of these parameters, in the order of their compilation."""
     params = list(params)
     return [record for record in _live if any(param in record.params for param in params)]
+
+
+def _graph_break(graph: GraphModule) -> str | None:
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    place = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
+    return reason.reason.strip().splitlines()[0] + place
 
 
 def any_compiled() -> bool:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _compat, _kernels
-from ._fused_adam import FusedAdam, suits_kernel
-from ._optimizer_state import OptimizerState, Work
-from ._probe import unhooked_step
-from ._state import ModelState, adopt_edits
+from .. import _compat, _kernels
+from .._state import ModelState, adopt_edits
+from .fused_adam import FusedAdam, suits_kernel
+from .probe import unhooked_step
+from .state import OptimizerState, Work
 
 
 class ShardOptimizer(OptimizerState):
@@ -47,8 +47,7 @@ class ShardOptimizer(OptimizerState):
         assert state.planner
         if state.settle("optimizer.step()", state.planner.wants_replan()):
             state.planner.replan()
-        if any(runtime.bucket(index).holds for index in range(len(state.weights))):
-            raise RuntimeError("optimizer.step() can't run inside gathered() at stage 3. Leave the context first.")
+        state.refuse_inside_gathered("optimizer.step()")
         state.reclaim_weights()
         runtime.note("step", -1)
         work = self._find_work()
@@ -181,15 +180,15 @@ def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """Loading casts state to each parameter's dtype, so it is shown fp32 ones."""
-    shards = optimizer._deepcompile
+    held = optimizer._deepcompile
     stand_ins = [
         {
-            shards.state.slot_of[id(param)]: param.new_empty(0, dtype=torch.promote_types(param.dtype, torch.float32))
+            held.state.slot_of[id(param)]: param.new_empty(0, dtype=torch.promote_types(param.dtype, torch.float32))
             for param in group["params"]
         }
         for group in optimizer.param_groups
     ]
-    with shards.holding(stand_ins):
+    with held.holding(stand_ins):
         type(optimizer).load_state_dict(optimizer, state_dict)
 
 

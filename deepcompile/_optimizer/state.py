@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._offload import Flats
-from ._state import ModelState
+from .._state import ModelState
+from .offload import Flats
 
 MASTER = "master weights"
 Work = list[tuple[int, int]]  # the slots of one bucket that have gradients, each with its parameter group

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ._config import Config, format_size
-from ._layout import Layout
-from ._offload import STAGED_BUCKETS
+from .._config import Config, format_size
+from .._layout import Layout
+from .._optimizer.offload import STAGED_BUCKETS
 
 _SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
 
@@ -52,7 +52,7 @@ class MemoryModel:
         layout, stage, shards = self.layout, self.config.zero_stage, self.layout.shards
         everything = range(len(layout.buckets))
         trainable = [bucket for bucket in layout.buckets if bucket.trainable]
-        local = [bucket.numel * (self.config.reduce_dtype or bucket.dtype).itemsize for bucket in trainable]
+        local = [bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable]
         widened = sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable) // shards
         grads = sum(local) // (shards if stage >= 2 else 1)
         if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from . import _activations, _compat
-from ._passes import Gradient, Pass, PassContext, run_passes
-from ._passes.gather_params import gather_again_in_backward
-from ._records import GraphRecord
+from .. import _compat
+from .._passes import Gradient, Pass, PassContext, run_passes
+from .._passes.gather_params import gather_again_in_backward
+from .activations import estimate
+from .records import GraphRecord
 
 _descriptors = _compat.descriptors
 
@@ -61,7 +62,7 @@ class Rewriter(_compat.CustomPartitionerFn):
             if is_plain and (name := self._name_of(description.grad_of)):
                 gradients.append(Gradient(name, index, edges[description.grad_of]))
         self._gradients = tuple(gradients)
-        self._record.activations = _activations.estimate(forward, backward, {gradient.output for gradient in gradients})
+        self._record.activations = estimate(forward, backward, {gradient.output for gradient in gradients})
         return forward, backward
 
     def rewrite(self, module: GraphModule, kind: str) -> None:
@@ -69,7 +70,7 @@ class Rewriter(_compat.CustomPartitionerFn):
             _compat.keep_saved_tensors_intact()
         elif kind == "inference":
             self._placeholders = self._name_placeholders(module)
-            self._record.activations = _activations.estimate(module, None)
+            self._record.activations = estimate(module, None)
         context = PassContext(kind, self._gradients if kind == "backward" else (), self._placeholders)
         self._record.listings[kind] = run_passes(module, context, self._passes, self._disabled)
         self._record.save()
@@ -109,9 +110,6 @@ def _number_edges(joint: GraphModule) -> dict[Any, int]:
 @functools.cache
 def source_digest() -> str:
     """Of everything that shapes a compiled graph."""
-    package = Path(__file__).parent
-    files = [
-        *sorted(package.glob("_passes/*.py")),
-        *(package / f"_{name}.py" for name in ("activations", "compat", "rewriter", "ops", "sharded", "sharded_param")),
-    ]
+    patterns = ("_compat.py", "_ops.py", "_compile/*.py", "_passes/*.py", "_sharded/*.py")
+    files = [file for pattern in patterns for file in sorted(Path(__file__).parents[1].glob(pattern))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _kernels
-from ._layout import ALIGNMENT, round_up
-from ._optimizer_state import MASTER, OptimizerState, Work
+from .. import _kernels
+from .._layout import ALIGNMENT, round_up
+from .state import MASTER, OptimizerState, Work
 
 
 def suits_kernel(optimizer: Optimizer) -> bool:
@@ -22,20 +22,20 @@ def suits_kernel(optimizer: Optimizer) -> bool:
 
 
 class FusedAdam:
-    def __init__(self, shards: OptimizerState) -> None:
-        self._shards = weakref.proxy(shards)
+    def __init__(self, held: OptimizerState) -> None:
+        self._held = weakref.proxy(held)
         # Each parameter's "step" is a view of one array, because a tensor operation apiece costs too much.
-        counters = torch.zeros(len(shards.state.params), dtype=torch.float32, device="cpu")
+        counters = torch.zeros(len(held.state.params), dtype=torch.float32, device="cpu")
         self._counters, self._counts = counters.unbind(), counters.numpy()
 
     def update(self, bucket: int, work: Work) -> None:
-        shards = self._shards
-        state, optimizer = shards.state, shards.optimizer
+        held = self._held
+        state, optimizer = held.state, held.optimizer
         runs: list[list[int]] = []  # group, step count, start and stop in the shard
         for slot, group in work:
             entry = optimizer.state[state.params[slot]]
             if not entry:
-                entry.update({key: shards.start_at_zero(slot, key) for key in ("exp_avg", "exp_avg_sq")})
+                entry.update({key: held.start_at_zero(slot, key) for key in ("exp_avg", "exp_avg_sq")})
             if entry.get("step") is not self._counters[slot]:
                 self._counts[slot] = float(entry.get("step", 0))
                 entry["step"] = self._counters[slot]
@@ -45,7 +45,7 @@ class FusedAdam:
                 runs.append([group, count, part.start, part.start])
             runs[-1][3] = round_up(part.stop, ALIGNMENT)
 
-        flats, weights = shards.joined(bucket, state.device), state.weight_shard(bucket)
+        flats, weights = held.joined(bucket, state.device), state.weight_shard(bucket)
         grads = state.runtime.bucket(bucket).reduced
         tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
         for group, count, start, stop in runs:

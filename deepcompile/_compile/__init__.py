@@ -1,0 +1,1 @@
+"""From a Dynamo graph to the function that runs it."""

@@ -1,0 +1,1 @@
+"""What a rank holds, and how a memory budget is spent."""

@@ -1,0 +1,1 @@
+"""The step: the user's optimizer on this rank's shards."""

@@ -1,0 +1,1 @@
+"""Tensors of the true shape whose elements are spread over the ranks."""

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import random
 import re
 import signal
 import subprocess
@@ -211,8 +212,9 @@ class Driver:
                 if not group.failed:
                     group.row |= group.replies[group.pipes[0]]
                     group.row["third_loss"] = mean(reply["losses"][2] for reply in group.replies.values())
-            for _ in range(jobs[0].setting.rounds):
-                for group in groups:
+            for turn in range(jobs[0].setting.rounds):
+                # A GPU slows down as it warms, so nobody always runs first.
+                for group in random.Random(turn).sample(groups, len(groups)):
                     if reply := group.call("time", group.job.setting.steps, self.deadline(60)):
                         group.row["rounds"].append(reply)
             for group in groups:

@@ -17,8 +17,8 @@ class Setting:
     tokens: int = 4096  # per rank and micro-batch
     micro_batches: int = 1
     device: str = "cuda"  # bf16 over fp32 masters on "cuda", fp32 on "cpu"
-    rounds: int = 5
-    steps: int = 10  # per round
+    rounds: int = 9
+    steps: int = 12  # per round
     compiler: str = "inductor"
 
     @property
@@ -59,7 +59,7 @@ SETTINGS = {
     for setting in [
         Setting("nccl1", ("floor", *STAGES, "ddp", "fsdp2", "deepspeed1", "deepspeed3"), "nccl", 1),
         Setting("fake8", (*SHARDED, "fsdp2-keep"), "fake", 8),
-        Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=4),
+        Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=6),
         Setting("nccl2", PAIRED, "nccl", 2, rounds=3, steps=2),
         Setting("nccl2-accumulate", BUDGETED, "nccl", 2, micro_batches=4, rounds=3, steps=1),
         Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=9, steps=2),

@@ -45,8 +45,10 @@ def backend(
     wrappers = [wrapping(tensor) for tensor in tensors if type(tensor) not in (Tensor, nn.Parameter)]
     identity = repr((sorted(params), sorted(disabled), wrappers))
     record = GraphRecord.of(graph, tensors, identity, compiler, len(passes), source_digest())
-    for param in params.values():
+    for index, param in params.items():
         record.params[param] = True
+        if not param.requires_grad:
+            _compat.recompile_when_unfrozen(placeholders[index])
 
     own_partitioner = settings.get("custom_partitioner_fn", _compat.inductor_config.custom_partitioner_fn)
     rewriter = Rewriter(names, identity, record, passes, disabled, own_partitioner)

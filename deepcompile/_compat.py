@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.guards import install_guard
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -97,6 +98,17 @@ def detach_inputs_without_grad(graph: torch.fx.GraphModule, inputs: list[torch.f
         for reader in readers:
             reader.replace_input_with(node, detached)
     graph.recompile()
+
+
+def recompile_when_unfrozen(placeholder: Any) -> None:
+    """Torch 2.11 skips a parameter's guard while its module holds the same one, and would never train it."""
+
+    def still_frozen(builder: Any, guard: Any) -> None:
+        condition = [f"not {builder.arg_ref(guard)}.requires_grad"]
+        builder.add_python_lambda_leaf_guard_to_root(condition, condition)
+
+    if torch.__version__ < "2.13":
+        install_guard(placeholder._dynamo_source.make_guard(still_frozen))
 
 
 def boxed(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:

@@ -5,7 +5,6 @@ offload  offload_optimizer="auto" against FSDP2's CPU offload, under a cap on GP
 overlap  the share of communication that is hidden behind compute, on a slow link
 startup  time to the first step, from a cold and from a warm cache, against plain Inductor
 memory   memory per rank by kind, against the ZeRO arithmetic
-growth   host time with ten times the parameter tensors, and memory over 1,000 steps
 """
 
 import importlib.util
@@ -17,6 +16,8 @@ import driver
 import models
 from driver import GIB, Driver, Row, print_table
 from settings import SETTINGS, STAGES, Job, Setting
+
+from deepcompile import _extension
 
 MIB = 2**20
 
@@ -68,8 +69,9 @@ def offload(bench: Driver) -> None:
 
 
 def overlap(bench: Driver) -> None:
-    contenders = ("ddp", "stage0", "stage1", "stage2", "stage3", "fsdp2")
-    setting = replace(SETTINGS["nccl2"], name="overlap", contenders=contenders, tokens=8192, rounds=1)
+    """A small model on many tokens, which computes for about as long as it communicates."""
+    contenders = ("ddp", *STAGES, "stage3:memory_budget=16GiB", "fsdp2")
+    setting = replace(SETTINGS["nccl2"], name="overlap", contenders=contenders, model="small", tokens=32768, steps=5)
     rows = succeeded(bench.run(jobs(bench.adjust(setting)), {}, profile=True))
     for row in rows:
         if row["communication_ms"]:  # read from the GPU's kernels
@@ -82,8 +84,7 @@ def overlap(bench: Driver) -> None:
 def startup(bench: Driver) -> None:
     """The floor is plain Inductor. All compile at once, each with its own cache and share of the cores."""
     setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", *STAGES), rounds=1, steps=1))
-    built = replace(setting, name="build-extension", model="tiny", tokens=32, compiler="eager")
-    bench.run([Job(built, "stage0")], {})
+    _extension.load()  # built before the clock starts
     with tempfile.TemporaryDirectory() as folder:
         for cache in ("cold", "warm"):
             batch = jobs(replace(setting, name=f"startup-{cache}"))
@@ -120,19 +121,8 @@ def memory(bench: Driver) -> None:
     print_table(rows, dict.fromkeys(kinds, ",.0f") | {"ratio": ".3f"})
 
 
-def growth(bench: Driver) -> None:
-    setting = replace(SETTINGS["fake8"], contenders=("floor", "stage2", "stage3"), rounds=10, steps=100)
-    setting = bench.adjust(setting)
-    for model in ("tiny", "deep"):
-        rows = succeeded(bench.run(jobs(replace(setting, name=f"growth-{model}", model=model, tokens=64)), {}))
-        for row in rows:
-            row["first_round_mib"], row["last_round_mib"] = (row["rounds"][i]["idle_mib"] for i in (0, -1))
-        memories = {"first_round_mib": ".3f", "last_round_mib": ".3f"}
-        print_table(rows, {"host_ms": ".2f", "first_step_s": ".1f"} | memories)
-
-
 def main() -> None:
-    studies = {study.__name__: study for study in (budget, offload, overlap, startup, memory, growth)}
+    studies = {study.__name__: study for study in (budget, offload, overlap, startup, memory)}
     parser = driver.parser(__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--cap", type=float, default=8, help="GiB of GPU memory for offload (%(default)s)")

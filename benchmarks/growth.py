@@ -1,0 +1,107 @@
+"""How costs grow with the parameter tensors, the steps and the ranks. One process plays rank 0 of a fake 8.
+
+The models are tiny and skip Inductor, so that a step is host time alone.
+"""
+
+import contextlib
+import gc
+import resource
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import models
+import torch
+import torch.distributed as dist
+from contenders import CONTENDERS
+from settings import SETTINGS
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from deepcompile import _ops
+from deepcompile._compile import rewriter
+from deepcompile._config import Config
+from deepcompile._layout import make_layout
+from deepcompile._memory.model import GatherCost, MemoryModel
+from deepcompile._specs import specs_of
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@contextlib.contextmanager
+def timing_passes() -> Iterator[list[float]]:
+    """Collects the seconds of all that deepcompile adds to a compilation."""
+    seconds = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            began = time.perf_counter()
+            result = function(*args)
+            seconds.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    names = ("run_passes", "gather_again_in_backward", "estimate")
+    with mock.patch.multiple(rewriter, **{name: timed(getattr(rewriter, name)) for name in names}):
+        yield seconds
+
+
+def held_mib() -> str:
+    gc.collect()
+    process = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+    return f"{process:.1f}" + (f" and {torch.cuda.memory_allocated() / 2**20:.3f} on the GPU" * (DEVICE == "cuda"))
+
+
+def train(contender: str, name: str) -> None:
+    torch.compiler.reset()
+    with torch.device(DEVICE):
+        model, batch = models.build(name, 32, 0)
+    trainer = CONTENDERS[contender].build(model, replace(SETTINGS["fake8"], device=DEVICE, compiler="eager"))
+
+    def step() -> None:
+        trainer.backward(batch, True)
+        trainer.update()
+
+    with timing_passes() as seconds:
+        step()
+    step_ms = min(timeit.repeat(step, repeat=10, number=5)) / 5 * 1e3
+    print(f"{contender}, {len(list(model.parameters()))} tensors: passes {sum(seconds):.2f} s, step {step_ms:.1f} ms")
+    if name == "tiny":
+        before = held_mib()
+        timeit.timeit(step, number=1000)
+        print(f"  MiB held: {before}; 1,000 steps later {held_mib()}")
+
+
+def plan(ranks: int) -> None:
+    config = Config(zero_stage=3, param_dtype=torch.bfloat16)
+    with torch.device("meta"):
+        model = models.Llama(models.SHAPES["70b"])
+    specs = specs_of(model, [torch.optim.AdamW(model.parameters())], config)
+
+    def make() -> None:
+        layout = make_layout(specs, config, "cuda", ranks)
+        memory, order = MemoryModel(layout, config, [2], True), range(len(layout.buckets))
+        budget = memory.peak(memory.leanest()) + 20 * 2**30
+        chosen = memory.spend(budget, 0, dict.fromkeys(order, 2), GatherCost())
+        sizes = [bucket.nbytes for bucket in layout.buckets]
+        _ops.load().make_plan([2 * bucket for bucket in order], sizes, chosen.prefetch_bytes)
+
+    print(f"layout and plans of a 70B model for {ranks} ranks: {min(timeit.repeat(make, number=1)) * 1e3:.0f} ms")
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    for contender in ("stage2", "stage3"):
+        for name in ("tiny", "deep"):
+            train(contender, name)
+    for ranks in (8, 1024):
+        plan(ranks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """Every private torch API that the package uses, so that a new torch version touches one file."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import SimpleNamespace
@@ -51,6 +52,7 @@ __all__ = [
 TESTED_TORCH = ("2.11", "2.13", "2.16")
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+foreach_norm = torch._foreach_norm
 scoped_library = torch.library._scoped_library
 
 
@@ -63,17 +65,19 @@ def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, An
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
+@functools.cache
 def inductor() -> SimpleNamespace:
     """Its parts take a second to import, so only on demand."""
-    from torch._inductor import compile_fx, decomposition, lowering, virtualized
+    from torch._inductor import compile_fx, decomposition, ir, lowering, virtualized
     from torch._inductor.fx_passes import post_grad
 
     return SimpleNamespace(
         compile_fx=compile_fx.compile_fx,
         compile_fx_inner=compile_fx.compile_fx_inner,
         decompositions=decomposition.select_decomp_table,
-        fallback_handler=lowering.fallback_handler,
-        register_lowering=lowering.register_lowering,
+        lowerings=lowering.lowerings,
+        make_fallback=lowering.make_fallback,
+        MultiOutput=ir.MultiOutput,
         remove_noop_ops=post_grad.remove_noop_ops,
         current=virtualized.V,
     )

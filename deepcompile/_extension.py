@@ -82,11 +82,16 @@ def _build(library: Path) -> ModuleType:
     path, os.environ["PATH"] = os.environ.get("PATH", ""), _path_with_scripts()
     try:
         with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
-            # One translation unit, because parsing torch's headers is most of the work.
-            unit = Path(folder, "all.cpp")
-            unit.write_text("".join(f'#include "{file}"\n' for file in sorted(source_folder().glob("*.cpp"))))
+            # Parsing torch's headers is most of the work, so there are just two units: the bindings, and the rest.
+            bindings, rest = source_folder() / "module.cpp", Path(folder, "rest.cpp")
+            files = sorted(set(source_folder().glob("*.cpp")) - {bindings})
+            rest.write_text("".join(f'#include "{file}"\n' for file in files))
             module = cpp_extension.load(
-                _NAME, [str(unit)], extra_cflags=_FLAGS, extra_include_paths=includes, build_directory=folder
+                _NAME,
+                [str(bindings), str(rest)],
+                extra_cflags=_FLAGS,
+                extra_include_paths=includes,
+                build_directory=folder,
             )
             os.replace(module.__file__, library)
             return module

@@ -33,6 +33,7 @@ def load() -> ModuleType:
         torch.library.register_fake(f"dc::{name}", fake)
     for op in (dc.reduce_grad, dc.reduce_grad_mm, dc.release_param):
         torch.fx.node.has_side_effect(op.default)
+    vars(dc)["unboxed"] = extension  # where the code that Inductor writes can find it
     return extension
 
 

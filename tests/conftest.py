@@ -13,11 +13,11 @@ def pytest_addoption(parser):
 
 
 def graphs_of(item):
-    """Cases that differ only in a stage below 3 need the same graphs, so they run in a row and compile once."""
+    """Cases that differ only in the world, or in a stage below 3, run in a row and share their graphs."""
     params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-    if "stage" not in params or item.get_closest_marker("own_graphs"):
+    if "stage" not in params:
         return item.nodeid
-    return item.path, item.originalname, repr(params | {"stage": params["stage"] == 3})
+    return item.path, item.originalname, repr(params | {"stage": params["stage"] == 3, "world": None})
 
 
 def pytest_collection_modifyitems(items):

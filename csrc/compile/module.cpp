@@ -1,6 +1,7 @@
 // What Python controls and reads.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "backward.h"
@@ -17,6 +18,18 @@ static auto inside(Result (dc::Runtime::*method)(Args...)) {
   };
 }
 
+// Calls an operator through the dispatcher, without the boxing that makes torch.ops several times dearer.
+template <class Result, class... Args>
+static void bind_operator(py::module_& module, const char* name) {
+  const auto schema = c10::Dispatcher::singleton().findSchemaOrThrow(c10::str("dc::", name).c_str(), "");
+  module.def(name, [op = schema.typed<Result(Args...)>()](Args... args) {
+    HANDLE_TH_ERRORS
+    const py::gil_scoped_release release;
+    return op.call(args...);
+    END_HANDLE_TH_ERRORS_PYBIND
+  });
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace dc;
   using py::arg;
@@ -24,6 +37,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   constexpr auto borrowed = py::return_value_policy::reference_internal;
 
   module.def("set_adopter", &set_adopter);
+
+  using In = const Tensor&;
+  bind_operator<Tensor, In, int64_t>(module, "reduce_grad");
+  bind_operator<void, In, In, int64_t>(module, "reduce_grad_mm");
+  bind_operator<Tensor, In>(module, "sync_grad");
+  bind_operator<Tensor, In, at::IntArrayRef, at::IntArrayRef, at::ScalarType>(module, "allgather_param");
+  bind_operator<Tensor, In, In>(module, "wait_allgather");
+  bind_operator<void, In, In>(module, "release_param");
 
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
       .def(py::init<c10d::ProcessGroup*, bool, c10d::Backend*>(), arg("data").none(), arg("gloo"),

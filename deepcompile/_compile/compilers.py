@@ -9,7 +9,7 @@ from .. import _compat
 from .._ops import dc
 from .._passes.gather_params import ReleaseAfterLastUse
 from .._passes.graphs import calls
-from .._passes.verify import verify_gathers
+from .lowerings import register_lowerings
 from .rewriter import Rewriter
 
 
@@ -29,7 +29,7 @@ def compile_eagerly(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, d
 
 def compile_with_inductor(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, settings: dict[str, Any]) -> Any:
     inductor = _compat.inductor()
-    _register_release_lowering()
+    register_lowerings()
 
     def inner_compile(part: GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
         kind = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
@@ -60,17 +60,3 @@ def _reduces_data_dependent_length(module: GraphModule) -> bool:
     gradients = [reduce.all_input_nodes[0] for reduce in calls(module.graph, dc.reduce_grad)]
     in_gradients = _compat.data_dependent_sizes(gradients)
     return bool(in_gradients) and len(_compat.data_dependent_sizes(list(module.graph.nodes))) == 1
-
-
-@functools.cache
-def _register_release_lowering() -> None:
-    """Inductor emits a custom op first and the pending readers of what it mutates after, which is too late."""
-    inductor, release = _compat.inductor(), dc.release_param.default
-
-    @inductor.register_lowering(release, type_promotion_kind=None)
-    def lower(param: Any, handle: Any) -> Any:
-        lowering = inductor.current.graph
-        if lowering.current_node is calls(lowering.module.graph, dc.release_param)[0]:
-            verify_gathers(lowering.module)
-        lowering.mark_buffer_mutated(param.get_name())
-        return inductor.fallback_handler(release, add_to_fallback_set=False)(param, handle)

@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
+
+_WORTH_A_LAUNCH = 2**25  # bytes; the host takes longer to launch a Triton kernel than a GPU to read fewer
+
 
 @functools.cache
 def available(device: torch.device) -> bool:
@@ -21,6 +25,8 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
     if not flats:
         return torch.zeros((), device=device, dtype=torch.float32)
     if available(device) and all(flat.is_floating_point() and flat.itemsize <= 4 for flat in flats):
+        if device.type == "cuda" and sum(flat.nbytes for flat in flats) < len(flats) * _WORTH_A_LAUNCH:
+            return torch.stack(_compat.foreach_norm(flats, 2, dtype=torch.float32)).square().sum()
         from . import norm
 
         return norm.sum_of_squares(flats)

@@ -1,6 +1,7 @@
 """Stands in for Adam's and AdamW's own step, with one kernel launch for each run of like slots."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,8 @@ class FusedAdam:
         self._held = weakref.proxy(held)
         # Each parameter's "step" is a view of one array, because a tensor operation apiece costs too much.
         counters = torch.zeros(len(held.state.params), dtype=torch.float32, device="cpu")
-        self._counters, self._counts = counters.unbind(), counters.numpy()
+        self._counters = counters.unbind()
+        self._counts: Any = counters.numpy().data
 
     def update(self, bucket: int, work: Work) -> None:
         held = self._held

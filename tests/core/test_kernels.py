@@ -77,6 +77,8 @@ def test_adam_over_masters():
     torch.testing.assert_close(master[:4800], expected.detach()[:4800], rtol=1e-5, atol=1e-6)
     assert torch.equal(master[4800:], untouched) and torch.equal(weights, master.half())
 
-    flats = [torch.randn(size, device=device()).to(dtype) for size, dtype in [(16, torch.float32), (20000, torch.half)]]
-    exact = sum(flat.double().square().sum() for flat in flats)
-    torch.testing.assert_close(_kernels.sum_of_squares(flats, device()).double(), exact, rtol=1e-5, atol=0)
+    for size in [20000, 2**26 + 48] if device().type == "cuda" else [20000]:  # a GPU has a way for each
+        flats = [torch.randn(16, device=device()), torch.randn(size, device=device()).half()]
+        for some in (flats, flats[1:]):
+            exact = sum(flat.double().square().sum() for flat in some)
+            torch.testing.assert_close(_kernels.sum_of_squares(some, device()).double(), exact, rtol=1e-5, atol=0)

@@ -184,7 +184,8 @@ def _serve(pipe, device_type, stack_path, timeout):
         torch.cuda.set_device(_device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # or a test would go on uncompiled, and pass
-    gc.freeze()  # keeps the collection after each job from walking all of torch
+    gc.freeze()
+    gc.set_threshold(50_000)  # tracing makes little garbage, and many objects
     joined = None
     while True:
         try:
@@ -205,7 +206,8 @@ def _serve(pipe, device_type, stack_path, timeout):
             joined = store
             if not keep_graphs:
                 torch.compiler.reset()
-            gc.collect()
+                gc.collect()
+                gc.freeze()  # or every later collection walks all that torch has imported and cached
             function, args, kwargs = pickle.loads(job)
             torch.manual_seed(0)
             launcher = {"RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_RANK": "0"}

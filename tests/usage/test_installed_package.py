@@ -38,15 +38,23 @@ def modules(root):
     return {path.relative_to(root) for path in (root / "deepcompile").rglob("*.py")}
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_it_trains_with_no_import(tmp_path, source, package):
-    site = tmp_path / "site"
+def install(source, package):
+    site = source.parent / "site"
     run(*PIP, "install", *OFFLINE, "--target", site, package(source))
     assert modules(site) == modules(source)
     assert {path.name for path in (site / "deepcompile/_csrc").iterdir()} >= {
         path.name for path in (source / "csrc/compile").iterdir()
     }
     shutil.rmtree(source)
+    return site
 
+
+def test_an_install_from_git_is_whole(source):
+    [entry_points] = install(source, git_url).glob("*.dist-info/entry_points.txt")
+    assert "deepcompile._backend:backend" in entry_points.read_text()
+
+
+def test_a_wheel_trains_with_no_import(tmp_path, source):
+    site = install(source, wheel)
     output = run(GLOO, shutil.copy(SCRIPTS / "backend_only.py", tmp_path), PYTHONPATH=site)
     assert output.count(f"trained with {site}/deepcompile/__init__.py") == 2

@@ -20,7 +20,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 (folder / f"imported{os.environ['RANK']}").touch()
 while len(list(folder.glob("imported*"))) < 2:
     time.sleep(0.05)
-deepcompile.init_distributed(timeout=timedelta(seconds=10 if fault == "stall" else 300))
+deepcompile.init_distributed(timeout=timedelta(seconds=8 if fault == "stall" else 300))
 deepcompile.prepare(model, optimizer, zero_stage=stage)
 model.compile(backend="deepcompile", options={"compiler": "eager"})
 

@@ -52,16 +52,16 @@ def literal_or_text(text: str) -> Any:
 
 # DDP can't run on the fake group. Peers stand next to their stages, so that they share a wave.
 SHARDED = ("floor", *STAGES[1:], "fsdp2")
-PAIRED = ("ddp", *STAGES, "fsdp2", "fsdp2-keep")
-BUDGETED = ("stage3:memory_budget=10GiB", "fsdp2", "fsdp2-keep", "stage3")
+PAIRED = ("ddp", *STAGES, "fsdp2")
+BUDGETED = ("stage3", *(f"stage3:memory_budget={mib}MiB" for mib in (7800, 8100, 8400)), "fsdp2", "fsdp2-keep")
 SETTINGS = {
     setting.name: setting
     for setting in [
         Setting("nccl1", ("floor", *STAGES, "ddp", "fsdp2", "deepspeed1", "deepspeed3"), "nccl", 1),
-        Setting("fake8", (*SHARDED, "fsdp2-keep"), "fake", 8),
+        Setting("fake8", SHARDED, "fake", 8, rounds=15),
         Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=6),
         Setting("nccl2", PAIRED, "nccl", 2, rounds=3, steps=2),
-        Setting("nccl2-accumulate", BUDGETED, "nccl", 2, micro_batches=4, rounds=3, steps=1),
+        Setting("nccl2-accumulate", BUDGETED, "nccl", 2, micro_batches=4, rounds=2, steps=1),
         Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=9, steps=2),
     ]
 }

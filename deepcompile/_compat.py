@@ -140,15 +140,15 @@ def saved_tensor_hooks_active() -> bool:
 
 def parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     """Module.parameters() in another order, without the names whose making takes most of its time."""
-    modules, seen = [module], {id(module)}
-    found: dict[int, torch.nn.Parameter] = {}
+    modules: list[Any] = [module]
+    seen, found = {None, module}, []
     for each in modules:
-        found |= {id(param): param for param in each._parameters.values() if param is not None}
+        found += each._parameters.values()
         for child in each._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
+            if child not in seen:
+                seen.add(child)
                 modules.append(child)
-    return list(found.values())
+    return list({id(param): param for param in found if param is not None}.values())
 
 
 def schema_of(op: OpOverload) -> Any:

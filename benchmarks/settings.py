@@ -62,6 +62,6 @@ SETTINGS = {
         Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=6),
         Setting("nccl2", PAIRED, "nccl", 2, rounds=3, steps=2),
         Setting("nccl2-accumulate", BUDGETED, "nccl", 2, micro_batches=4, rounds=2, steps=1),
-        Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=9, steps=2),
+        Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=15, steps=1),
     ]
 }

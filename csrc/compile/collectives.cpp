@@ -57,23 +57,20 @@ Transfer Group::all_reduce(const Tensor& whole, const std::string& name) const {
   Transfer transfer = start("all-reduce of " + name, {as_real(whole)});
   if (size == 1) return transfer;
   c10d::AllreduceOptions options;
-  if (gloo) {
-    whole.div_(size);  // first, so that a 16-bit sum can't overflow
-  } else {
-    options.reduceOp = c10d::ReduceOp::AVG;
-  }
+  if (!gloo) options.reduceOp = c10d::ReduceOp::AVG;
   transfer.works_ = {group()->allreduce(transfer.buffers_, options)};
   return transfer;
 }
 
-Transfer Group::reduce_scatter(const Tensor& shard, const Tensor& whole, const std::string& name) const {
+Transfer Group::reduce_scatter(const Tensor& shard, const Tensor& whole, Buffers& buffers,
+                               const std::string& name) const {
   RECORD_USER_SCOPE("deepcompile: reduce-scatter of " + name);
   Tensor output = as_real(shard), input = as_real(whole);
   Transfer transfer = start("reduce-scatter of " + name, {output, input});
   if (size == 1) return transfer;
   if (gloo) {
     // Gloo's own reduce-scatter is a whole all-reduce between two copies.
-    Tensor parts = at::empty_like(input);
+    Tensor parts = buffers.empty(input.numel(), input.scalar_type(), input.device());
     std::vector<int64_t> equal;
 #if DC_TORCH_AT_LEAST(13)
     transfer.works_ = {group()->all_to_all_single(parts, input, equal, equal)};
@@ -81,7 +78,8 @@ Transfer Group::reduce_scatter(const Tensor& shard, const Tensor& whole, const s
     transfer.works_ = {group()->alltoall_base(parts, input, equal, equal)};
 #endif
     transfer.finish_ = [output, parts = parts.view({size, output.numel()})]() mutable {
-      at::mean_out(output, parts, 0);
+      at::add_out(output, parts[0], parts[1]);  // several times faster than sum()
+      for (const int64_t sender : c10::irange(2, parts.size(0))) output.add_(parts[sender]);
     };
     return transfer;
   }

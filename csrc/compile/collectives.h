@@ -4,7 +4,7 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "common.h"
+#include "buffers.h"
 
 namespace dc {
 
@@ -28,12 +28,15 @@ class Group {
   // A null group is a world of one.
   Group(c10d::ProcessGroup* group, bool gloo);
 
-  // `name` shows in profiles and errors. Reductions average. A shard may be a view of the whole.
+  // `name` shows in profiles and errors. Reductions average, given local_share(). A shard may be a view of the whole.
   Transfer all_reduce(const Tensor& whole, const std::string& name) const;
-  Transfer reduce_scatter(const Tensor& shard, const Tensor& whole, const std::string& name) const;
+  Transfer reduce_scatter(const Tensor& shard, const Tensor& whole, Buffers& buffers, const std::string& name) const;
   Transfer all_gather(const Tensor& whole, const Tensor& shard, const std::string& name) const;
 
   Tensor own_shard(const Tensor& whole) const { return shard_of(whole, rank); }
+
+  // What a local gradient is multiplied by on its way into a slot. Gloo can only sum, and there it is free.
+  double local_share() const { return gloo ? 1.0 / size : 1.0; }
 
   const int rank, size;
   const bool gloo;

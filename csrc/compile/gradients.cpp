@@ -41,7 +41,7 @@ void Runtime::check_shape(int index, at::IntArrayRef sizes) const {
 Tensor Runtime::local_slot(int index) {
   Bucket& bucket = buckets[slots[index].bucket];
   if (!bucket.local.defined()) {
-    bucket.local = at::empty({bucket.numel}, at::device(device).dtype(bucket.reduce_dtype));
+    bucket.local = buffers_->empty(bucket.numel, bucket.reduce_dtype, device);
     if (debug) bucket.local.fill_(NAN);
   }
   return slots[index].in(bucket.local);
@@ -55,12 +55,14 @@ void Runtime::wrote(int index, const Tensor& target) {
 void Runtime::add_grad(int index, const Tensor& grad) {
   check_shape(index, grad.sizes());
   const Tensor target = local_slot(index);
+  const double share = channel->group.local_share();
   if (slots[index].written) {
-    target.add_(grad);
-  } else if (grad.layout() == at::kStrided) {
-    target.copy_(grad);
+    target.add_(grad, share);
+  } else if (grad.layout() != at::kStrided) {
+    target.zero_().add_(grad, share);
   } else {
-    target.zero_().add_(grad);
+    target.copy_(grad);
+    if (share != 1) target.mul_(share);
   }
   wrote(index, target);
 }
@@ -69,9 +71,10 @@ void Runtime::add_product(int index, const Tensor& left, const Tensor& right) {
   check_shape(index, {left.size(0), right.size(1)});
   Tensor target = local_slot(index);
   const bool accumulate = slots[index].written;
+  const double share = channel->group.local_share();
   if (target.scalar_type() == left.scalar_type()) {
-    accumulate ? target.addmm_(left, right) : at::mm_out(target, left, right);
-  } else if (device.is_cuda() && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
+    accumulate || share != 1 ? target.addmm_(left, right, accumulate ? 1 : 0, share) : at::mm_out(target, left, right);
+  } else if (device.is_cuda() && share == 1 && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
              target.is_contiguous()) {
     accumulate ? at::addmm_out(target, target, left, right, at::kFloat) : at::mm_out(target, left, right, at::kFloat);
   } else {
@@ -126,8 +129,9 @@ void Runtime::launch_reduce(int index) {
     bucket.reducing = group.all_reduce(local, bucket.label);
   } else {
     bucket.arriving = group.own_shard(local);  // NCCL is fastest in place
-    if (frees_local && group.gloo) bucket.arriving = at::empty_like(bucket.arriving);
-    bucket.reducing = group.reduce_scatter(bucket.arriving, local, bucket.label);
+    if (frees_local && group.gloo)
+      bucket.arriving = buffers_->empty(bucket.arriving.numel(), bucket.reduce_dtype, device);
+    bucket.reducing = group.reduce_scatter(bucket.arriving, local, *buffers_, bucket.label);
   }
   ++bucket.reduces;
   note("reduce", index);

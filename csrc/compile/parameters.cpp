@@ -14,7 +14,7 @@ void Runtime::launch_gather(int index) {
   const Group& group = channel->group;
   if (debug) channel->compare("the all-gather of " + bucket.label);
   drop(index);
-  bucket.whole = group.size == 1 ? bucket.weights : at::empty({bucket.numel}, at::device(device).dtype(bucket.dtype));
+  bucket.whole = group.size == 1 ? bucket.weights : buffers_->empty(bucket.numel, bucket.dtype, device);
   if (debug && group.size > 1 && bucket.whole.is_floating_point()) {
     bucket.landing = at::empty_like(bucket.whole.fill_(NAN));
   }

@@ -162,6 +162,7 @@ class Runtime {
   void advance();
 
   Callbacks callbacks_;
+  const std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
   std::weak_ptr<void> backward_;  // dies with the engine's graph task, also when that raises
   bool began_ = false, communicating_ = false, settling_ = false;
   bool reentrant_ = true;  // whether a slot missing from the graph task may still get a gradient

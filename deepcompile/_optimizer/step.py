@@ -53,13 +53,14 @@ class ShardOptimizer(OptimizerState):
         work = self._find_work()
         for bucket in work:
             state.ensure_master(bucket)
-        fused = _kernels.available(state.device) and suits_kernel(self.optimizer)
+        is_adam = suits_kernel(self.optimizer)
+        fused = is_adam and _kernels.available(state.device)
         fused = fused and all(state.layout.buckets[bucket].master_dtype == torch.float32 for bucket in work)
         if not fused:
             runtime.apply_scale()
         resident = {bucket: slots for bucket, slots in work.items() if bucket not in self.offload.buckets}
-        # Each bucket's all-gather starts while the next is updated, but a stock step is called once for all.
-        for batch in [{bucket: slots} for bucket, slots in resident.items()] if fused else [resident]:
+        # Each bucket's all-gather starts while the next is updated, but an unknown step is called once for all.
+        for batch in [{bucket: slots} for bucket, slots in resident.items()] if is_adam else [resident]:
             self._update(batch, fused)
         self._update_offloaded({bucket: slots for bucket, slots in work.items() if bucket not in resident}, fused)
         for bucket in work:

@@ -1,6 +1,6 @@
 """How costs grow with the parameter tensors, the steps and the ranks. One process plays rank 0 of a fake 8.
 
-The models are tiny and skip Inductor, so that a step is host time alone.
+The models are tiny and skip Inductor, so that a step is host time alone. Times are CPU time.
 """
 
 import contextlib
@@ -38,9 +38,9 @@ def timing_passes() -> Iterator[list[float]]:
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            began = time.perf_counter()
+            began = time.process_time()
             result = function(*args)
-            seconds.append(time.perf_counter() - began)
+            seconds.append(time.process_time() - began)
             return result
 
         return call
@@ -68,7 +68,7 @@ def train(contender: str, name: str) -> None:
 
     with timing_passes() as seconds:
         step()
-    step_ms = min(timeit.repeat(step, repeat=10, number=5)) / 5 * 1e3
+    step_ms = min(timeit.repeat(step, timer=time.process_time, repeat=10, number=5)) / 5 * 1e3
     print(f"{contender}, {len(list(model.parameters()))} tensors: passes {sum(seconds):.2f} s, step {step_ms:.1f} ms")
     if name == "tiny":
         before = held_mib()
@@ -90,7 +90,8 @@ def plan(ranks: int) -> None:
         sizes = [bucket.nbytes for bucket in layout.buckets]
         _ops.load().make_plan([2 * bucket for bucket in order], sizes, chosen.prefetch_bytes)
 
-    print(f"layout and plans of a 70B model for {ranks} ranks: {min(timeit.repeat(make, number=1)) * 1e3:.0f} ms")
+    seconds = min(timeit.repeat(make, timer=time.process_time, number=1))
+    print(f"layout and plans of a 70B model for {ranks} ranks: {seconds * 1e3:.0f} ms")
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from driver import GIB, Driver, Row, print_table
 from settings import SETTINGS, STAGES, Job, Setting
 
 from deepcompile import _extension
+from deepcompile._config import parse_size
 
 MIB = 2**20
 
@@ -32,28 +33,25 @@ def succeeded(rows: list[Row]) -> list[Row]:
 
 def budget(bench: Driver) -> None:
     setting = bench.adjust(SETTINGS["nccl2-accumulate"])
-    for lean in succeeded(bench.run([Job(setting, "stage3")])):
-        weights_mib = 2 * models.count_parameters(setting.model) / MIB
-        budgets = [round(lean["peak_mib"] + share * weights_mib) + 1 for share in (0.75, 1, 1.25, 1.5, 2)]
-        names = {f"stage3:memory_budget={mib * MIB}": mib for mib in budgets}
-        rows = succeeded(bench.run([Job(setting, name) for name in names], {}))
-        for row in rows:
-            row["budget_mib"] = names[row["contender"]]
-        print_table([lean, *rows], {"budget_mib": ",", "peak_mib": ",.0f", "step_ms": ".1f"})
-        if importlib.util.find_spec("matplotlib"):
-            plot_budget(lean, sorted(rows, key=lambda row: row["budget_mib"]), bench.path.with_suffix(".svg"))
+    rows = succeeded(bench.run(jobs(setting)))
+    if importlib.util.find_spec("matplotlib"):
+        plot_budget(rows, bench.path.with_suffix(".svg"))
 
 
-def plot_budget(lean: Row, rows: list[Row], path: Path) -> None:
+def plot_budget(measured: list[Row], path: Path) -> None:
+    from matplotlib import rcParams
     from matplotlib.figure import Figure
 
+    rcParams["svg.fonttype"] = "none"
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     time, memory = figure.subplots(1, 2)
-    budgets = [row["budget_mib"] for row in rows]
+    rows = [row for row in measured if "memory_budget=" in row["contender"]]
+    budgets = [parse_size(row["contender"].partition("memory_budget=")[2]) / MIB for row in rows]
     memory.plot(budgets, budgets, ":", color="black", label="the budget")
     for axes, key, label in [(time, "step_ms", "ms per step"), (memory, "peak_mib", "peak per rank, MiB")]:
-        axes.plot(budgets, [row[key] for row in rows], "o-", label="stage 3")
-        axes.axhline(lean[key], linestyle="--", color="grey", label="stage 3, no budget")
+        axes.plot(budgets, [row[key] for row in rows], "o-", label="stage3, with the budget")
+        for number, other in enumerate((row for row in measured if row not in rows), start=1):
+            axes.axhline(other[key], linestyle="--", color=f"C{number}", label=other["contender"])
         axes.set(xlabel="memory_budget, MiB", ylabel=label)
         axes.legend()
     time.set_ylim(bottom=0)

@@ -147,5 +147,5 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
     finally:
         for bucket, whole in held.items():
             stored, shard = state.weights[bucket], whole.view(state.layout.shards, -1)[state.shard]
-            stored.copy_(shard if stored.dtype == shard.dtype else adopt_edits(stored, shard))
+            stored.copy_(adopt_edits(stored, shard))
             state.runtime.unhold(bucket)

@@ -63,15 +63,15 @@ def parse_size(size: Any) -> int:
     value = size
     if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*([a-z]*)\s*", size.lower())):
         value = float(match[1]) * _UNITS.get(match[2], 0)
-    if not _is_positive(value):
+    if not _is_positive(value) or value < 1:
         raise ValueError(f'memory_budget must be a number of bytes, a size such as "60GiB", or "auto", not {size!r}.')
-    return int(value)
+    return min(int(value), 2**62)  # the ranks compare it as an int64
 
 
-def format_size(size: float) -> str:
+def format_size(size: float, rounding: Callable[[float], int] = round) -> str:
     for unit, name in ((2**30, "GiB"), (MIB, "MiB"), (2**10, "KiB")):
         if size >= unit:
-            return f"{size / unit:,.2f} {name}"
+            return f"{rounding(100 * size / unit) / 100:,.2f} {name}"
     return f"{size:.0f} B"
 
 

@@ -122,8 +122,12 @@ class Materializer:
             return
         self._allocate(list(self.model.buffers()))
         with self._rank_0_random_stream(), self.device:
-            for initializer in self.initializers:
-                initializer()
+            try:
+                for initializer in self.initializers:
+                    initializer()
+            except NotImplementedError as error:
+                error.add_note("At stage 3 a parameter has param_dtype here. Fill an fp32 tensor, and copy_() that in.")
+                raise
         tensors = self._tensors(self.model)
         if replaced := [name for name, param in self.params.items() if tensors.get(name) is not param]:
             raise RuntimeError(

@@ -16,12 +16,13 @@ from ._state import ModelState
 def install(model: nn.Module, state: ModelState) -> None:
     if dtype := state.config.param_dtype:
         model.register_forward_pre_hook(functools.partial(_cast_inputs, dtype), with_kwargs=True)
+    has_masters = any(bucket.trainable and bucket.master_dtype != bucket.dtype for bucket in state.layout.buckets)
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is None:
             continue
         if state.config.zero_stage == 3:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
-        elif state.masters:
+        if has_masters:
             module.register_load_state_dict_pre_hook(_load_masters)
 
 
@@ -51,8 +52,9 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:
     """load_state_dict() rounds into the 16-bit weights; the masters get every bit."""
     for name, param in module.named_parameters(recurse=False):
-        value = loaded.get(prefix + name)
-        if (state := owner_of(param)) and isinstance(value, Tensor) and value.shape == param.shape:
+        value: Any = loaded.get(prefix + name)
+        is_whole = isinstance(value, Tensor) and not isinstance(value, ShardedParam) and value.shape == param.shape
+        if is_whole and (state := owner_of(param)):
             slot = state.slot_of[id(param)]
             state.write_master(slot, state.own_part(slot, value.detach()))
 

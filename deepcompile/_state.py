@@ -90,10 +90,11 @@ class ModelState:
             weights = weights.clone()
             for slot in moved:
                 weights[self.parts[slot]] = self.own_part(slot, self.params[slot].detach())
-        if bucket not in self.masters:
-            return weights
         self.wait_for_offload()
-        return adopt_edits(self.masters[bucket].to(self.device), weights)
+        master = self.masters.get(bucket, weights).to(self.device)
+        if self.config.zero_stage == 3 and (held := self.runtime.bucket(bucket)).holds:  # edits go there for now
+            weights = held.whole.view(self.layout.shards, -1)[self.shard]
+        return adopt_edits(master, weights)
 
     def _has_moved(self, slot: int) -> bool:
         """Whether the user has assigned to the parameter's .data, which takes it out of its bucket."""
@@ -135,9 +136,10 @@ class ModelState:
         self.weight_shard(self.layout.slots[slot].bucket)[self.parts[slot]].copy_(part)
 
     def write_master(self, slot: int, part: Tensor) -> None:
-        if (master := self.masters.get(self.layout.slots[slot].bucket)) is not None:
+        bucket = self.layout.slots[slot].bucket
+        if bucket in self.masters or self.layout.buckets[bucket].master_only:
             self.wait_for_offload()
-            master[self.parts[slot]].copy_(part)
+            self.masters.get(bucket, self.weights[bucket])[self.parts[slot]].copy_(part)
 
     def gather(self, shard: Tensor, bucket: int, purpose: str) -> Tensor:
         """A whole bucket from every rank's shard of it. Collective."""
@@ -203,6 +205,9 @@ class ModelState:
 
 
 def adopt_edits(master: Tensor, weights: Tensor) -> Tensor:
+    """The master, but for elements whose weight is no longer its rounding."""
+    if weights.dtype == master.dtype:
+        return weights
     return torch.where(master.to(weights.dtype) == weights, master, weights)
 
 

@@ -92,8 +92,8 @@ Tensor Runtime::hold(int index) {
 
 void Runtime::unhold(int index) {
   Bucket& bucket = buckets[index];
-  if (--bucket.holds > 0 || bucket.resident) return;
-  ++bucket.readers;  // the user may keep a view, so no poison
+  if (--bucket.holds > 0) return;  // a resident one goes too, or a later edit of a kept view would reach it
+  ++bucket.readers;                // the user may keep a view, so no poison
   drop(index);
   --bucket.readers;
 }

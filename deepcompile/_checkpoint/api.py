@@ -93,6 +93,8 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
             )
         for each, summary in zip(optimizers, summaries, strict=False):
             each.read(source, summary)
+    for each in optimizers:
+        each.make_masters()
     weights.restore(values)
     for each in optimizers:
         each.restore()

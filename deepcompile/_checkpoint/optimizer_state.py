@@ -89,6 +89,12 @@ class OptimizerEntries:
             for name, keys in summary["per_weight"].items()
         }
 
+    def make_masters(self) -> None:
+        """A parameter with saved state was trained, though it may be frozen now."""
+        for name in self._values:
+            if place := slot_of(self._params[name]):
+                place[0].ensure_master(place[0].layout.slots[place[1]].bucket)
+
     def restore(self) -> None:
         optimizer, buckets = self._optimizer, set()
         optimizer.state.clear()

@@ -1,4 +1,4 @@
-"""Autograd checks a custom backward's shapes while tracing, and names neither the parameter nor the sizes."""
+"""Gives a cause and a remedy to errors that torch raises while tracing."""
 
 import contextlib
 import re
@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from .._sharded.param import ShardedParam, refuse_control_flow
+
 _WRONG_SHAPE = re.compile(r"invalid gradient .* got \[(.*?)\] but expected shape compatible with \[(.*?)\]")
 
 
@@ -16,6 +18,9 @@ def naming_parameters(placeholders: Sequence[Node], inputs: Sequence[Any], names
     try:
         yield
     except RuntimeError as error:
+        if "no rule registered for HOP" in str(error) and any(isinstance(value, ShardedParam) for value in inputs):
+            refuse_control_flow()
+        # Autograd checks a custom backward's shapes, and names neither the parameter nor the sizes.
         if not (match := _WRONG_SHAPE.search(str(error))):
             raise
         sizes: dict[str, int] = {}

@@ -1,6 +1,7 @@
 """What a rank's memory holds, and how a budget is spent. Pure arithmetic on a layout."""
 
 import bisect
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -126,9 +127,9 @@ class MemoryModel:
             parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in usage.items() if size)
             unknown = "" if usage["activations"] else " Activations come on top."
             raise BudgetError(
-                f"memory_budget is {format_size(budget)}, but the least that can work is {format_size(least)} "
-                f"({least} bytes): {parts}.{unknown} Raise the budget or zero_stage, lower bucket_mb or the batch, "
-                "or use offload_optimizer, activation checkpointing or more ranks."
+                f"memory_budget is {format_size(budget)}, but the least that can work is "
+                f"{format_size(least, math.ceil)} ({least} bytes): {parts}.{unknown} Raise the budget or zero_stage, "
+                "lower bucket_mb or the batch, or use offload_optimizer, activation checkpointing or more ranks."
             )
 
 

@@ -5,7 +5,7 @@ A pass changes a graph in place and creates no runtime state, because a cache hi
 
 from collections.abc import Collection, Sequence
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from .gather_params import gather_params
 from .graphs import Gradient, Pass, PassContext, listing
@@ -28,7 +28,9 @@ def run_passes(
     for number, each in enumerate([reduce_grads, *user_passes, matmul_into_slot, gather_params], start=1):
         name = getattr(each, "__name__", type(each).__name__)
         if name not in disabled:
-            each(module, context)
+            result: object = each(module, context)  # type: ignore[func-returns-value]
+            if isinstance(result, GraphModule | Graph) and result not in (module, module.graph):
+                raise RuntimeError(f"the pass {name} returned a new graph. Change module.graph in place instead.")
             if (text := listing(module.graph)) != latest:
                 latest = listings[f"after pass {number}, {name}"] = text
     verify(module, context)

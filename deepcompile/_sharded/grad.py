@@ -74,7 +74,7 @@ class ShardedGrad(ShardedTensor):
             yield place.view(state.gather(reduced, place.bucket, f"a read of {place.name}.grad")).to(self.dtype)
 
     @contextlib.contextmanager
-    def editing(self, overwrite: bool) -> Iterator[Tensor]:
+    def editing(self, overwrite: bool, rounded: bool) -> Iterator[Tensor]:
         state, slot = self._locate()
         with contextlib.nullcontext(self.form.empty(self.device)) if overwrite else self.reading() as whole:
             yield whole

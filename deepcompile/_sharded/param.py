@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -51,8 +51,11 @@ class ShardedParam(ShardedTensor):
         return alias
 
     def assign(self, value: Tensor) -> None:
-        super().assign(value)
         state, slot = locate(self.handle)
+        if not state.prepared and (value.shape, value.device) == (self.shape, self.device):
+            self.data.copy_(value.detach())  # an initialiser can't know param_dtype
+        else:
+            super().assign(value)
         state.assignments[slot] += 1
 
     def _check_current(self) -> None:
@@ -79,7 +82,7 @@ class ShardedParam(ShardedTensor):
             dc.release_param(whole, self.handle)
 
     @contextlib.contextmanager
-    def editing(self, overwrite: bool) -> Iterator[Tensor]:
+    def editing(self, overwrite: bool, rounded: bool) -> Iterator[Tensor]:
         if _compat.is_fake(self.handle) or self.dtype != self.form.dtype:
             raise RuntimeError(
                 "compiled code can't change a stage-3 parameter in place, and no code can change a cast "
@@ -91,14 +94,17 @@ class ShardedParam(ShardedTensor):
             return
         state, slot = locate(self.handle)
         place = state.layout.slots[slot]
+        precise = state.precise_shard(place.bucket)
+        before = precise[state.parts[slot]].clone() if rounded and precise.dtype != self.dtype else None
         if overwrite:
-            whole = self.form.empty(self.device, state.masters.get(place.bucket, state.weights[place.bucket]).dtype)
+            whole = self.form.empty(self.device, precise.dtype)
         else:
-            whole = place.view(
-                state.gather(state.precise_shard(place.bucket), place.bucket, f"an edit of {place.name}")
-            )
+            whole = place.view(state.gather(precise, place.bucket, f"an edit of {place.name}"))
         yield whole
-        state.write_part(slot, state.own_part(slot, whole))
+        part = state.own_part(slot, whole)
+        if before is not None:  # a value that was only read and written back keeps its master
+            part = torch.where(before.to(self.dtype) == part, before, part)
+        state.write_part(slot, part)
         state.runtime.wait_allgather(place.bucket)
         if (gathered := state.runtime.bucket(place.bucket).whole) is not None:
             place.view(gathered).copy_(whole)
@@ -119,3 +125,14 @@ class ShardedParam(ShardedTensor):
         to_low_precision = kwargs == {"dtype": torch.get_autocast_dtype(self.device.type)}
         is_weight = isinstance(self, torch.nn.Parameter) and self.dtype != kwargs.get("dtype")
         return to_low_precision and is_weight and torch.is_grad_enabled()
+
+
+def refuse_control_flow(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "torch.cond and torch.while_loop can't take a stage-3 parameter. "
+        "Take a clone() of it before the call, and use that inside."
+    )
+
+
+for _op in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+    _op.py_impl(ShardedParam)(refuse_control_flow)

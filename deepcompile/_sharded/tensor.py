@@ -49,8 +49,11 @@ class ShardedTensor(Tensor):
         """The whole slot, valid inside the context."""
         raise NotImplementedError
 
-    def editing(self, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
-        """The whole slot, which is written back. With `overwrite`, its values are not needed."""
+    def editing(self, overwrite: bool, rounded: bool) -> contextlib.AbstractContextManager[Tensor]:
+        """The whole slot, which is written back.
+
+        With `overwrite`, its values are not needed. With `rounded`, the new ones come from tensors of its own dtype.
+        """
         raise NotImplementedError
 
     def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -141,7 +144,9 @@ def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = set(map(id, _written_arguments(op, args, kwargs)))
     overwrite = op.overloadpacket in _OVERWRITES and not any(other is args[0] for other in args[1:])
-    sharded = {id(each): each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, ShardedTensor)}
+    operands = [each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    sharded = {id(each): each for each in operands if isinstance(each, ShardedTensor)}
+    read_dtypes = {each.dtype for each in operands if id(each) not in written}
     edited_slots = [(type(each), id(each.handle)) for key, each in sharded.items() if key in written]
     if len(set(edited_slots)) < len(edited_slots):
         raise RuntimeError(f"{op} edits two views of one sharded tensor at once. Edit them one by one.")
@@ -149,7 +154,8 @@ def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         wholes = {}
         for key, tensor in sharded.items():
             is_whole = tensor.geometry[:3] == tensor.form[:3]
-            whole = stack.enter_context(tensor.editing(overwrite and is_whole) if key in written else tensor.reading())
+            edit = tensor.editing(overwrite and is_whole, tensor.dtype in read_dtypes) if key in written else None
+            whole = stack.enter_context(edit or tensor.reading())
             wholes[key] = whole if is_whole else tensor.geometry.of(whole)
         # An edit runs at master precision, and some operators insist on equal dtypes.
         widened = {sharded[key].dtype: wholes[key].dtype for key in written & wholes.keys()}

@@ -139,7 +139,7 @@ def test_weights_assigned_through_data_are_saved_and_loaded(ranks, tmp_path):
     ranks.run(follows_assigned_data, tmp_path)
 
 
-def resumes_after_unfreezing(path):
+def resumes_after_unfreezing(path, frozen_at_load):
     def start(seed):
         model, optimizer = make(2, seed, param_dtype=torch.bfloat16)
         optimizer.add_param_group({"params": list(model.frozen.requires_grad_().parameters())})
@@ -148,13 +148,16 @@ def resumes_after_unfreezing(path):
     first, second = start(0), start(1)
     train(*first, range(2))
     deepcompile.save(path, *first)
+    second[0].frozen.requires_grad_(not frozen_at_load)
     deepcompile.load(path, *second)
+    second[0].frozen.requires_grad_()
     assert train(*first, range(2)) == train(*second, range(2))
     assert_same(*(deepcompile.full_state_dict(model) for model, _ in (first, second)), tolerance=0)
 
 
-def test_parameters_unfrozen_after_prepare_keep_their_masters(cpu_ranks, tmp_path):
-    cpu_ranks.run(resumes_after_unfreezing, tmp_path)
+@pytest.mark.parametrize("frozen_at_load", [False, True])
+def test_parameters_unfrozen_after_prepare_keep_their_masters(cpu_ranks, tmp_path, frozen_at_load):
+    cpu_ranks.run(resumes_after_unfreezing, tmp_path, frozen_at_load)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])

@@ -168,6 +168,17 @@ def test_with_room_each_parameter_is_gathered_once_a_step_and_nothing_recompiles
         assert [gathers_per_step(run, 4) for _ in range(2)] == [[1] * 8] * 2
 
 
+@on_ranks()
+def test_a_tensor_kept_from_gathered_is_not_the_resident_weight():
+    run = start(3, Deep, adamw, compiler=None, memory_budget=1e30)
+    train(run, 2)
+    with run.gathered():
+        kept = run.model.layers[0].weight.data
+    before = run.model.layers[0].weight.clone()
+    kept.zero_()
+    assert before.any() and torch.equal(run.model.layers[0].weight, before)
+
+
 def least_budget(**options):
     """From the errors: the first knows no activations yet."""
     budget = 1
@@ -266,6 +277,7 @@ def test_the_measured_peak_stays_under_the_budget(budget_mib, offload):
     assert 0 < len(plan.offloaded) < 16 if offload else plan.resident
 
 
-def test_a_malformed_budget_names_the_forms():
+@pytest.mark.parametrize("budget", ["60 apples", 0.9])
+def test_a_malformed_budget_names_the_forms(budget):
     with pytest.raises(ValueError, match="60GiB"):
-        deepcompile.prepare(nn.Linear(1, 1), None, memory_budget="60 apples")
+        deepcompile.prepare(nn.Linear(1, 1), None, memory_budget=budget)

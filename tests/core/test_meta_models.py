@@ -93,3 +93,16 @@ def test_a_tensor_left_uninitialised_is_named_and_the_model_stays_on_meta(stage)
     assert all(tensor.is_meta for tensor in model.state_dict().values())
     with pytest.raises(ValueError, match="device="):
         deepcompile.prepare(model, sgd(model), zero_stage=stage)
+
+
+@on_ranks()
+def test_initialisers_under_param_dtype_at_stage_3():
+    def prepare(init_fn):
+        model = on_meta(lambda: nn.Linear(3, 3, bias=False))
+        deepcompile.prepare(model, None, zero_stage=3, param_dtype=torch.bfloat16, device=device(), init_fn=init_fn)
+        return deepcompile.full_state_dict(model)["weight"]
+
+    values = torch.full((3, 3), 1 + 2**-12, device=device())
+    assert_same(prepare(lambda module: setattr(module.weight, "data", values)), values, tolerance=0)
+    with pytest.raises(NotImplementedError, match="Fill an fp32 tensor"):
+        prepare(lambda module: nn.init.orthogonal_(module.weight))

@@ -124,3 +124,9 @@ def test_a_graph_is_not_shared_with_a_model_without_its_pass():
     train(with_pass, 1)
     with pytest.raises(RuntimeError, match="other passes"):
         without.loss(0)
+
+
+@on_ranks(world=1)
+def test_a_pass_that_returns_a_new_graph_is_refused():
+    with pytest.raises(RuntimeError, match="in place"):
+        register_pass(start(2).model, lambda module, context: torch.fx.GraphModule(module, torch.fx.Graph()))

@@ -117,6 +117,40 @@ def test_load_state_dict_keeps_the_precision_of_the_masters(stage):
     run.model.load_state_dict({"weight": full(2 + 2**-12)})
     assert_same(run.weights()["weight"], full(2 + 2**-12), tolerance=0)
     assert run.forward(full(1)).item() == 10
+    with run.gathered():
+        run.model.load_state_dict({"weight": full(3 + 2**-12)})
+    assert_same(run.weights()["weight"], full(3 + 2**-12), tolerance=0)
+    run.model.load_state_dict({"weight": full(3).to(BF16)})
+    assert_same(run.weights()["weight"], full(3), tolerance=0)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks()
+def test_writing_back_what_was_read_spares_the_masters(stage, offload):
+    run = start(stage, Dot, param_dtype=BF16, offload_optimizer=offload, compiler=None)
+    run.model.load_state_dict({"weight": full(1 + 2**-12)})
+    weight = run.model.weight
+    with torch.no_grad():
+        weight.data *= 1
+        weight[:2] += 0
+        weight.copy_(weight.clamp(-5, 5))
+        torch.clamp(weight.data, -5, 5, out=weight.data)
+        weight.data = weight.data.clone()
+    assert_same(run.weights()["weight"], full(1 + 2**-12), tolerance=0)
+    if stage == 3:  # where an edit runs on the master
+        weight.data *= 1 + 2**-10
+        assert_same(run.weights()["weight"], full(1 + 2**-12) * (1 + 2**-10), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [None, BF16])
+@each_stage
+@on_ranks()
+def test_a_state_dict_taken_inside_gathered_has_its_edits(stage, dtype):
+    run = start(stage, Dot, param_dtype=dtype, compiler=None)
+    with run.gathered():
+        run.model.weight.data.fill_(7)
+        assert_same(run.weights()["weight"], full(7), tolerance=0)
 
 
 @each_stage

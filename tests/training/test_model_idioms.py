@@ -179,3 +179,19 @@ def test_the_docs_have_a_row_for_each_idiom_and_a_test_for_each_row():
     assert tests_in("test_*_idioms.py") - set().union(*cited) == {
         test_the_docs_have_a_row_for_each_idiom_and_a_test_for_each_row.__name__
     }
+
+
+class Branching(Mlp):
+    def forward(self, x, clone):
+        weight = self.first.weight.clone() if clone else self.first.weight
+        return torch.cond(x.sum() > 0, lambda x: (weight @ x[0]).sin(), lambda x: (weight @ x[1]).cos(), (x,)).mean()
+
+
+@against_eager([2, 3], model=Branching)
+def test_cond(run):
+    for step in range(3):
+        run.loss(step, lambda x: run.forward(x, run.stage == 3)).backward()
+        run.step()
+    if run.stage == 3 and not run.is_oracle:
+        with pytest.raises(RuntimeError, match="clone"):
+            run.forward(*run.batch(0, 0), False)

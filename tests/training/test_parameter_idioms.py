@@ -168,8 +168,12 @@ class Constrained(Mlp):
 
 @on_ranks(world=1)
 def test_editing_a_weight_in_a_compiled_forward_at_stage_3():
-    with pytest.raises(RuntimeError, match=r"outside torch\.compile"):
-        train(start(3, Constrained))
+    if torch.__version__ >= "2.16":  # it copies the new values in after the graph
+        check(3, train, Constrained)
+        check(3, train, Constrained, compiler="inductor")
+    else:
+        with pytest.raises(RuntimeError, match=r"outside torch\.compile"):
+            train(start(3, Constrained))
 
 
 @against_eager([ALONE, 0, 1, 2], model=Constrained, world=1)

@@ -48,7 +48,7 @@ def build(tmp_path):
 def test_three_ranks_build_once_after_a_killed_build(build, tmp_path):
     stuck = tmp_path / "stuck++"
     stuck.write_text(
-        f'#!/bin/sh\ncase "$*" in *all.cpp*) touch {tmp_path}/started; exec sleep 5;; esac\nexec c++ "$@"\n'
+        f'#!/bin/sh\ncase "$*" in *rest.cpp*) touch {tmp_path}/started; exec sleep 5;; esac\nexec c++ "$@"\n'
     )
     stuck.chmod(0o755)
     killed = build(CXX=str(stuck))

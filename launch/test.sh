@@ -17,4 +17,5 @@ done
 
 set_up test "$torch"
 cd "$CHECKOUT"
-exec python -m pytest "${pytest_arguments[@]}"
+# A test often keeps just one core busy, so two run at once. A file stays whole, since its cases share graphs.
+exec python -m pytest -n 2 --dist loadfile "${pytest_arguments[@]}"

@@ -55,7 +55,7 @@ class Pool:
         self._graphs = self._next_graphs = None
         # A forked process can't use CUDA once an import has probed for it.
         self._context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        self._context.set_forkserver_preload(["torch._inductor.compile_fx", "support"])
+        self._context.set_forkserver_preload(["support.warm_up"])
 
     def run(self, function, /, *args, world=2, group=True, **kwargs):
         """Call `function(*args, **kwargs)` on `world` ranks and return their results, by rank.
@@ -108,7 +108,9 @@ class Pool:
             args = (theirs, self.device, self.folder / f"stack{member}", self.timeout)
             process = self._context.Process(target=_serve, args=args)
             kernels = QUICK_KERNELS if self.device == "cpu" else {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-            with _environment(ENVIRONMENT | kernels | {"NCCL_HOSTID": f"{os.getpid()}-{member}"}):
+            # The fork server ignores sys.path, and would skip its preload in silence.
+            own = {"NCCL_HOSTID": f"{os.getpid()}-{member}", "PYTHONPATH": os.pathsep.join(sys.path)}
+            with _environment(ENVIRONMENT | kernels | own):
                 process.start()
             theirs.close()
             self._workers[member] = process, ours
@@ -184,6 +186,8 @@ def _serve(pipe, device_type, stack_path, timeout):
         torch.cuda.set_device(_device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # or a test would go on uncompiled, and pass
+    # Dynamo times each graph's guards for its logs, after flushing the CPU's caches.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
     gc.freeze()
     gc.set_threshold(50_000)  # tracing makes little garbage, and many objects
     joined = None

@@ -22,8 +22,7 @@ def in_cache(folder, function, *args, **kwargs):
     """Call `function` as a new process would, and count the graphs that it had to compile."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     counters.clear()
-    with torch._inductor.config.patch(cpp_cache_precompile_headers=False):
-        function(*args, **kwargs)
+    function(*args, **kwargs)
     graphs = counters["aot_autograd"]
     assert graphs["total"] > 0
     return graphs["total"] - graphs["autograd_cache_hit"]

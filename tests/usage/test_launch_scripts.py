@@ -28,7 +28,7 @@ def checkout(tmp_path):
 
 def test_the_test_script_installs_once_for_each_torch_and_passes_arguments_on(checkout):
     script, words = checkout / "launch/test.sh", ["-k", "a or $(b)"]
-    pytest_call = "python [-m] [pytest] [-k] [a or $(b)]\n"
+    pytest_call = "python [-m] [pytest] [-n] [2] [--dist] [loadfile] [-k] [a or $(b)]\n"
     assert run(script, *words).endswith(f"pip [install] [torch==2.13.0] [--editable] [.[test]]\n{pytest_call}")
     assert run(script, *words) == pytest_call
 

@@ -1,4 +1,7 @@
-"""`save`, `load` and `export`."""
+"""`save`, `load` and `export`.
+
+The reader and the writer are imported on use: torch.distributed.checkpoint would double the package's import time.
+"""
 
 import io
 import os
@@ -18,10 +21,8 @@ from .._prepare import optimizer_list
 from .files import write_weights
 from .optimizer_state import OptimizerEntries
 from .peers import Peers
-from .reader import Checkpoint, open_source
 from .shard import Shard
 from .weights import Weights
-from .writer import write_checkpoint
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -44,6 +45,8 @@ def save(
     `extra` is anything small made of tensors, numbers, strings and containers; each rank keeps its own.
     `trainable_only` leaves out the frozen parameters.
     """
+    from .writer import write_checkpoint
+
     peers, weights, optimizers = _begin("save()", model, optimizer)
     with peers.together():
         digests = weights.buffer_digests()
@@ -70,6 +73,8 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
 
     Everything is read and checked before anything changes.
     """
+    from .reader import Checkpoint, open_source
+
     peers, weights, optimizers = _begin("load()", model, optimizer)
     failed = f"Can't load {path}: "
     with peers.together(failed):
@@ -105,6 +110,8 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
 
 def export(checkpoint: str | os.PathLike, out: str | os.PathLike) -> None:
     """Writes a checkpoint's weights as one file that the plain model loads. Needs no process group or GPU."""
+    from .reader import Checkpoint
+
     if Path(out).suffix not in (".safetensors", ".pt", ".pth", ".bin") or Path(out).is_dir():
         raise ValueError(f"{out} must be a file whose name ends in .safetensors or .pt.")
     source = Checkpoint(Path(checkpoint))

@@ -1,14 +1,18 @@
 """An optimizer's side of a checkpoint, keyed by the parameters' names."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .reader import Checkpoint
 from .shard import Shard
 from .weights import Weights, listed, shard_of, slot_of
+
+if TYPE_CHECKING:
+    from .reader import Checkpoint
 
 # These choose an implementation, which is up to the run that loads.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable")

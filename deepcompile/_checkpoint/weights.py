@@ -1,16 +1,20 @@
 """A model's side of a checkpoint: its parameters, buffers and extra state under the plain model's keys."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .._registry import owner_of, plain_name, states_of, unwrap
 from .._state import ModelState
-from .reader import Checkpoint, Safetensors
 from .shard import Shard
+
+if TYPE_CHECKING:
+    from .reader import Checkpoint, Safetensors
 
 
 def slot_of(param: Tensor) -> tuple[ModelState, int] | None:

@@ -319,6 +319,7 @@ void Runtime::zero_grad(int index) {
 void Runtime::apply_scale() {
   if (!scale.defined()) return;
   const Tensor factor = std::exchange(scale, {});
+  if (factor.is_cpu() && factor.item<double>() == 1) return;  // on a GPU, looking would stall the host
   for (Bucket& bucket : buckets) {
     if (bucket.reduced.defined()) bucket.reduced.mul_(factor);
   }

@@ -36,7 +36,7 @@ def install() -> None:
 
 
 def is_paused(state: ModelState) -> bool:
-    return any(owner_of(param) is state for model in paused for param in model.parameters())
+    return any(owner_of(param) is state for model in paused for param in _compat.parameters(model))
 
 
 def is_unreduced(param: Tensor) -> bool:

@@ -146,6 +146,5 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
             state.ranks.broadcast(whole)
     finally:
         for bucket, whole in held.items():
-            stored, shard = state.weights[bucket], whole.view(state.layout.shards, -1)[state.shard]
-            stored.copy_(adopt_edits(stored, shard))
+            state.weights[bucket].copy_(adopt_edits(state.weights[bucket], state.own_shard(whole)))
             state.runtime.unhold(bucket)

@@ -130,7 +130,7 @@ def _fill_bucket(state: ModelState, planner: Planner, index: int, sources: list[
             Materializer.poison(state.layout.slots[slot].view(whole))
     if not all(sources[slot].is_meta for slot in bucket.slots):
         state.ranks.broadcast(whole)
-    shard = whole.view(state.layout.shards, -1)[state.shard]
+    shard = state.own_shard(whole)
     if precise_dtype != bucket.stored_dtype:
         state.masters[index] = planner.offload.place(shard, index)
     state.weights.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))

@@ -77,11 +77,13 @@ class ModelState:
         self.scales_loss = any(param.dtype == torch.float16 for param in self.params)
         _registry.register(self, modules)
 
+    def own_shard(self, whole: Tensor) -> Tensor:
+        """This rank's elements of a whole bucket."""
+        length = whole.numel() // self.layout.shards
+        return whole.narrow(0, self.shard * length, length)
+
     def weight_shard(self, bucket: int) -> Tensor:
-        if self.config.zero_stage == 3:
-            return self.weights[bucket]
-        length = self.layout.shard_numel(bucket)
-        return self.weights[bucket].narrow(0, self.shard * length, length)
+        return self.weights[bucket] if self.config.zero_stage == 3 else self.own_shard(self.weights[bucket])
 
     def precise_shard(self, bucket: int) -> Tensor:
         """This rank's shard at master precision. A weight that was edited since the last step wins."""
@@ -93,7 +95,7 @@ class ModelState:
         self.wait_for_offload()
         master = self.masters.get(bucket, weights).to(self.device)
         if self.config.zero_stage == 3 and (held := self.runtime.bucket(bucket)).holds:  # edits go there for now
-            weights = held.whole.view(self.layout.shards, -1)[self.shard]
+            weights = self.own_shard(held.whole)
         return adopt_edits(master, weights)
 
     def _has_moved(self, slot: int) -> bool:
@@ -132,8 +134,10 @@ class ModelState:
             self.masters[bucket] = self.planner.offload.place(self.weight_shard(bucket).to(dtype), bucket)
 
     def write_part(self, slot: int, part: Tensor) -> None:
+        bucket = self.layout.slots[slot].bucket
         self.write_master(slot, part)
-        self.weight_shard(self.layout.slots[slot].bucket)[self.parts[slot]].copy_(part)
+        if not self.layout.buckets[bucket].master_only:
+            self.weight_shard(bucket)[self.parts[slot]].copy_(part)
 
     def write_master(self, slot: int, part: Tensor) -> None:
         bucket = self.layout.slots[slot].bucket

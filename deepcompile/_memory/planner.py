@@ -110,7 +110,7 @@ class Planner:
             whole = torch.empty(size, dtype=torch.uint8, device=state.device)
             synchronize(state.device)
             started = time.perf_counter_ns()
-            state.ranks.channel.all_gather(whole, whole.view(state.layout.shards, -1)[state.shard], "a timing")
+            state.ranks.channel.all_gather(whole, state.own_shard(whole), "a timing")
             synchronize(state.device)
             nanoseconds.append(time.perf_counter_ns() - started)
         _, small, large = state.ranks.maximum(nanoseconds, "the cost of a gather")

@@ -8,16 +8,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _compat
 from .._ops import dc
-from .graphs import PassContext, add_call, calls, is_elementwise, is_reduction, is_unpacking, is_view, with_views
+from .graphs import PassContext, add_call, aten, calls, is_elementwise, is_reduction, is_unpacking, is_view, uses_of
 
-aten = torch.ops.aten
 _COPIES = (torch.ops.prims.convert_element_type, aten._to_copy, aten.clone, aten.cat, aten.constant_pad_nd)
 
 
 def gather_params(module: GraphModule, context: PassContext) -> None:
     graph = module.graph
     for read in calls(graph, dc.read_param):
-        uses = _uses(read)
+        uses = uses_of(read)
         if any(use.op == "output" for use in uses):
             continue  # the result must outlive any release, so it stays read_param's copy
         if uses:
@@ -25,7 +24,7 @@ def gather_params(module: GraphModule, context: PassContext) -> None:
             gathering = add_call(graph, read, dc.allgather_param, *read.args)
             whole = add_call(graph, gathering, dc.wait_allgather, gathering, handle)
             read.replace_all_uses_with(whole)
-            add_call(graph, _end_of_kernel(max(uses)), dc.release_param, whole, handle)
+            add_call(graph, _end_of_kernel(uses[-1]), dc.release_param, whole, handle)
         graph.erase_node(read)
 
 
@@ -43,13 +42,9 @@ class ReleaseAfterLastUse(_compat.CustomGraphPass):
         for each in self._before:
             each(graph)
         for release in calls(graph, dc.release_param):
-            uses = [use for use in _uses(release.all_input_nodes[0]) if use is not release]
-            if uses and max(uses).op != "output":
-                _end_of_kernel(max(uses)).append(release)
-
-
-def _uses(node: Node) -> list[Node]:
-    return [user for view in with_views(node) for user in view.users]
+            uses = [use for use in uses_of(release.all_input_nodes[0]) if use is not release]
+            if uses and uses[-1].op != "output":
+                _end_of_kernel(uses[-1]).append(release)
 
 
 def _end_of_kernel(node: Node) -> Node:

@@ -80,12 +80,16 @@ def is_view(node: Node) -> bool:
     )
 
 
-def with_views(node: Node) -> Iterator[Node]:
-    """The node, and every node that shares its memory."""
+def uses_of(node: Node) -> list[Node]:
+    """Whatever takes the node or a view of it, in the graph's order."""
+    return sorted({user for view in _with_views(node) for user in view.users})
+
+
+def _with_views(node: Node) -> Iterator[Node]:
     yield node
     for user in node.users:
         if is_view(user) and user.all_input_nodes[0] is node:
-            yield from with_views(user)
+            yield from _with_views(user)
 
 
 def listing(graph: Graph) -> str:

@@ -4,9 +4,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._ops import dc
-from .graphs import PassContext, add_call, calls
+from .graphs import PassContext, add_call, aten, calls
 
-aten = torch.ops.aten
 _CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 
 

@@ -5,7 +5,7 @@ from typing import NoReturn
 from torch.fx import GraphModule, Node
 
 from .._ops import dc
-from .graphs import PassContext, calls, with_views
+from .graphs import PassContext, calls, uses_of
 
 _BY_INDUCTOR = PassContext("Inductor-optimised")
 
@@ -86,7 +86,7 @@ def verify_gathers(module: GraphModule, context: PassContext = _BY_INDUCTOR) -> 
         for wait in gather.users:
             if wait.target is not dc.wait_allgather.default:
                 _reject(context, wait, f"reads {name} without wait_allgather")
-        uses = sorted({user for view in with_views(gather) for user in view.users})
+        uses = uses_of(gather)
         releases = [use for use in uses if use.target is dc.release_param.default]
         if not releases:
             _reject(context, gather, f"gathers {name}, which is never released")

@@ -72,7 +72,8 @@ class ShardedParam(ShardedTensor):
     def reading(self) -> Iterator[Tensor]:
         size, stride, _, dtype = self.form
         if _compat.is_fake(self.handle):
-            yield dc.read_param(self.handle, size, stride, dtype).to(self.dtype)
+            whole = dc.read_param(self.handle, size, stride, dtype)
+            yield whole if dtype == self.dtype else whole.to(self.dtype)  # even an idle cast is slow to trace
             return
         self._check_current()
         whole = dc.allgather_param(self.handle, size, stride, dtype)

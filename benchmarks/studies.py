@@ -84,7 +84,7 @@ def startup(bench: Driver) -> None:
     setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", *STAGES), rounds=1, steps=1))
     _extension.load()  # built before the clock starts
     with tempfile.TemporaryDirectory() as folder:
-        for cache in ("cold", "warm"):
+        for cache in ("cold", "warm-1", "warm-2", "warm-3"):  # a warm start is short, and so noisy
             batch = jobs(replace(setting, name=f"startup-{cache}"))
             for index, job in enumerate(batch):
                 job.env = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], f"{folder}/{index}")

@@ -18,8 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _compat, _ops
 from ._config import Config, debug_from_environment
-from ._distributed import ranks_of
 from ._layout import make_layout
+from ._ranks import ranks_of
 from ._registry import owner_of
 from ._specs import spec_of
 from ._state import ModelState, checksum

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from . import _adopt
 from ._config import Config
-from ._distributed import Ranks
 from ._layout import Spec
+from ._ranks import Ranks
 from ._registry import states_of
 
 

@@ -1,17 +1,11 @@
-"""Process groups: starting one, and the ranks of one as the runtime sees them."""
+"""Starts the default process group."""
 
-import hashlib
 import os
-import secrets
-import weakref
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-from . import _compat, _ops
 
 
 def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | float | None = None) -> torch.device:
@@ -54,99 +48,3 @@ def _claim_gpu() -> torch.device:
         raise RuntimeError(f"local rank {index} has no GPU: this node has {count}. Lower --nproc-per-node.")
     torch.cuda.set_device(index % count)  # a launcher may show each rank only its own GPU
     return torch.device("cuda", index % count)
-
-
-class Ranks:
-    """One data-parallel group, with the channel on which its hosts agree. See csrc/compile/channel.h."""
-
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
-        self._group = weakref.ref(group) if group else None
-        gloo, control = False, None
-        if group and self.size > 1 and dist.get_backend(group) != "fake":
-            gloo = _backend_for(group, device) == "gloo"
-            nonce = torch.tensor([secrets.randbits(62)], device=device)  # a store may outlive its users
-            self.broadcast(nonce)
-            store = dist.PrefixStore(f"deepcompile-{nonce.item()}", group.get_group_store())
-            control = dist.ProcessGroupGloo(store, self.rank, self.size, _compat.group_timeout(group, device))
-        self.channel = _ops.load().Channel(group, gloo, control)
-        self._alone = control is None
-
-    @property
-    def group(self) -> dist.ProcessGroup | None:
-        return self._group() if self._group else None
-
-    def meet(self, purpose: str) -> None:
-        """Precedes every collective below. Raises on all ranks unless all are here for this purpose."""
-        self.channel.meet(purpose)
-
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Gives every rank rank 0's values."""
-        if self.size > 1 and tensor.numel():
-            dense = tensor.contiguous()
-            dist.broadcast(dense.view(-1).view(torch.uint8), group=self.group, group_src=0)
-            if dense is not tensor:
-                tensor.copy_(dense)
-
-    def all_reduce(self, tensor: torch.Tensor) -> None:
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
-
-    def maximum(self, values: Sequence[int], purpose: str) -> list[int]:
-        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        self.channel.exchange(tensor, purpose)
-        return tensor.tolist()
-
-    def collect(self, text: str, purpose: str) -> list[str]:
-        """Every rank's text, by rank."""
-        if self._alone:
-            return [text] * self.size
-        data = text.encode()
-        rows = torch.zeros(self.size, *self.maximum([len(data)], purpose), dtype=torch.uint8, device="cpu")
-        rows[self.rank, : len(data)] = torch.tensor(list(data), dtype=torch.uint8, device="cpu")
-        self.channel.exchange(rows, purpose)
-        return [bytes(row).rstrip(b"\0").decode() for row in rows.tolist()]
-
-    def first_difference(self, lines: Sequence[str], purpose: str) -> str | None:
-        """The first line that is not the same on all ranks, as two of them have it."""
-        (count,) = self.maximum([len(lines)], purpose)
-        lines = [*lines, *["nothing more"] * (count - len(lines))]
-        hashes = [int.from_bytes(hashlib.sha256(line.encode()).digest()[:7]) for line in lines]
-        bounds = self.maximum([*hashes, *(-value for value in hashes)], purpose)
-        for index, line in enumerate(lines):
-            if bounds[index] != -bounds[count + index]:
-                texts = self.collect(line, purpose)
-                other = next(rank for rank, text in enumerate(texts) if text != texts[0])
-                return f"rank 0 has {texts[0]}, but rank {other} has {texts[other]}"
-        return None
-
-
-_known: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, Ranks]] = weakref.WeakKeyDictionary()
-
-
-def ranks_of(group: dist.ProcessGroup | None, device: torch.device) -> Ranks:
-    """Collective on its first call for a group."""
-    if group is None and not dist.is_initialized():
-        if (size := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
-            raise RuntimeError(
-                f"WORLD_SIZE is {size}, but there is no process group, so gradients would not be averaged. "
-                "Call deepcompile.init_distributed() first."
-            )
-        return Ranks(None, device)
-    group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"process_group must be a process group that this rank is in, not {group!r}.")
-    by_device = _known.setdefault(group, {})
-    if device.type not in by_device:
-        by_device[device.type] = Ranks(group, device)
-    return by_device[device.type]
-
-
-def _backend_for(group: dist.ProcessGroup, device: torch.device) -> str:
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    if device.type not in backends:
-        raise RuntimeError(
-            f"the model is on {device}, which the process group ({dist.get_backend(group)}) can't reach. "
-            "Move it to the device that init_distributed() returns, or pass that to prepare() as device=."
-        )
-    return backends[device.type]

@@ -1,14 +1,14 @@
-"""Gives a model built on the meta device its values, and swaps tensors under their Python objects."""
+"""Gives a model built on the meta device its values."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from ._distributed import Ranks
+from ._ranks import Ranks
 from ._state import ModelState
+from ._swap import Swapper
 
 
 class Materializer:
@@ -18,13 +18,13 @@ class Materializer:
     """
 
     def __init__(
-        self, model: nn.Module, init_fn: Callable[[nn.Module], None] | None, ranks: Ranks, device: torch.device
+        self, swapper: Swapper, init_fn: Callable[[nn.Module], None] | None, ranks: Ranks, device: torch.device
     ) -> None:
-        self.model, self.init_fn, self.ranks, self.device = model, init_fn, ranks, device
+        self.swapper, self.init_fn, self.ranks, self.device = swapper, init_fn, ranks, device
+        self.model = model = swapper.model
         self.params = dict(model.named_parameters())
         self.empty = {name for name, tensor in self._tensors(model).items() if tensor.is_meta}
         self.initializers = list(self._initializers(model, None))
-        self._replaced: list[tuple[Tensor, Tensor]] = []
 
     @staticmethod
     def _tensors(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
@@ -61,61 +61,13 @@ class Materializer:
             tensor.flatten().view(torch.uint8), poison.flatten().view(torch.uint8)
         )
 
-    def make_replaceable(self) -> None:
-        # Hooks such as weight_norm's leave a result behind that keeps its parameters in use.
-        for attributes in map(vars, self.model.modules()):
-            attributes |= {
-                key: value.detach() for key, value in attributes.items() if isinstance(value, Tensor) and value.grad_fn
-            }
-        for name, param in self.params.items():
-            if weakref.getweakrefs(param):
-                raise RuntimeError(
-                    f"{name} is referred to by compiled code, so stage 3 can't shard it. Call prepare() before the "
-                    "model's first compiled run."
-                )
-
-    def replace(self, tensor: Tensor, value: Tensor) -> None:
-        """Keeps the Python object, and so its ties, its attributes and its place in the optimizer."""
-        if isinstance(tensor, nn.Parameter):
-            value = nn.Parameter(value, tensor.requires_grad)
-        vars(value).update(vars(tensor) | vars(value))
-        hooks = {key: getattr(tensor, key) for key in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-        try:
-            torch.utils.swap_tensors(tensor, value)
-        except RuntimeError as error:
-            raise RuntimeError(
-                "a parameter is still in use, probably by an earlier forward's output. Delete that before prepare()."
-            ) from error
-        for key, registered in hooks.items():
-            if registered is not None:
-                setattr(tensor, key, registered)
-        self._replaced.append((tensor, value))
-
-    @contextlib.contextmanager
-    def replacing(self) -> Iterator[None]:
-        # An RNN's weak references to its weights would forbid the swap.
-        rnns = [vars(module) for module in self.model.modules() if isinstance(module, nn.RNNBase)]
-        for rnn in rnns:
-            rnn["_flat_weight_refs"] = []
-        try:
-            yield
-        except Exception:
-            for tensor, original in reversed(self._replaced):
-                with contextlib.suppress(RuntimeError):  # the traceback may hold a view of it
-                    torch.utils.swap_tensors(tensor, original)
-            raise
-        finally:
-            self._replaced.clear()
-            for rnn in rnns:
-                rnn["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in rnn["_flat_weights"]]
-
     def allocate_params(self) -> None:
         self._allocate(list(self.params.values()))
 
     def _allocate(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor.is_meta:
-                self.replace(tensor, self.poison(torch.empty_like(tensor, device=self.device)))
+                self.swapper.replace(tensor, self.poison(torch.empty_like(tensor, device=self.device)))
 
     def initialize(self, sharded: ModelState | None = None) -> None:
         if not self.empty:
@@ -133,9 +85,8 @@ class Materializer:
             raise RuntimeError(
                 f"the initialiser replaced {replaced[0]} with a new parameter. Fill it in place instead."
             )
-        for slot, (name, _) in enumerate(self.params.items() if sharded else ()):
-            assert sharded
-            tensors[name] = sharded.weights[sharded.layout.slots[slot].bucket][sharded.parts[slot]]
+        if sharded:
+            tensors |= {name: sharded.weight_part(slot) for slot, name in enumerate(self.params)}
         names = sorted(self.empty & tensors.keys())
         self.ranks.meet("the check for uninitialised tensors")
         marks = self.ranks.maximum([self._is_poisoned(tensors[name]) for name in names], "prepare()")

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from . import _adopt, _checks, _module_hooks, _ops, _step_guard
 from ._config import Config, debug_from_environment
-from ._distributed import ranks_of
 from ._layout import make_layout
 from ._materialize import Materializer
 from ._memory.planner import Planner
@@ -18,10 +17,12 @@ from ._optimizer.fused_adam import suits_kernel
 from ._optimizer.probe import probe
 from ._optimizer.step import ShardOptimizer
 from ._passes.reduced_graph import ReducedGraph
+from ._ranks import ranks_of
 from ._registry import forget, states_of, unwrap
 from ._sharded.param import ShardedParam
 from ._specs import specs_of
 from ._state import ModelState
+from ._swap import Swapper
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
@@ -69,7 +70,7 @@ def prepare(
     for earlier in states_of(state.params):
         forget(earlier)
     with torch.no_grad():
-        _install(state, planner, module, Materializer(module, init_fn, ranks, target))
+        _install(state, planner, module, init_fn)
     state.planner = planner
     state.attach(module.modules())
     for param, grad in zip(state.params, grads, strict=True):
@@ -98,11 +99,14 @@ def optimizer_list(optimizer: Any) -> list[Optimizer]:
     return optimizers
 
 
-def _install(state: ModelState, planner: Planner, module: nn.Module, materializer: Materializer) -> None:
-    sharded = state.config.zero_stage == 3
-    with materializer.replacing():
+def _install(
+    state: ModelState, planner: Planner, module: nn.Module, init_fn: Callable[[nn.Module], None] | None
+) -> None:
+    sharded, swapper = state.config.zero_stage == 3, Swapper(module)
+    materializer = Materializer(swapper, init_fn, state.ranks, state.device)
+    with swapper.replacing():
         if sharded:
-            materializer.make_replaceable()
+            swapper.make_replaceable()
         else:
             materializer.allocate_params()
             materializer.initialize()
@@ -112,7 +116,7 @@ def _install(state: ModelState, planner: Planner, module: nn.Module, materialize
         state.start_runtime()
         if sharded:
             for slot, param in enumerate(state.params):
-                materializer.replace(param, ShardedParam.for_slot(state, slot))
+                swapper.replace(param, ShardedParam.for_slot(state, slot))
             materializer.initialize(state)
     for buffer in module.buffers():
         buffer.data = buffer.to(state.device)

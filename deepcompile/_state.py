@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from . import _ops, _registry
 from ._config import Config
-from ._distributed import Ranks
 from ._layout import Layout
 from ._passes import Pass, reduced_graph
+from ._ranks import Ranks
 
 if TYPE_CHECKING:
     from ._memory.planner import Planner
@@ -85,6 +85,9 @@ class ModelState:
     def weight_shard(self, bucket: int) -> Tensor:
         return self.weights[bucket] if self.config.zero_stage == 3 else self.own_shard(self.weights[bucket])
 
+    def weight_part(self, slot: int) -> Tensor:
+        return self.weight_shard(self.layout.slots[slot].bucket)[self.parts[slot]]
+
     def precise_shard(self, bucket: int) -> Tensor:
         """This rank's shard at master precision. A weight that was edited since the last step wins."""
         weights = self.weight_shard(bucket)
@@ -134,10 +137,9 @@ class ModelState:
             self.masters[bucket] = self.planner.offload.place(self.weight_shard(bucket).to(dtype), bucket)
 
     def write_part(self, slot: int, part: Tensor) -> None:
-        bucket = self.layout.slots[slot].bucket
         self.write_master(slot, part)
-        if not self.layout.buckets[bucket].master_only:
-            self.weight_shard(bucket)[self.parts[slot]].copy_(part)
+        if not self.layout.buckets[self.layout.slots[slot].bucket].master_only:
+            self.weight_part(slot).copy_(part)
 
     def write_master(self, slot: int, part: Tensor) -> None:
         bucket = self.layout.slots[slot].bucket

@@ -93,7 +93,7 @@ class Weights:
             shard = None
             if place := slot_of(self.entries[keys[0]]):
                 state, slot = place
-                shard = shard_of(state, slot, state.weight_shard(state.layout.slots[slot].bucket)[state.parts[slot]])
+                shard = shard_of(state, slot, state.weight_part(slot))
             for key in (present := [key for key in keys if key in source.shapes]):
                 value = source.weight(key, shard)
                 first = values.setdefault(keys[0], value)

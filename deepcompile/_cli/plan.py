@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _size(text: str) -> int:
     try:
-        return parse_size(parse_size(text))  # a fraction of a byte is refused too
+        return parse_size(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a number of bytes or a size such as 60GiB, not {text!r}") from None
 

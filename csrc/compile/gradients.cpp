@@ -321,7 +321,12 @@ void Runtime::apply_scale() {
   const Tensor factor = std::exchange(scale, {});
   if (factor.is_cpu() && factor.item<double>() == 1) return;  // on a GPU, looking would stall the host
   for (Bucket& bucket : buckets) {
-    if (bucket.reduced.defined()) bucket.reduced.mul_(factor);
+    if (!bucket.reduced.defined()) continue;
+    if (device.is_cpu()) {
+      bucket.reduced.mul_(factor);
+    } else {
+      at::_foreach_mul_({bucket.reduced}, factor.to(bucket.reduced.dtype()));  // mul_() would not be vectorised
+    }
   }
 }
 

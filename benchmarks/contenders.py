@@ -60,6 +60,11 @@ def floor(model: Llama, setting: Setting) -> Trainer:
     return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), model.zero_grad)
 
 
+def inductor(model: Llama, setting: Setting) -> Trainer:
+    """A whole step on one device: the floor, with clipping and the optimizer on the 16-bit weights themselves."""
+    return Trainer(floor(model, setting).backward, stock_updater(model))
+
+
 def ours(model: Llama, setting: Setting, **options: Any) -> Trainer:
     import deepcompile
 
@@ -159,6 +164,7 @@ class Contender:
 
 CONTENDERS = {
     "floor": Contender(floor, 4, 0),
+    "inductor": Contender(inductor, 8, 0),
     "stage0": Contender(partial(ours, zero_stage=0), 19, 0),
     "stage1": Contender(partial(ours, zero_stage=1), 4, 15),
     "stage2": Contender(partial(ours, zero_stage=2), 3, 16),

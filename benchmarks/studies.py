@@ -80,8 +80,8 @@ def overlap(bench: Driver) -> None:
 
 
 def startup(bench: Driver) -> None:
-    """The floor is plain Inductor. All compile at once, each with its own cache and share of the cores."""
-    setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", *STAGES), rounds=1, steps=1))
+    """All compile at once, each with its own cache and share of the cores."""
+    setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", "inductor", *STAGES), rounds=1, steps=1))
     _extension.load()  # built before the clock starts
     with tempfile.TemporaryDirectory() as folder:
         for cache in ("cold", "warm-1", "warm-2", "warm-3"):  # a warm start is short, and so noisy
@@ -89,10 +89,10 @@ def startup(bench: Driver) -> None:
             for index, job in enumerate(batch):
                 job.env = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], f"{folder}/{index}")
             rows = succeeded(bench.run(batch, {}))
+            baselines = [row for row in rows if row["contender"] in ("floor", "inductor")]
             for row in rows:
-                if rows[0]["contender"] == "floor":
-                    row["x_inductor"] = row["first_step_s"] / rows[0]["first_step_s"]
-            print_table(rows, {"first_step_s": ".1f", "x_inductor": ".2f", "warm_up_s": ".1f"})
+                row |= {f"x_{other['contender']}": row["first_step_s"] / other["first_step_s"] for other in baselines}
+            print_table(rows, dict.fromkeys(["first_step_s", "x_floor", "x_inductor", "warm_up_s"], ".2f"))
 
 
 def memory(bench: Driver) -> None:

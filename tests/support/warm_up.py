@@ -4,6 +4,7 @@ import gc
 
 import torch
 
-torch.compile(torch.mm)(torch.eye(2, requires_grad=True), torch.eye(2))  # needs no C++ kernel, and so no thread
+# With no C++ kernel and no backward, it starts no thread that a fork would lose.
+torch.compile(torch.mm)(torch.eye(2), torch.eye(2))
 torch.compiler.reset()
 gc.freeze()

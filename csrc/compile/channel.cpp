@@ -29,7 +29,8 @@ void Channel::exchange(const Tensor& values, const std::string& purpose) const {
     }
   } catch (const std::exception& error) {
     TORCH_CHECK(false, "rank ", group.rank, ": gave up waiting for the other ranks at ", purpose,
-                ". One of them has died, raised or stalled, or never makes this call: look at its output.\n",
+                ". One of them has died, raised or stalled: look at its output. Or it never makes this call, which "
+                "every rank must.\n",
                 error.what());
   }
 }
@@ -57,9 +58,9 @@ void Channel::report_mismatch(const std::string& doing) const {
   for (const auto& [text, ranks] : ranks_doing) report += c10::str("  ", ranks, ": ", text, "\n");
   TORCH_CHECK(false, "rank ", group.rank, ": the ranks are at different collective calls, so nothing was sent.\n",
               report,
-              "Every rank must make the same steps, the same backwards outside no_sync(), and the same reads of "
-              "sharded tensors. To use a value on one rank, get it on all, with deepcompile.full_grads() or "
-              "deepcompile.full_state_dict().");
+              "Every rank must make the same steps at the same learning rates, the same backwards outside no_sync(), "
+              "and the same reads of sharded tensors. To use a value on one rank, get it on all, with "
+              "deepcompile.full_grads() or deepcompile.full_state_dict().");
 }
 
 void Channel::finish_plans() {

@@ -31,7 +31,6 @@ def _begin(purpose: str, model: nn.Module, optimizer: Optimizers) -> tuple[Peers
     weights = Weights(model)
     for state in weights.states:
         state.ranks.meet(purpose)
-        state.reclaim_weights()
     optimizers = [OptimizerEntries(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))]
     return Peers(weights.group), weights, optimizers
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._optimizer.probe import inner_optimizers
 from .shard import Shard
 from .weights import Weights, listed, shard_of, slot_of
 
@@ -41,6 +42,12 @@ class OptimizerEntries:
         return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
 
     def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
+        for inner in inner_optimizers(self._optimizer).values():
+            if inner.state is not self._optimizer.state and any(inner.state.values()):
+                raise RuntimeError(
+                    f"{type(self._optimizer).__name__} wraps a {type(inner).__name__} with state of its own, which "
+                    "would be lost. Let the two share one .state, or pass optimizer=None to save the weights alone."
+                )
         if self._prepared:
             self._prepared.state.wait_for_offload()
         entries = {name: entry for name, p in self._params.items() if (entry := self._optimizer.state.get(p))}

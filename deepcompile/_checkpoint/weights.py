@@ -122,6 +122,8 @@ class Weights:
     def restore(self, values: dict[str, Any]) -> None:
         """Collective."""
         unsharded = {}
+        for state in self.states:
+            state.reclaim_weights()
         for key, value in values.items():
             if not (place := slot_of(self.entries[key])):
                 unsharded[self._raw_keys[key]] = value

@@ -1,7 +1,8 @@
-"""Finds out whether an optimizer can run on shards, by trying it on a small matrix, whole and in parts."""
+"""Finds out whether an optimizer can run on shards, by trying it on small weights, whole and in parts."""
 
 import collections
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,18 @@ from torch.optim import Optimizer
 
 from .._config import Config
 
-_SHAPE = (136, 160)  # some optimizers treat only large matrices as matrices
+_SHAPES = (136, 160), (34, 40, 4, 4)  # some optimizers single out large matrices, and some convolutions
 _NEVER = {torch.optim.LBFGS: "it steers by each rank's own loss", torch.optim.SparseAdam: "reduced gradients are dense"}
 
 
 def unhooked_step(optimizer: Optimizer) -> Callable[..., Any]:
     step = type(optimizer).step
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
+
+
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those that it wraps, as Lookahead does, by attribute."""
+    return {key: value for key, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
 def probe(optimizer: Optimizer, config: Config, device: torch.device) -> int:
@@ -32,13 +38,19 @@ def probe(optimizer: Optimizer, config: Config, device: torch.device) -> int:
         return 1
     state_size = 0
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for group in optimizer.param_groups:
+        for group, shape in itertools.product(optimizer.param_groups, _SHAPES):
             try:
-                whole, size = _train(optimizer, group, device, cuts=None)
+                whole, size = _train(optimizer, group, shape, device)
                 state_size = max(state_size, size)
                 if config.zero_stage > 0:
-                    parts, _ = _train(optimizer, group, device, [5000, 5000, 5007], bool(config.offload_optimizer))
+                    cuts = [5000, 5000, 5007]
+                    parts, _ = _train(optimizer, group, shape, device, cuts, bool(config.offload_optimizer))
                     torch.testing.assert_close(parts, whole, rtol=1e-5, atol=1e-6, msg="parts moved differently")
+            except _LooksUpParameters as error:
+                raise ValueError(
+                    f"{name}'s step() looks parameters up in {error}, but after prepare() it gets stand-ins for "
+                    "them. Tell them apart by their group, or by an attribute on them."
+                ) from None
             except Exception as error:
                 if config.zero_stage > 0:
                     raise ValueError(
@@ -50,10 +62,15 @@ def probe(optimizer: Optimizer, config: Config, device: torch.device) -> int:
 
 
 def _train(
-    optimizer: Optimizer, group: dict[str, Any], device: torch.device, cuts: list[int] | None, one_by_one: bool = False
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    shape: tuple[int, ...],
+    device: torch.device,
+    cuts: list[int] | None = None,
+    one_by_one: bool = False,
 ) -> tuple[Tensor, int]:
     generator = torch.Generator().manual_seed(0)
-    weight, *grads = torch.randn(4, *_SHAPE, generator=generator, device="cpu", dtype=torch.float32).to(device)
+    weight, *grads = torch.randn(4, *shape, generator=generator, device="cpu", dtype=torch.float32).to(device)
 
     def split(tensor: Tensor) -> list[Tensor]:
         return list(tensor.flatten().tensor_split(cuts)) if cuts else [tensor]
@@ -62,19 +79,47 @@ def _train(
     settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
     if isinstance(settings.get("lr"), int | float) and settings["lr"] < 0.05:  # a warm-up may start at zero
         settings["lr"] = 0.05
-    trial = object.__new__(type(optimizer))
-    vars(trial).update({key: copy.copy(value) for key, value in vars(optimizer).items() if key != "step"})
-    vars(trial).update(state=collections.defaultdict(dict), param_groups=[settings], _deepcompile=None)
-    for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-        vars(trial)[hooks] = {}
+    trial = _copy_for_trial(optimizer, [settings], collections.defaultdict(dict))
     for grad in grads:
         for param, part in zip(params, split(grad), strict=True):
             param.grad = part.clone()
         for settings["params"] in [[param] for param in params] if one_by_one else [params]:
             unhooked_step(optimizer)(trial)
-    kept = [
-        value
-        for value in trial.state[params[0]].values()
-        if isinstance(value, Tensor) and value.shape == params[0].shape
-    ]
-    return torch.cat([param.detach().flatten() for param in params]), len(kept)
+    states = {id(each.state): each.state for each in (trial, *inner_optimizers(trial).values())}
+    kept = [value for state in states.values() for value in state[params[0]].values() if isinstance(value, Tensor)]
+    weights = torch.cat([param.detach().flatten() for param in params])
+    return weights, sum(value.shape == params[0].shape for value in kept)
+
+
+def _copy_for_trial(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any]) -> Optimizer:
+    params = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    trial = object.__new__(type(optimizer))
+    for key, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):
+            shared = value.state is optimizer.state
+            vars(trial)[key] = _copy_for_trial(value, groups, state if shared else collections.defaultdict(dict))
+        elif isinstance(value, list | tuple | set | frozenset | dict) and any(
+            (item if isinstance(item, int) else id(item)) in params for item in value
+        ):
+            vars(trial)[key] = _refusing_lookups(key, value)
+        elif key != "step":
+            vars(trial)[key] = copy.copy(value)
+    vars(trial).update(state=state, param_groups=groups, _deepcompile=None)
+    vars(trial).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    return trial
+
+
+class _LooksUpParameters(Exception):
+    pass
+
+
+def _refusing_lookups(attribute: str, held: Any) -> Any:
+    """A copy of a container of parameters, or of their ids, in which no stand-in would ever be found."""
+
+    def refuse(*_: object) -> None:
+        raise _LooksUpParameters(f"self.{attribute}")
+
+    base, lookups = (
+        (dict, ["__contains__", "__getitem__", "get"]) if isinstance(held, dict) else (list, ["__contains__"])
+    )
+    return type("Held", (base,), dict.fromkeys(lookups, refuse))(held)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _compat, _kernels
-from .._state import ModelState, adopt_edits
+from .._state import ModelState, adopt_edits, step_purpose
 from .fused_adam import FusedAdam, suits_kernel
 from .probe import unhooked_step
 from .state import OptimizerState, Work
@@ -24,6 +24,7 @@ class ShardOptimizer(OptimizerState):
     def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
         super().__init__(optimizer, state)
         self._adam = FusedAdam(self)
+        self._pieces: dict[int, Tensor] = {}  # by slot; the same objects each step, as a wrapped optimizer's keys
         state.optimizers.add(self)
         self._take_over(optimizer)
 
@@ -45,7 +46,7 @@ class ShardOptimizer(OptimizerState):
     def step(self) -> None:
         state, runtime = self.state, self.state.runtime
         assert state.planner
-        if state.settle("optimizer.step()", state.planner.wants_replan()):
+        if state.settle(step_purpose(self.optimizer), state.planner.wants_replan()):
             state.planner.replan()
         state.refuse_inside_gathered("optimizer.step()")
         state.reclaim_weights()
@@ -120,21 +121,37 @@ class ShardOptimizer(OptimizerState):
     def _run_stock_step(self, work: dict[int, Work]) -> None:
         state, optimizer = self.state, self.optimizer
         pieces: list[dict[int, Tensor]] = [{} for _ in optimizer.param_groups]
+        homes: dict[int, Tensor] = {}
         for bucket, slots in work.items():
             shard = state.weight_shard(bucket)
             if bucket in state.masters:
                 shard = state.masters[bucket].copy_(adopt_edits(state.masters[bucket], shard))
             grads = state.runtime.bucket(bucket).reduced.to(shard.dtype)
             for slot, group in slots:
-                piece = pieces[group][slot] = self.piece(slot, shard).detach().requires_grad_()
-                piece.grad = self.piece(slot, grads)
+                homes[slot] = self.piece(slot, shard)
+                pieces[group][slot] = self._stand_in(slot, homes[slot], self.piece(slot, grads))
                 entry = optimizer.state.get(state.params[slot], {})
                 if "step" in entry and any(optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")):
                     entry["step"] = entry["step"].to(state.device)
         with self.holding(pieces):
             unhooked_step(optimizer)(optimizer)
+        for slot, home in homes.items():
+            piece = self._pieces[slot]
+            if piece.data_ptr() != home.data_ptr():  # the optimizer has assigned to .data
+                home.copy_(piece)
+            piece.grad, piece.data = None, home.new_empty(0)
         for bucket in work.keys() & state.masters.keys():
             state.weight_shard(bucket).copy_(state.masters[bucket])
+
+    def _stand_in(self, slot: int, values: Tensor, grad: Tensor) -> Tensor:
+        """What the optimizer gets in place of a parameter, with the attributes that the user gave that."""
+        if slot not in self._pieces:
+            self._pieces[slot] = values.new_empty(0).requires_grad_()
+        piece = self._pieces[slot]
+        vars(piece).update(vars(self.state.params[slot]), _is_param=False)
+        piece.data = values
+        piece.grad = grad
+        return piece
 
     @contextlib.contextmanager
     def holding(self, pieces: list[dict[int, Tensor]]) -> Iterator[None]:

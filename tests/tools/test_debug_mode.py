@@ -74,7 +74,7 @@ def test_an_fp16_overflow_is_only_a_warning():
 @on_ranks()
 def test_replicas_that_part_are_named(stage):
     run = start_debugging(stage)
-    run.optimizer.param_groups[0]["lr"] *= 1 + run.rank
+    run.optimizer.param_groups[0]["weight_decay"] = run.rank
     with pytest.raises(RuntimeError, match=r"weights differ after step 3: rank 0 has first\.weight .* rank 1"):
         train(run, steps=2)
 

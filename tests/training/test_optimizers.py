@@ -23,6 +23,8 @@ from support import (
 from support.models import Heads, Mlp
 from torch import optim
 
+import deepcompile
+
 SHARDED = [1, 2, 3]
 
 
@@ -51,6 +53,25 @@ class TrustRatio(SoftSign):
 
     def update(self, p, mean, lr):
         p.sub_(mean * p.norm() / mean.norm(), alpha=lr)
+
+
+class ScaledByAttribute(SoftSign):
+    """It reads what the user has noted on a parameter, and gives it new memory."""
+
+    def update(self, p, mean, lr):
+        p.data = p.data - lr * getattr(p, "lr_scale", 1) * mean
+
+
+class Lookahead(optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.inner.step()
+        for p in (p for group in self.param_groups for p in group["params"]):
+            p.copy_(self.state[p].setdefault("slow", p.clone()).lerp_(p, 0.5))
 
 
 class HalvedAdamW(optim.AdamW):
@@ -243,3 +264,54 @@ def test_an_optimizer_that_prepare_never_saw(stage):
     run.optimizer = sgd(run.model)
     with pytest.raises(RuntimeError, match="prepare"):
         train(run)
+
+
+def scaled_by_attribute(model):
+    model.first.weight.lr_scale = 3
+    return ScaledByAttribute(model.parameters(), lr=0.05)
+
+
+@against_eager(STAGES, optimizer=scaled_by_attribute, compiler=None)
+def test_an_optimizer_that_reads_attributes_and_assigns_to_data(run):
+    train(run)
+
+
+@against_eager(STAGES, optimizer=lambda model: Lookahead(sgd(model)), compiler=None)
+def test_an_optimizer_that_wraps_another(run, tmp_path):
+    train(run)
+    if not run.is_oracle:
+        with pytest.raises(RuntimeError, match="Lookahead wraps a SGD with state of its own"):
+            deepcompile.save(tmp_path, run.model, run.optimizer)
+
+
+class Exempting(SoftSign):
+    def __init__(self, model):
+        super().__init__(model.parameters(), lr=0.05)
+        self.exempt = {model.first.bias}
+
+    def update(self, p, mean, lr):
+        p.sub_(mean, alpha=0 if p in self.exempt else lr)
+
+
+class CentringConvolutions(SoftSign):
+    def update(self, p, mean, lr):
+        p.sub_(mean - mean.mean((1, 2, 3), keepdim=True) if p.ndim == 4 else mean, alpha=lr)
+
+
+@on_ranks()
+def test_optimizers_that_hide_what_they_need():
+    with pytest.raises(ValueError, match=r"Exempting's step\(\) looks parameters up in self\.exempt"):
+        start(0, optimizer=Exempting)
+    with pytest.raises(ValueError, match="CentringConvolutions needs whole"):
+        start(2, optimizer=lambda model: CentringConvolutions(model.parameters(), lr=0.05))
+    with pytest.raises(ValueError, match="Lookahead needs whole"):
+        start(2, optimizer=lambda model: Lookahead(optim.Adafactor(model.parameters())))
+
+
+@pytest.mark.parametrize("stage", [ALONE, 2])
+@on_ranks()
+def test_learning_rates_that_differ_by_rank(stage):
+    run = start(stage)
+    run.optimizer.param_groups[0]["lr"] = 0.25 * (1 + run.rank)
+    with pytest.raises(RuntimeError, match=r"(?s)rank 0: optimizer.step\(\) at lr 0.25.*rank 1: .* at lr 0.5"):
+        train(run, 1)

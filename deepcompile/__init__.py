@@ -1,6 +1,6 @@
 """A minimal ZeRO backend for torch.compile. The names in __all__ are the whole public interface."""
 
-from . import _backend, experimental
+from . import _backend, _step_guard, experimental
 from ._api import clip_grad_norm_, full_grads, full_state_dict, gathered, no_sync
 from ._checkpoint import load, save
 from ._distributed import init_distributed
@@ -25,3 +25,4 @@ __all__ = [
 ]
 
 _backend.register_if_not_installed()
+_step_guard.install()

@@ -20,7 +20,7 @@ from . import _compat, _ops
 from ._config import Config, debug_from_environment
 from ._layout import make_layout
 from ._ranks import ranks_of
-from ._registry import owner_of
+from ._registry import owner_of, plain_name
 from ._specs import spec_of
 from ._state import ModelState, checksum
 
@@ -58,6 +58,14 @@ def wrapper_of(model: nn.Module) -> str | None:
     return "DTensor" if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters()) else None
 
 
+def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
+    """DDP reduces only what it holds. What FSDP or DTensor covers can't be told, so they keep all around them."""
+    has_ddp = any(isinstance(each, DistributedDataParallel) for each in module.modules())
+    if isinstance(module, DistributedDataParallel) or not has_ddp:
+        return [module] if wrapper_of(module) else []
+    return [part for child in module.children() for part in _wrapped_parts(child)]
+
+
 def _live_roots() -> list[nn.Module]:
     # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
@@ -77,6 +85,7 @@ def _named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _adopt(leaves: list[Tensor]) -> None:
+    """`leaves` come in the order of their use in forward, which is all that tells equal ones apart."""
     strays.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
     unknown = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in _wrapped}
     if not unknown:
@@ -94,9 +103,12 @@ def _adopt(leaves: list[Tensor]) -> None:
         named = {name: param for name, param in _named_parameters(root).items() if id(param) not in claimed}
         claimed.update(map(id, named.values()))
         if wrapper := wrapper_of(root):
-            _wrapped.update({param: True for param in named.values()})
+            _wrapped.update(
+                {param: True for part in _wrapped_parts(root) for param in _named_parameters(part).values()}
+            )
             wrappers.add(wrapper)
-        elif named := {name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)}:
+            named = {name: param for name, param in named.items() if param not in _wrapped}
+        if named := {name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)}:
             found.append((root, named))
     loose = [leaf for key, leaf in unknown.items() if key not in claimed]
     if loose and "FSDP" in map(wrapper_of, _live_roots()):  # it keeps unsharded parameters out of the model
@@ -110,8 +122,10 @@ def _adopt(leaves: list[Tensor]) -> None:
             f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.", stacklevel=1
         )
 
-    def signature(named: dict[str, Any]) -> list[Any]:
-        return [(name, param.shape, checksum(param)) for name, param in named.items()]
+    def signature(named: dict[str, Any]) -> tuple[list[Any], int]:
+        own = set(map(id, named.values()))
+        first_use = next((position for position, key in enumerate(unknown) if key in own), -1)
+        return [(name, param.shape, checksum(param)) for name, param in named.items()], first_use
 
     if len(found) > 1:  # every rank must start the models in the same order
         found.sort(key=lambda entry: signature(entry[1]))
@@ -127,9 +141,15 @@ def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) 
     state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
     if state.ranks.size > 1 and (difference := state.replica_difference()):
         raise RuntimeError(
-            f"the ranks start from different models: {difference}. Seed them alike, or call "
-            "deepcompile.prepare(), which gives every rank rank 0's weights."
+            f"the ranks start from different models: {difference}. They were seeded differently, or have trained "
+            "apart in eager code. Call deepcompile.prepare(), which gives every rank rank 0's weights."
         )
+    for name, param in named.items():
+        if state.ranks.size > 1 and param.grad is not None and _compat.has_post_accumulate_hooks(param):
+            raise RuntimeError(
+                f"a hook on {plain_name(name)} has run on this rank's own gradient, before any compiled graph's "
+                "backward. Call deepcompile.prepare() on the model."
+            )
     state.start_runtime()
     state.attach(root.modules() if root is not None else [])
     state.runtime.sync = not is_paused(state)

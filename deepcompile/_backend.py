@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from . import _adopt, _compat, _ops, _step_guard
+from . import _adopt, _compat, _ops
 from ._compile.compilers import compile_eagerly, compile_with_inductor, with_gathers_in_order
 from ._compile.records import GraphRecord
 from ._compile.rewriter import Rewriter, source_digest
@@ -36,7 +36,6 @@ def backend(
         return graph.forward  # there is nothing to compute or reduce, and eager gets the shapes right
     _ops.load()
     _adopt.install()
-    _step_guard.install()
 
     params = {index: value for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
     placeholders = graph.graph.find_nodes(op="placeholder")

@@ -4,14 +4,14 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizedModule, cached_backends, innermost_backend
 from torch._dynamo.guards import install_guard
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
@@ -63,6 +63,21 @@ def torch_is_tested() -> bool:
 def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """What torch.compile's own backend makes of these arguments, with its checks."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def requested_backends() -> set[str | None]:
+    """The names given to torch.compile since Dynamo's last reset, whether or not a graph has followed."""
+    return {getattr(backend, "compiler_name", None) for backend in cached_backends.values()}
+
+
+def backend_of(module: torch.nn.Module) -> str | None:
+    """The name of the backend that this very module is compiled with, in any of the three ways."""
+    for call in map(vars(module).get, ("_compiled_call_impl", "forward")):
+        if hasattr(call, "_torchdynamo_orig_callable") and isinstance(call, FunctionType):
+            closure = dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True))
+            if "callback" in closure:
+                return getattr(innermost_backend(closure["callback"].cell_contents), "compiler_name", None)
+    return None
 
 
 @functools.cache
@@ -149,6 +164,10 @@ def parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
                 seen.add(child)
                 modules.append(child)
     return list({id(param): param for param in found if param is not None}.values())
+
+
+def has_post_accumulate_hooks(param: torch.Tensor) -> bool:
+    return bool(param._post_accumulate_grad_hooks)
 
 
 def schema_of(op: OpOverload) -> Any:

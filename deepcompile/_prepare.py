@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _adopt, _checks, _module_hooks, _ops, _step_guard
+from . import _adopt, _checks, _module_hooks, _ops
 from ._config import Config, debug_from_environment
 from ._layout import make_layout
 from ._materialize import Materializer
@@ -85,7 +85,6 @@ def prepare(
     _module_hooks.install(module, state)
     planner.start()
     _adopt.install()
-    _step_guard.install()
     return model, optimizer
 
 

@@ -33,6 +33,10 @@ def owner_of(param: object) -> ModelState | None:
     return _by_param.get(id(param))
 
 
+def any_state() -> bool:
+    return bool(_by_param)
+
+
 def states_of(params: Iterable[Tensor]) -> list[ModelState]:
     return list(dict.fromkeys(state for param in params if (state := owner_of(param))))
 

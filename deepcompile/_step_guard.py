@@ -1,6 +1,6 @@
 """The one global hook: before the step of an optimizer that prepare() never got."""
 
-import functools
+import warnings
 from typing import Any
 
 import torch
@@ -10,15 +10,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _compat
-from ._adopt import is_unreduced, roots_holding, strays
-from ._compile.records import records_of
-from ._registry import states_of
+from ._adopt import is_unreduced, roots_holding, strays, wrapper_of
+from ._compile.records import any_compiled, records_of
+from ._registry import any_state, plain_name, states_of
+from ._state import step_purpose
 
-_beside_a_graph: Any = WeakIdKeyDictionary()  # by optimizer
+_for_the_backend: Any = WeakIdKeyDictionary()  # by optimizer
 
 
-@functools.cache
 def install() -> None:
+    """At import, because Dynamo may run a whole model without ever calling the backend."""
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
 
 
@@ -33,36 +34,57 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         if state.prepared and (state.config.zero_stage > 0 or state.masters):
             raise RuntimeError(
                 f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
-                "prepare(). Pass it there; several optimizers go in a list."
+                "prepare(). Pass it there; several optimizers go in a list. To change optimizers in mid-run, load "
+                "the weights into a new model, and prepare that."
             )
         if not state.prepared and state.ranks.size != world:
             raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
         if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
             raise RuntimeError("LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer.")
-        state.settle("optimizer.step()")
+        state.settle(step_purpose(optimizer))
         if state.config.debug:
             state.check_replicas()
         state.steps += 1
     for number, group in enumerate(optimizer.param_groups):
         for position, param in enumerate(group["params"]):
-            if is_unreduced(param) and (states or param in strays or _is_beside_a_graph(optimizer, params)):
+            if is_unreduced(param) and (states or param in strays or _is_for_the_backend(optimizer, params)):
                 name = _describe(param, f"tensor {position} of parameter group {number}")
                 raise RuntimeError(
-                    f"the gradient of {name} was not averaged over the ranks. "
-                    "Make it an nn.Parameter of the model, and call deepcompile.prepare()."
+                    f"the gradient of {name} was not averaged over the ranks, since no compiled graph took it. "
+                    "Call deepcompile.prepare() on the model, of which it must be an nn.Parameter."
                 )
 
 
-def _is_beside_a_graph(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
-    """Whether the backend compiles a frozen part of the optimizer's model. Decided at its first step."""
-    if optimizer not in _beside_a_graph:
-        roots = roots_holding(params)
-        _beside_a_graph[optimizer] = any(records_of(_compat.parameters(root)) for root in roots)
-    return _beside_a_graph[optimizer]
+def _is_for_the_backend(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
+    """Whether the optimizer's model is compiled with the backend, or in part. Decided at its first step."""
+    if optimizer not in _for_the_backend:
+        in_use = any_compiled() or any_state() or "deepcompile" in _compat.requested_backends()
+        trained = [param for param in params if isinstance(param, nn.Parameter) and param.grad is not None]
+        _for_the_backend[optimizer] = bool(in_use and trained) and _look_at_model(trained)
+    return _for_the_backend[optimizer]
+
+
+def _look_at_model(params: list[Any]) -> bool:
+    roots = roots_holding(params)
+    if any(map(wrapper_of, roots)):
+        return False
+    backends = {_compat.backend_of(module) for root in roots for module in root.modules()} - {None}
+    if "deepcompile" in backends or any(records_of(_compat.parameters(root)) for root in roots):
+        return True
+    if not backends:  # it may be compiled through a function, be averaged by hand, or be meant to differ by rank
+        warnings.warn(
+            f"the gradient of {_describe(params[0], 'a parameter')} is this rank's own: no compiled graph holds any "
+            "part of its model. To have it averaged, call deepcompile.prepare() on that model.",
+            stacklevel=1,
+        )
+    return False
 
 
 def _describe(param: Tensor, otherwise: str) -> str:
     names = [
-        name for root in roots_holding([param]) for name, other in nn.Module.named_parameters(root) if other is param
+        plain_name(name)
+        for root in roots_holding([param])
+        for name, other in nn.Module.named_parameters(root)
+        if other is param
     ]
     return f"{names[0] if names else otherwise}, of shape {tuple(param.shape)},"

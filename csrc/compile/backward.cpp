@@ -17,6 +17,7 @@ using autograd::variable_list;
 struct Task {
   static constexpr int kDelivered = -1;
   std::unordered_map<Node*, int> open_edges;
+  std::vector<std::tuple<uint64_t, size_t, Node*>> uses;  // sorts the leaves as forward used them
   std::unordered_set<int> idle_runtimes;
   bool offered_leaves = false;
 };
@@ -118,7 +119,9 @@ std::pair<std::shared_ptr<Backward>, Task*> current_task() {
   const auto count_edges = [&](Node* node) {
     for (const auto& edge : node->next_edges()) {
       Node* next = edge.function.get();
-      if (dynamic_cast<autograd::AccumulateGrad*>(next) && accumulates(next)) ++task.open_edges[next];
+      if (!dynamic_cast<autograd::AccumulateGrad*>(next) || !accumulates(next)) continue;
+      ++task.open_edges[next];
+      task.uses.emplace_back(node->sequence_nr(), task.uses.size(), next);
     }
   };
   const auto& nodes = *autograd::get_current_graph_task_nodes_in_graph();
@@ -181,11 +184,25 @@ const Intake* intake_of(Node* leaf) {
 void offer_unknown_leaves() {
   Task& task = *current_task().second;
   if (std::exchange(task.offered_leaves, true)) return;
+  std::sort(task.uses.begin(), task.uses.end());
+  std::vector<Node*> leaves;
   std::vector<Tensor> unknown;
-  for (const auto& [leaf, edges] : task.open_edges) {
-    if (!intake_of(leaf)) unknown.push_back(static_cast<autograd::AccumulateGrad*>(leaf)->variable);
+  for (const auto& [number, edge, leaf] : task.uses) {
+    if (intake_of(leaf)) continue;
+    leaves.push_back(leaf);
+    unknown.push_back(static_cast<autograd::AccumulateGrad*>(leaf)->variable);
   }
-  if (!unknown.empty()) adopter(unknown);
+  if (unknown.empty()) return;
+  adopter(unknown);
+  // Autograd may be past all of a new model's parameters, and then nothing else would make it join.
+  std::map<int, std::shared_ptr<Runtime>> adopted;
+  for (Node* leaf : leaves) {
+    if (const Intake* intake = intake_of(leaf)) adopted[intake->owner.lock()->id] = intake->owner.lock();
+  }
+  for (const auto& [id, runtime] : adopted) {
+    const Inside inside(*runtime);
+    join(runtime);
+  }
 }
 
 // The graph returns None for a rewritten gradient. This puts it back for whoever else wants it.

@@ -269,6 +269,7 @@ void Runtime::notice_user_changes() {
       const bool same = grad.is_same(slot.shown) && (!slot.shown_data || grad.storage().data() == slot.shown_data);
       if (slot.shown.defined() && !same) {
         slot.shown.reset();
+        slot.assigned.reset();
         slot.shown_data = nullptr;
         slot.written = slot.used = slot.has_grad = slot.damaged = false;
         cleared.push_back(&slot);
@@ -298,12 +299,19 @@ void Runtime::take_user_changes() {
     Slot& slot = slots[index];
     TORCH_CHECK(!slot.damaged, "rank ", channel->group.rank, ": a backward failed halfway, so the gradient of ",
                 slot.name, " is incomplete. Call zero_grad() on every rank before going on.");
+    TORCH_CHECK(
+        !slot.assigned || slot.assigned->first.current_version() == slot.assigned->second, "rank ", channel->group.rank,
+        ": the tensor that was assigned to ", slot.name,
+        ".grad has been edited, but the gradient is a copy of it by now. Edit .grad itself, or use zero_grad().");
     const Tensor grad = slot.param.grad();
     const bool retired = slot.param.requires_grad() && !slot.trainable();
+    TORCH_CHECK(!retired || !buckets[slot.bucket].weights.defined(), slot.name,
+                " changed its dtype or device after prepare(). Pass param_dtype= and device= to prepare() instead.");
     if (!grad.defined() || slot.shown.defined() || retired) continue;
     TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "rank ", channel->group.rank, ": ", slot.name,
                 ".grad was set to a sharded gradient that is no longer its own. Assign a clone() instead.");
     add_grad(index, grad);
+    if (!grad.is_inference()) slot.assigned = {grad.unsafeGetTensorImpl()->version_counter(), grad._version()};
     unsettled = true;
   }
   if (unsettled) show_lazy_grads([](const Slot& slot) { return slot.used; });
@@ -312,7 +320,8 @@ void Runtime::take_user_changes() {
 void Runtime::zero_grad(int index) {
   Slot& slot = slots[index];
   if (began_) notice_user_changes();
-  slot.written = slot.damaged = false;
+  slot.damaged = false;
+  if (slot.written) local_slot(index).zero_();
   if (buckets[slot.bucket].reduced.defined()) part(slot).zero_();
 }
 

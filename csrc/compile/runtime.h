@@ -30,6 +30,9 @@ struct Slot {
   int deliveries = 0, expected_deliveries = 1;  // one per graph task; reentrant checkpoints nest several
   bool took_eager_path = false;
 
+  // Of a tensor that the user put in param.grad: its counter of edits, and the count when it was copied.
+  std::optional<std::pair<c10::VariableVersion, uint32_t>> assigned;
+
   Tensor in(const Tensor& flat) const;  // its place in a whole bucket
   int64_t numel() const { return c10::multiply_integers(sizes); }
   bool trainable() const;

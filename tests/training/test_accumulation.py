@@ -24,7 +24,7 @@ def test_no_sync_for_all_but_the_last_backward(run):
         run.step()
 
 
-@pytest.mark.parametrize("then", ["step", "clip", "stock clip", "zero_grad", "read"])
+@pytest.mark.parametrize("then", ["step", "clip", "stock clip", "zero_grad", "read", "zeros"])
 @against_eager(STAGES, bucket_mb=TINY_BUCKET_MB, compiler=None)
 def test_straight_after_a_no_sync_backward(run, then):
     for step in range(3):
@@ -36,6 +36,8 @@ def test_straight_after_a_no_sync_backward(run, then):
             run.record("norm", run.clip(0.05))
         elif then == "stock clip":
             run.record("norm", torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.05))
+        elif then == "zeros":
+            run.model.zero_grad(set_to_none=False)
         elif then != "step":
             run.model.zero_grad() if then == "zero_grad" else run.record("gradient", run.grads())
             run.loss(step + 10).backward()

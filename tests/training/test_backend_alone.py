@@ -8,6 +8,7 @@ import torch.distributed as dist
 from support import (
     ALONE,
     Oracle,
+    against_eager,
     assert_same,
     build,
     check,
@@ -22,6 +23,8 @@ from support.models import Heads, Mlp, Stack
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+
+UNREDUCED = r"gradient of blocks\.0\.linear\.weight.*prepare"
 
 
 @pytest.mark.parametrize("stage", [ALONE, 0])
@@ -115,3 +118,64 @@ def test_an_eager_head_on_a_frozen_compiled_backbone_is_named():
     model.last(backbone(torch.ones(2, 6, device=device()))).sum().backward()
     with pytest.raises(RuntimeError, match=r"last\.weight.*prepare"):
         optimizer.step()
+
+
+class BreaksInItsLoop(Stack):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block.linear(x)
+            torch._dynamo.graph_break()
+        return x.sum()
+
+
+@pytest.mark.parametrize("way", ["torch.compile", "Module.compile", "forward", "function"])
+@on_ranks()
+def test_a_model_of_which_no_graph_holds_a_parameter(way):
+    forward = model = build(BreaksInItsLoop)
+    if way == "Module.compile":
+        model.compile(backend="deepcompile")
+    elif way == "forward":
+        model.forward = compiled(model.forward)
+    else:
+        forward = compiled(model if way == "torch.compile" else model.forward)
+    forward(torch.ones(2, 6, device=device())).backward()
+    told = (
+        pytest.warns(UserWarning, match=UNREDUCED)
+        if way == "function"
+        else pytest.raises(RuntimeError, match=UNREDUCED)
+    )
+    with told:
+        sgd(model).step()
+
+
+@against_eager([ALONE, 2])
+def test_equal_parameters_and_models_keep_their_own_gradients(run):
+    loose = [torch.nn.Parameter(torch.ones((), device=device())) for _ in range(8)]
+    twins = [torch.nn.PReLU(device=device()) for _ in range(8)]
+
+    def loss(x):
+        value = run.forward(x)
+        for number, (scale, twin) in enumerate(zip(loose, twins, strict=True)):
+            value = value + (number + 1) * (scale * x.mean() + twin(x).mean())
+        return value
+
+    run.loss(0, loss).backward()  # autograd is done with these before it reaches the compiled graph
+    run.record("gradient", {number: p.grad for number, p in enumerate([*loose, *(twin.weight for twin in twins)])})
+
+
+@on_ranks()
+def test_a_hook_that_ran_before_the_first_compiled_backward():
+    model = build(Stack)
+    model.blocks[1].linear.bias.register_post_accumulate_grad_hook(lambda p: None)
+    with pytest.raises(RuntimeError, match=r"hook on blocks\.1\.linear\.bias.*prepare"):
+        model.blocks[1](compiled(model.blocks[0])(torch.ones(6, device=device()))).sum().backward()
+
+
+@against_eager([ALONE], model=Stack)
+def test_ddp_around_one_block_leaves_the_others_to_the_backend(run):
+    first, *others = run.model.blocks
+    if not run.is_oracle:
+        first = run.model.blocks[0] = DistributedDataParallel(first)
+    rest = run.compile(lambda x: others[1](others[0](x)).square().mean())
+    run.loss(0, lambda x: rest(first(x))).backward()
+    run.record("gradient", dict(enumerate(p.grad for p in run.model.parameters())))

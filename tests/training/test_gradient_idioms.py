@@ -10,6 +10,7 @@ from support import (
     against_eager,
     assert_same,
     build,
+    device,
     on_ranks,
     start,
     train,
@@ -147,6 +148,18 @@ def test_assigning_a_gradient(run):
         if step == 2:
             run.loss(step + 10).backward()
         run.step()
+
+
+@pytest.mark.parametrize("stage", [ALONE, 0, 2])
+@on_ranks()
+def test_clearing_gradients_through_a_buffer_of_ones_own(stage):
+    run, flat = start(stage), torch.zeros(10, device=device())
+    run.model.first.bias.grad = flat[:7]
+    run.loss(0).backward()
+    run.optimizer.step()
+    flat.zero_()
+    with pytest.raises(RuntimeError, match=r"assigned to first\.bias\.grad has been edited"):
+        run.loss(1).backward()
 
 
 @against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])

@@ -21,6 +21,8 @@ from support import (
 from support.models import WIDTH, Mlp, Model, Stack, randn
 from torch import nn
 
+import deepcompile
+
 each_stage = pytest.mark.parametrize("stage", STAGES)
 
 
@@ -143,6 +145,19 @@ def test_swapping_data_for_an_evaluation(run):
     train(run, 1)
 
 
+@against_eager([0, 2])
+def test_saving_while_other_weights_are_swapped_in(run, tmp_path):
+    train(run, 1)
+    weight = run.model.first.weight
+    backup, weight.data = weight.data, torch.ones_like(weight)
+    if not run.is_oracle:
+        deepcompile.save(tmp_path, run.model, run.optimizer)
+    weight.data = backup
+    train(run, 1)
+    weight.data.fill_(1) if run.is_oracle else deepcompile.load(tmp_path, run.model, None)
+    run.record("saved", weight)
+
+
 @on_ranks()
 def test_swapping_data_without_a_clone_at_stage_3():
     run = start(3)
@@ -208,6 +223,14 @@ def test_a_cast_after_prepare(stage):
         run.model.double()
         run.forward(run.batch(0, run.rank)[0].double()).backward()
         run.optimizer.step()
+
+
+@on_ranks()
+def test_a_cast_and_back_after_prepare():
+    run = start(2, compiler=None)
+    run.model.double().float()
+    with pytest.raises(RuntimeError, match="prepare"):
+        train(run, 1)
 
 
 @against_eager(STAGES)

@@ -4,6 +4,7 @@ The parameters are sharded, so that one trace serves all stages: the others save
 """
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ class DryRun(_compat.FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
+        logging.getLogger(_compat.FakeTensorMode.__module__).disabled = True  # or a bad shape prints its traceback
         self.reads: list[list[int]] = [[]]  # the slots that forward needs, in order, then those of backward
         self.graphs: list[tuple[int, GraphRecord]] = []  # each run of one, with the bytes alive before it
         self.early_gradients = 0  # made before backward needs any weight

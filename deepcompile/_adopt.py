@@ -41,7 +41,7 @@ def is_paused(state: ModelState) -> bool:
 
 def is_unreduced(param: Tensor) -> bool:
     """Whether the parameter has a gradient that is this rank's alone."""
-    if param.grad is None or owner_of(param) or not dist.is_initialized() or dist.get_world_size() == 1:
+    if param.grad is None or param.is_meta or owner_of(param) or not dist.is_initialized() or dist.get_world_size() == 1:
         return False
     return param not in _wrapped and not _compat.is_traceable_wrapper_subclass(param)
 

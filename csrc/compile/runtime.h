@@ -78,7 +78,7 @@ struct Event {
   int64_t gathered_bytes;
 };
 
-class Runtime {
+class Runtime : public std::enable_shared_from_this<Runtime> {
  public:
   static std::shared_ptr<Runtime> create(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device,
                                          std::vector<Slot> slots, std::vector<Bucket> buckets, Callbacks callbacks);
@@ -176,6 +176,8 @@ class Runtime {
   History forward_, backward_history_;
   Plan plan_;
   size_t cursor_ = 0;
+  // Ranks delete a model at different times, but all must launch the whole of its plan.
+  std::shared_ptr<Runtime> until_plan_ends_;
   int frontier_ = 0;
   int64_t prefetch_bytes_ = 0;
 };

@@ -32,6 +32,7 @@ void Runtime::adopt(History& history, int64_t proposal) {
 void Runtime::start_plan(Plan plan, int frontier) {
   plan_ = std::move(plan);
   cursor_ = 0;
+  until_plan_ends_ = plan_.empty() || channel->group.size == 1 ? nullptr : shared_from_this();
   frontier_ = frontier;
   for (Bucket& bucket : buckets) {
     bucket.number = -1;
@@ -73,6 +74,7 @@ void Runtime::start_backward() {
 
 void Runtime::launch_next(bool skip) {
   const Step step = plan_[cursor_++];
+  if (cursor_ == plan_.size()) until_plan_ends_.reset();  // every caller holds a reference of its own
   if (!step.gather) return launch_reduce(step.bucket);
   if (!skip) launch_gather(step.bucket);
   buckets[step.bucket].number = step.number;

@@ -1,5 +1,8 @@
 """What a training loop may do to gradients. docs/idioms.md has a row for each test."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from support import (
@@ -10,6 +13,7 @@ from support import (
     against_eager,
     assert_same,
     build,
+    check,
     device,
     on_ranks,
     start,
@@ -330,6 +334,22 @@ def test_going_on_after_an_exception_in_backward(stage):
         interrupted_backward(run, 0)
         with pytest.raises(RuntimeError, match="zero_grad"):
             go_on(run)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks()
+def test_starting_over_after_an_exception_in_backward(stage):
+    run = start(stage, Stack, bucket_mb=TINY_BUCKET_MB)
+    train(run, 2)
+    interrupted_backward(run, 0)
+    weight = weakref.ref(run.model.blocks[0].linear.weight)
+    if run.rank == 0:  # garbage collectors don't run in step
+        run = None
+        gc.collect()
+    check(stage)
+    del run
+    gc.collect()
+    assert weight() is None
 
 
 @on_ranks()

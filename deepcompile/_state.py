@@ -212,8 +212,8 @@ class ModelState:
 
 def step_purpose(optimizer: torch.optim.Optimizer) -> str:
     """Ranks meet for it, and so notice a scheduler that follows each one's own loss."""
-    rates: set[Any] = {group.get("lr") for group in optimizer.param_groups}
-    on_host = sorted(float(rate) for rate in rates if isinstance(rate, int | float) or getattr(rate, "is_cpu", False))
+    rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+    on_host = sorted({float(rate) for rate in rates if isinstance(rate, int | float) or getattr(rate, "is_cpu", False)})
     return f"optimizer.step() at lr {', '.join(f'{rate:.6g}' for rate in on_host)}" if on_host else "optimizer.step()"
 
 

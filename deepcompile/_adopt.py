@@ -41,9 +41,9 @@ def is_paused(state: ModelState) -> bool:
 
 def is_unreduced(param: Tensor) -> bool:
     """Whether the parameter has a gradient that is this rank's alone."""
-    if param.grad is None or param.is_meta or owner_of(param) or not dist.is_initialized() or dist.get_world_size() == 1:
+    if param.grad is None or owner_of(param) or not dist.is_initialized() or dist.get_world_size() == 1:
         return False
-    return param not in _wrapped and not _compat.is_traceable_wrapper_subclass(param)
+    return not param.is_meta and param not in _wrapped and not _compat.is_traceable_wrapper_subclass(param)
 
 
 def wrapper_of(model: nn.Module) -> str | None:

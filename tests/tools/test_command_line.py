@@ -38,6 +38,8 @@ def assert_one_line(capsys, arguments, expected):
     ],
 )
 def test_a_bad_function(capsys, command, target, expected):
+    _ops.load()  # a first build announces itself
+    capsys.readouterr()
     assert_one_line(capsys, [*command, target.format(jobs.__file__)], expected)
 
 

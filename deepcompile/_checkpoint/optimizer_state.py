@@ -42,7 +42,7 @@ class OptimizerEntries:
         return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
 
     def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
-        for inner in inner_optimizers(self._optimizer).values():
+        for inner in inner_optimizers(self._optimizer):
             if inner.state is not self._optimizer.state and any(inner.state.values()):
                 raise RuntimeError(
                     f"{type(self._optimizer).__name__} wraps a {type(inner).__name__} with state of its own, which "

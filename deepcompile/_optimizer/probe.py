@@ -21,9 +21,9 @@ def unhooked_step(optimizer: Optimizer) -> Callable[..., Any]:
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
 
 
-def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
-    """Those that it wraps, as Lookahead does, by attribute."""
-    return {key: value for key, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that it wraps, as Lookahead does."""
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
 
 
 def probe(optimizer: Optimizer, config: Config, device: torch.device) -> int:
@@ -85,7 +85,7 @@ def _train(
             param.grad = part.clone()
         for settings["params"] in [[param] for param in params] if one_by_one else [params]:
             unhooked_step(optimizer)(trial)
-    states = {id(each.state): each.state for each in (trial, *inner_optimizers(trial).values())}
+    states = {id(each.state): each.state for each in (trial, *inner_optimizers(trial))}
     kept = [value for state in states.values() for value in state[params[0]].values() if isinstance(value, Tensor)]
     weights = torch.cat([param.detach().flatten() for param in params])
     return weights, sum(value.shape == params[0].shape for value in kept)

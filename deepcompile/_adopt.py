@@ -24,6 +24,8 @@ from ._registry import owner_of, plain_name
 from ._specs import spec_of
 from ._state import ModelState, checksum
 
+Named = dict[str, nn.Parameter]
+
 paused: list[nn.Module] = []  # inside no_sync()
 _wrapped: Any = WeakIdKeyDictionary()  # parameters that a wrapper reduces
 strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
@@ -80,7 +82,7 @@ def roots_holding(params: list[Any]) -> list[nn.Module]:
     return sorted(roots, key=lambda root: (not wrapper_of(root), -len(_named_parameters(root))))
 
 
-def _named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
+def _named_parameters(root: nn.Module) -> Named:
     return dict(nn.Module.named_parameters(root))
 
 
@@ -96,16 +98,31 @@ def _adopt(leaves: list[Tensor]) -> None:
                 f"{state.layout.slots[state.slot_of[id(leaf)]].name} changed its dtype or device after "
                 "prepare(). Pass param_dtype= and device= to prepare() instead."
             )
+    found = _find_models(unknown)
+
+    def signature(named: Named) -> tuple[list[Any], int]:
+        own = set(map(id, named.values()))
+        first_use = next((position for position, key in enumerate(unknown) if key in own), -1)
+        return [(name, param.shape, checksum(param)) for name, param in named.items()], first_use
+
+    if len(found) > 1:  # every rank must start the models in the same order
+        found.sort(key=lambda entry: signature(entry[1]))
+    for holder, named in found:
+        for device in dict.fromkeys(param.device for param in named.values()):
+            _start(holder, {name: param for name, param in named.items() if param.device == device}, device)
+
+
+def _find_models(unknown: dict[int, nn.Parameter]) -> list[tuple[nn.Module | None, Named]]:
+    """The modules around these parameters, each with what is left to reduce. Loose parameters go under None."""
     claimed: set[int] = set()
     wrappers: set[str] = set()
-    found: list[tuple[nn.Module | None, dict[str, Any]]] = []
+    found: list[tuple[nn.Module | None, Named]] = []
     for root in roots_holding(list(unknown.values())):
         named = {name: param for name, param in _named_parameters(root).items() if id(param) not in claimed}
         claimed.update(map(id, named.values()))
         if wrapper := wrapper_of(root):
-            _wrapped.update(
-                {param: True for part in _wrapped_parts(root) for param in _named_parameters(part).values()}
-            )
+            for part in _wrapped_parts(root):
+                _wrapped.update({param: True for param in _named_parameters(part).values()})
             wrappers.add(wrapper)
             named = {name: param for name, param in named.items() if param not in _wrapped}
         if named := {name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)}:
@@ -121,20 +138,10 @@ def _adopt(leaves: list[Tensor]) -> None:
         warnings.warn(
             f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.", stacklevel=1
         )
-
-    def signature(named: dict[str, Any]) -> tuple[list[Any], int]:
-        own = set(map(id, named.values()))
-        first_use = next((position for position, key in enumerate(unknown) if key in own), -1)
-        return [(name, param.shape, checksum(param)) for name, param in named.items()], first_use
-
-    if len(found) > 1:  # every rank must start the models in the same order
-        found.sort(key=lambda entry: signature(entry[1]))
-    for holder, named in found:
-        for device in dict.fromkeys(param.device for param in named.values()):
-            _start(holder, {name: param for name, param in named.items() if param.device == device}, device)
+    return found
 
 
-def _start(root: nn.Module | None, named: dict[str, Any], device: torch.device) -> None:
+def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
     named = {name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter}
     config = Config(zero_stage=0, debug=debug_from_environment())
     layout = make_layout([spec_of(*entry) for entry in named.items()], config, device.type, ranks=1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _adopt, _compat, _kernels
+from ._layout import ALIGNMENT, round_up
 from ._registry import owner_of, plain_name, states_of, unwrap
 from ._state import ModelState, adopt_edits
 
@@ -45,16 +46,30 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
     state, runtime = states[0], states[0].runtime
     runtime.apply_scale()
-    shards = [runtime.bucket(index).reduced for index in range(len(state.layout.buckets))]
-    total = _kernels.sum_of_squares([shard for shard in shards if shard is not None], state.device)
-    if state.layout.shards > 1:
-        state.ranks.all_reduce(total)
+    shards = [
+        shard for index in range(len(state.layout.buckets)) if (shard := runtime.bucket(index).reduced) is not None
+    ]
+    total = _kernels.sum_of_squares([_share_of_norm(state, shard) for shard in shards], state.device)
+    state.ranks.all_reduce(total)
     norm = total.sqrt()
     # A NaN factor would spoil the padding too, which zero_grad(set_to_none=False) does not clear.
-    runtime.scale = (max_norm / (norm + 1e-6)).clamp(max=1.0).nan_to_num(1.0)
-    if state.config.zero_stage == 0:  # nothing stands between the user and a plain param.grad
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).nan_to_num(1.0)
+    if state.config.zero_stage > 0:  # the update applies it, unless a gradient is read first
+        runtime.scale = factor
+    elif _kernels.suit(shards, state.device):
+        _kernels.scale(shards, factor)
+    else:
+        runtime.scale = factor
         runtime.apply_scale()
     return norm
+
+
+def _share_of_norm(state: ModelState, shard: Tensor) -> Tensor:
+    """At stage 0 each rank holds the whole gradient, but need not read all of it."""
+    if state.config.zero_stage > 0:
+        return shard
+    length = round_up(shard.numel(), ALIGNMENT * state.ranks.size) // state.ranks.size
+    return shard[state.ranks.rank * length :][:length]
 
 
 @torch.no_grad()
@@ -139,6 +154,7 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
     buckets = sorted({state.layout.slots[slot].bucket for slot in slots})
     state.ranks.meet(f"gathered(), for buckets {buckets}")
     held = {bucket: state.runtime.hold(bucket) for bucket in buckets if state.config.zero_stage == 3}
+    state.maybe_edited.update(held)
     try:
         yield
         state.ranks.meet("the end of gathered()")

@@ -57,6 +57,7 @@ def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: An
         if is_whole and (state := owner_of(param)):
             slot = state.slot_of[id(param)]
             state.write_master(slot, state.own_part(slot, value.detach()))
+            state.maybe_edited.add(state.layout.slots[slot].bucket)  # the module may yet load something else
 
 
 def _convert_all_but_shards(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:

@@ -32,6 +32,8 @@ class ModelState:
         # By bucket. Both stay empty without prepare(), which leaves the weights where they are.
         self.weights: list[Tensor] = []  # the shard at stage 3, otherwise the whole
         self.masters: dict[int, Tensor] = {}  # the shard in fp32, where `weights` is narrower; maybe on the host
+        # Buckets whose `weights` may no longer be the rounding of their masters. An edit of a plain tensor goes unseen.
+        self.maybe_edited = set(range(len(layout.buckets))) if config.zero_stage < 3 else set()
         self.optimizers: weakref.WeakSet[ShardOptimizer] = weakref.WeakSet()
         self.planner: Planner | None = None
         self.passes: tuple[Pass, ...] = ()

@@ -56,28 +56,30 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
 
 
 def _is_for_the_backend(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
-    """Whether the optimizer's model is compiled with the backend, or in part. Decided at its first step."""
+    """Decided at the optimizer's first step, with a warning if that can't be told."""
     if optimizer not in _for_the_backend:
         in_use = any_compiled() or any_state() or "deepcompile" in _compat.requested_backends()
         trained = [param for param in params if isinstance(param, nn.Parameter) and param.grad is not None]
-        _for_the_backend[optimizer] = bool(in_use and trained) and _look_at_model(trained)
+        compiled = _compiled_with_backend(trained) if in_use and trained else False
+        if compiled is None:  # it may be compiled through a function, be averaged by hand, or be meant to differ
+            warnings.warn(
+                f"the gradient of {_describe(trained[0], 'a parameter')} is this rank's own: no compiled graph holds "
+                "any part of its model. To have it averaged, call deepcompile.prepare() on that model.",
+                stacklevel=1,
+            )
+        _for_the_backend[optimizer] = bool(compiled)
     return _for_the_backend[optimizer]
 
 
-def _look_at_model(params: list[Any]) -> bool:
+def _compiled_with_backend(params: list[Any]) -> bool | None:
+    """Whether the parameters' model is, whole or in part. None if nothing has compiled or wrapped it."""
     roots = roots_holding(params)
     if any(map(wrapper_of, roots)):
         return False
     backends = {_compat.backend_of(module) for root in roots for module in root.modules()} - {None}
     if "deepcompile" in backends or any(records_of(_compat.parameters(root)) for root in roots):
         return True
-    if not backends:  # it may be compiled through a function, be averaged by hand, or be meant to differ by rank
-        warnings.warn(
-            f"the gradient of {_describe(params[0], 'a parameter')} is this rank's own: no compiled graph holds any "
-            "part of its model. To have it averaged, call deepcompile.prepare() on that model.",
-            stacklevel=1,
-        )
-    return False
+    return False if backends else None
 
 
 def _describe(param: Tensor, otherwise: str) -> str:

@@ -17,9 +17,8 @@ using autograd::variable_list;
 struct Task {
   static constexpr int kDelivered = -1;
   std::unordered_map<Node*, int> open_edges;
-  std::vector<std::tuple<uint64_t, size_t, Node*>> uses;  // sorts the leaves as forward used them
+  std::vector<std::pair<uint64_t, Node*>> unoffered;  // leaves, each with the number of a node that used it
   std::unordered_set<int> idle_runtimes;
-  bool offered_leaves = false;
 };
 
 // One call of backward(), with the graph tasks nested in it. The engine's callback owns it.
@@ -121,7 +120,7 @@ std::pair<std::shared_ptr<Backward>, Task*> current_task() {
       Node* next = edge.function.get();
       if (!dynamic_cast<autograd::AccumulateGrad*>(next) || !accumulates(next)) continue;
       ++task.open_edges[next];
-      task.uses.emplace_back(node->sequence_nr(), task.uses.size(), next);
+      task.unoffered.emplace_back(node->sequence_nr(), next);
     }
   };
   const auto& nodes = *autograd::get_current_graph_task_nodes_in_graph();
@@ -182,21 +181,18 @@ const Intake* intake_of(Node* leaf) {
 }
 
 void offer_unknown_leaves() {
-  Task& task = *current_task().second;
-  if (std::exchange(task.offered_leaves, true)) return;
-  std::sort(task.uses.begin(), task.uses.end());
-  std::vector<Node*> leaves;
-  std::vector<Tensor> unknown;
-  for (const auto& [number, edge, leaf] : task.uses) {
-    if (intake_of(leaf)) continue;
-    leaves.push_back(leaf);
-    unknown.push_back(static_cast<autograd::AccumulateGrad*>(leaf)->variable);
-  }
-  if (unknown.empty()) return;
-  adopter(unknown);
+  auto uses = std::exchange(current_task().second->unoffered, {});
+  const auto is_known = [](const auto& use) { return intake_of(use.second) != nullptr; };
+  uses.erase(std::remove_if(uses.begin(), uses.end(), is_known), uses.end());
+  if (uses.empty()) return;
+  // In the order in which forward used them.
+  std::stable_sort(uses.begin(), uses.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+  std::vector<Tensor> leaves;
+  for (const auto& [number, leaf] : uses) leaves.push_back(static_cast<autograd::AccumulateGrad*>(leaf)->variable);
+  adopter(leaves);
   // Autograd may be past all of a new model's parameters, and then nothing else would make it join.
   std::map<int, std::shared_ptr<Runtime>> adopted;
-  for (Node* leaf : leaves) {
+  for (const auto& [number, leaf] : uses) {
     if (const Intake* intake = intake_of(leaf)) adopted[intake->owner.lock()->id] = intake->owner.lock();
   }
   for (const auto& [id, runtime] : adopted) {

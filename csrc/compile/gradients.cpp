@@ -54,12 +54,14 @@ void Runtime::wrote(int index, const Tensor& target) {
 
 void Runtime::add_grad(int index, const Tensor& grad) {
   check_shape(index, grad.sizes());
-  const Tensor target = local_slot(index);
+  Tensor target = local_slot(index);
   const double share = channel->group.local_share();
   if (slots[index].written) {
     target.add_(grad, share);
   } else if (grad.layout() != at::kStrided) {
     target.zero_().add_(grad, share);
+  } else if (share != 1 && grad.scalar_type() == target.scalar_type()) {
+    at::mul_out(target, grad, share);
   } else {
     target.copy_(grad);
     if (share != 1) target.mul_(share);

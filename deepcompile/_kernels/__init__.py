@@ -1,8 +1,7 @@
-"""The two passes over the shards that a step makes: the norm, and Adam. Triton on CUDA."""
+"""The passes over the shards that a step makes: clipping, and Adam. Triton on CUDA."""
 
 import functools
 import importlib.util
-import math
 import os
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from .. import _compat
 
 _WORTH_A_LAUNCH = 2**25  # bytes; the host takes longer to launch a Triton kernel than a GPU to read fewer
+_ROW = 4096  # elements; one long sum loses digits on a CPU
 
 
 @functools.cache
@@ -20,22 +20,39 @@ def available(device: torch.device) -> bool:
     return wanted and importlib.util.find_spec("triton") is not None
 
 
+def suit(flats: list[Tensor], device: torch.device) -> bool:
+    """Whether clipping's kernels can take these tensors, and are faster than torch's."""
+    large = device.type != "cuda" or sum(flat.nbytes for flat in flats) >= len(flats) * _WORTH_A_LAUNCH
+    return available(device) and _fit_fp32(flats) and large
+
+
+def _fit_fp32(flats: list[Tensor]) -> bool:
+    return all(flat.is_floating_point() and flat.itemsize <= 4 for flat in flats)
+
+
 def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
     """In fp32 at least, without waiting for the device."""
     if not flats:
         return torch.zeros((), device=device, dtype=torch.float32)
-    if available(device) and all(flat.is_floating_point() and flat.itemsize <= 4 for flat in flats):
-        if device.type == "cuda" and sum(flat.nbytes for flat in flats) < len(flats) * _WORTH_A_LAUNCH:
-            return torch.stack(_compat.foreach_norm(flats, 2, dtype=torch.float32)).square().sum()
-        from . import norm
+    if suit(flats, device):
+        from . import clip
 
-        return norm.sum_of_squares(flats)
-    # By rows, because one long sum loses digits on a CPU.
-    rows = [flat.view(-1, math.gcd(flat.numel(), 4096)) for flat in flats]
-    norms = [
-        torch.linalg.vector_norm(each, dim=1, dtype=torch.promote_types(each.dtype, torch.float32)) for each in rows
-    ]
+        return clip.sum_of_squares(flats)
+    if device.type == "cuda" and _fit_fp32(flats):
+        return torch.stack(_compat.foreach_norm(flats, 2, dtype=torch.float32)).square().sum()
+    norms = []
+    for flat in flats:
+        rows, rest = flat.tensor_split([flat.numel() - flat.numel() % _ROW])
+        dtype = torch.promote_types(flat.dtype, torch.float32)
+        norms += [torch.linalg.vector_norm(each, dim=1, dtype=dtype) for each in (rows.view(-1, _ROW), rest[None])]
     return torch.cat(norms).square().sum()
+
+
+def scale(flats: list[Tensor], factor: Tensor) -> None:
+    """For tensors that suit(). A factor of one costs no pass over them."""
+    from . import clip
+
+    clip.scale(flats, factor)
 
 
 def adam_step(*args: Any) -> None:

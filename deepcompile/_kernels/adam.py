@@ -14,12 +14,12 @@ _BLOCK = 2048
 def _adam(  # type: ignore[no-untyped-def]
     weights, masters, grads, means, squares, scale, start, stop,
     shrink, l2, mean_rate, square_rate, step_size, root_correction, eps,
-    HAS_MASTER: tl.constexpr, HAS_SCALE: tl.constexpr, BLOCK: tl.constexpr,
+    HAS_MASTER: tl.constexpr, FIND_EDITS: tl.constexpr, HAS_SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index = start + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < stop
     weight = tl.load(masters + index, mask=mask)
-    if HAS_MASTER:
+    if HAS_MASTER and FIND_EDITS:
         # A 16-bit weight that is no longer its master's rounding has been edited, and wins.
         rounded = tl.load(weights + index, mask=mask)
         kept = weight.to(rounded.dtype).to(tl.float32) == rounded.to(tl.float32)
@@ -50,6 +50,7 @@ def step(
     stop: int,
     group: dict[str, Any],
     count: int,
+    find_edits: bool,
 ) -> None:
     """Step number `count` on a range of flat tensors. `masters` is `weights` when those are fp32."""
     lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), group["betas"]
@@ -58,5 +59,6 @@ def step(
     _adam[(triton.cdiv(stop - start, _BLOCK),)](
         weights, masters, grads, means, squares, masters if scale is None else scale, start, stop,
         shrink, l2, 1.0 - beta1, 1.0 - beta2, step_size, root_correction, float(group["eps"]),
-        HAS_MASTER=weights.dtype != masters.dtype, HAS_SCALE=scale is not None, BLOCK=_BLOCK, num_warps=8,
+        HAS_MASTER=weights.dtype != masters.dtype, FIND_EDITS=find_edits, HAS_SCALE=scale is not None,
+        BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip

@@ -52,4 +52,5 @@ class FusedAdam:
         tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
         for group, count, start, stop in runs:
             if stop > start:
-                _kernels.adam_step(*tensors, state.runtime.scale, start, stop, optimizer.param_groups[group], count)
+                settings, find_edits = optimizer.param_groups[group], bucket in state.maybe_edited
+                _kernels.adam_step(*tensors, state.runtime.scale, start, stop, settings, count, find_edits)

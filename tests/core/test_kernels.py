@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import torch
-from support import STAGES, check, device, on_ranks
+from support import STAGES, assert_same, check, device, on_ranks, start
 from support.models import Heads
 
+import deepcompile
 from deepcompile import _kernels
 
 pytest.importorskip("triton")
@@ -16,9 +17,9 @@ pytest.importorskip("triton")
 
 def test_under_the_interpreter():
     """Triton reads the variable when it is imported, so this takes new processes."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "test_adam"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not interpreter"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
+    assert "4 passed" in result.stdout, result.stdout
 
 
 def use_kernels():
@@ -73,12 +74,48 @@ def test_adam_over_masters():
     untouched = master[4800:].clone()
 
     moments, scale = torch.zeros(2, 5008, device=device()), torch.tensor(0.5, device=device())
-    _kernels.adam_step(weights, master, grad, *moments, scale, 0, 4800, optimizer.param_groups[0], 1)
+    _kernels.adam_step(weights, master, grad, *moments, scale, 0, 4800, optimizer.param_groups[0], 1, True)
     torch.testing.assert_close(master[:4800], expected.detach()[:4800], rtol=1e-5, atol=1e-6)
     assert torch.equal(master[4800:], untouched) and torch.equal(weights, master.half())
 
-    for size in [20000, 2**26 + 48] if device().type == "cuda" else [20000]:  # a GPU has a way for each
-        flats = [torch.randn(16, device=device()), torch.randn(size, device=device()).half()]
-        for some in (flats, flats[1:]):
+
+@on_ranks(world=1)
+def test_adam_keeps_edits_at_stage_3():
+    """There the kernel compares a weight with its master only where an edit could have gone unseen."""
+    use_kernels()
+
+    def edit_directly(model, param):
+        param.fill_(0.5)
+
+    def edit_gathered(model, param):
+        with deepcompile.gathered(model):
+            param.fill_(0.5)
+
+    def load(model, param):
+        model.load_state_dict({name: torch.full(each.shape, 0.5) for name, each in model.named_parameters()})
+
+    for edit in (edit_directly, edit_gathered, load):
+        run = start(
+            3, optimizer=lambda m: torch.optim.Adam(m.parameters(), 1e-4), compiler=None, param_dtype=torch.half
+        )
+        name, param = next(run.model.named_parameters())
+        with torch.no_grad():
+            edit(run.model, param)
+        run.loss(0).backward()
+        signs = run.grads()[name].sign()
+        run.optimizer.step()
+        assert_same(run.weights()[name], 0.5 - 1e-4 * signs, edit.__name__)
+
+
+@on_ranks(world=1)
+def test_the_passes_of_clipping():
+    use_kernels()
+    for size in [20000, 2**26 + 2**25 + 48] if device().type == "cuda" else [20000]:  # a GPU has a way for each
+        flats = [torch.randn(length, device=device()).half() for length in (0, 16, size)]
+        for some in (flats, flats[2:]):
             exact = sum(flat.double().square().sum() for flat in some)
             torch.testing.assert_close(_kernels.sum_of_squares(some, device()).double(), exact, rtol=1e-5, atol=0)
+        for factor in (1.0, 0.3):
+            scaled = [flat.clone() for flat in flats]
+            _kernels.scale(scaled, torch.tensor(factor, device=device()))
+            assert all(torch.equal(new, (old.float() * factor).half()) for new, old in zip(scaled, flats, strict=True))

@@ -1,4 +1,4 @@
-"""The sum of squares of flat tensors."""
+"""Clipping's two passes over flat tensors: the sum of squares, and the scaling."""
 
 import torch
 import triton
@@ -23,3 +23,17 @@ def sum_of_squares(flats: list[Tensor]) -> Tensor:
     for flat, part in zip(flats, sums.split(blocks), strict=True):
         _sum_of_squares[(part.numel(),)](flat, part, flat.numel(), BLOCK=_BLOCK, num_warps=8)
     return sums.sum()
+
+
+@triton.jit
+def _scale(values: tl.tensor, factor: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    by = tl.load(factor)
+    if by != 1.0:  # the host can't look without waiting for the device
+        index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        value = tl.load(values + index, mask=index < count)
+        tl.store(values + index, (value.to(tl.float32) * by).to(value.dtype), mask=index < count)
+
+
+def scale(flats: list[Tensor], factor: Tensor) -> None:
+    for flat in flats:
+        _scale[(triton.cdiv(flat.numel(), _BLOCK),)](flat, factor, flat.numel(), BLOCK=_BLOCK, num_warps=8)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.adam import adam
 
 from .. import _kernels
 from .._layout import ALIGNMENT, round_up
@@ -30,6 +31,11 @@ class FusedAdam:
         self._counters = counters.unbind()
         self._counts: Any = counters.numpy().data
 
+    def can_update(self, bucket: int) -> bool:
+        state = self._held.state
+        has_kernel = _kernels.available(state.device) or (state.device.type == "cpu" and bucket not in state.masters)
+        return has_kernel and state.layout.buckets[bucket].master_dtype == torch.float32
+
     def update(self, bucket: int, work: Work) -> None:
         held = self._held
         state, optimizer = held.state, held.optimizer
@@ -51,6 +57,33 @@ class FusedAdam:
         grads = state.runtime.bucket(bucket).reduced
         tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
         for group, count, start, stop in runs:
-            if stop > start:
-                settings, find_edits = optimizer.param_groups[group], bucket in state.maybe_edited
+            if stop == start:
+                continue
+            settings, find_edits = optimizer.param_groups[group], bucket in state.maybe_edited
+            if _kernels.available(state.device):
                 _kernels.adam_step(*tensors, state.runtime.scale, start, stop, settings, count, find_edits)
+            else:
+                state.runtime.apply_scale()
+                _step_on_cpu([tensor[start:stop] for tensor in tensors[1:]], settings, count)
+
+
+def _step_on_cpu(tensors: list[Tensor], group: dict[str, Any], count: int) -> None:
+    """Torch's own fused kernel, which knows no masters."""
+    weights, grads, means, squares = tensors
+    steps_so_far = weights.new_tensor(count - 1)
+    settings = {
+        key: group[key] for key in ("lr", "weight_decay", "eps", "decoupled_weight_decay", "amsgrad", "maximize")
+    }
+    beta1, beta2 = group["betas"]
+    adam(
+        [weights],
+        [grads.float()],
+        [means],
+        [squares],
+        [],
+        [steps_so_far],
+        fused=True,
+        beta1=beta1,
+        beta2=beta2,
+        **settings,
+    )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _compat, _kernels
+from .. import _compat
 from .._state import ModelState, adopt_edits, step_purpose
 from .fused_adam import FusedAdam, suits_kernel
 from .probe import unhooked_step
@@ -55,8 +55,7 @@ class ShardOptimizer(OptimizerState):
         for bucket in work:
             state.ensure_master(bucket)
         is_adam = suits_kernel(self.optimizer)
-        fused = is_adam and _kernels.available(state.device)
-        fused = fused and all(state.layout.buckets[bucket].master_dtype == torch.float32 for bucket in work)
+        fused = is_adam and all(map(self._adam.can_update, work))
         if not fused:
             runtime.apply_scale()
         resident = {bucket: slots for bucket, slots in work.items() if bucket not in self.offload.buckets}

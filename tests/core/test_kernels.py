@@ -47,7 +47,7 @@ def clipped_steps(run):
 
 @on_ranks()
 def test_adam_and_the_norm_match_torch():
-    use_kernels()
+    """Without Triton, the same runs of slots go to torch's fused kernel."""
     from deepcompile._kernels import adam
 
     launches, step = [], adam.step
@@ -57,7 +57,7 @@ def test_adam_and_the_norm_match_torch():
         check(stage, clipped_steps, Heads, adam_of(kind), compiler=None)
     check(2, clipped_steps, Heads, adam_of(torch.optim.AdamW), compiler=None, offload_optimizer=True)
     adam.step = step
-    assert launches
+    assert bool(launches) == _kernels.available(device())
 
 
 @on_ranks(world=1)

@@ -13,7 +13,7 @@ from ._config import Config, debug_from_environment
 from ._layout import make_layout
 from ._materialize import Materializer
 from ._memory.planner import Planner
-from ._optimizer.fused_adam import suits_kernel
+from ._optimizer.fused_adam import has_kernel, is_plain_adam
 from ._optimizer.probe import probe
 from ._optimizer.step import ShardOptimizer
 from ._passes.reduced_graph import ReducedGraph
@@ -64,7 +64,8 @@ def prepare(
     _checks.check_ranks_agree(ranks, module, specs, config)
     layout = make_layout(specs, config, target.type, ranks.size)
     state = ModelState(list(named.values()), layout, ranks, config, target)
-    planner = Planner(state, state_sizes, all(map(suits_kernel, optimizers)))
+    has_kernels = all(has_kernel(bucket, target) for bucket in layout.buckets if bucket.trainable)
+    planner = Planner(state, state_sizes, one_pass_step=has_kernels and all(map(is_plain_adam, optimizers)))
 
     grads = [param.grad for param in state.params]
     for earlier in states_of(state.params):

@@ -97,7 +97,6 @@ class ModelState:
             weights = weights.clone()
             for slot in moved:
                 weights[self.parts[slot]] = self.own_part(slot, self.params[slot].detach())
-        self.wait_for_offload()
         master = self.masters.get(bucket, weights).to(self.device)
         if self.config.zero_stage == 3 and (held := self.runtime.bucket(bucket)).holds:  # edits go there for now
             weights = self.own_shard(held.whole)
@@ -146,7 +145,6 @@ class ModelState:
     def write_master(self, slot: int, part: Tensor) -> None:
         bucket = self.layout.slots[slot].bucket
         if bucket in self.masters or self.layout.buckets[bucket].master_only:
-            self.wait_for_offload()
             self.masters.get(bucket, self.weights[bucket])[self.parts[slot]].copy_(part)
 
     def gather(self, shard: Tensor, bucket: int, purpose: str) -> Tensor:
@@ -167,10 +165,6 @@ class ModelState:
     def refuse_inside_gathered(self, call: str) -> None:
         if any(self.runtime.bucket(index).holds for index in range(len(self.weights))):
             raise RuntimeError(f"{call} can't run inside gathered() at stage 3. Leave the context first.")
-
-    def wait_for_offload(self) -> None:
-        if self.planner:
-            self.planner.offload.synchronize()
 
     def replica_difference(self) -> str | None:
         """Collective, and waits for the device."""

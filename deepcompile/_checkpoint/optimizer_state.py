@@ -48,8 +48,6 @@ class OptimizerEntries:
                     f"{type(self._optimizer).__name__} wraps a {type(inner).__name__} with state of its own, which "
                     "would be lost. Let the two share one .state, or pass optimizer=None to save the weights alone."
                 )
-        if self._prepared:
-            self._prepared.state.wait_for_offload()
         entries = {name: entry for name, p in self._params.items() if (entry := self._optimizer.state.get(p))}
         # For a scalar parameter, the shape can't tell a counter from a moment. Other parameters can.
         counters = {"step"}

@@ -19,7 +19,7 @@ class Runner:
     ) -> None:
         self._compiled, self._record, self._passes = compiled, record, set(passes)
         is_param = [isinstance(value, nn.Parameter) for value in inputs]
-        self._first_param = is_param.index(True) if any(is_param) else None
+        self._params = [index for index, flag in enumerate(is_param) if flag]
         self._data = [index for index, value in enumerate(inputs) if isinstance(value, Tensor) and not is_param[index]]
         self._wrappers = [index for index in self._data if _compat.is_traceable_wrapper_subclass(inputs[index])]
         self._data_numel = [inputs[index].numel() for index in self._data]
@@ -29,8 +29,8 @@ class Runner:
         )
 
     def run(self, *args: Any) -> Any:
-        if self._first_param is not None:
-            param = args[self._first_param]
+        if self._params:
+            param = args[self._params[0]]
             self._record.params[param] = True
             if state := owner_of(param):
                 state.scales_loss |= self._fp16
@@ -52,7 +52,7 @@ class Runner:
         ]
         scale, activations = min(ratios, default=1), self._record.activations
         for planner in watching:
-            planner.before_graph(int(activations.peak * scale))
+            planner.before_graph(int(activations.peak * scale), [args[index] for index in self._params])
         outputs = self._compiled(*args)
         if node := next(filter(None, (getattr(output, "grad_fn", None) for output in outputs)), None):
             for planner in watching:

@@ -31,7 +31,7 @@ class MemoryModel:
     layout: Layout
     config: Config
     state_sizes: Sequence[int]  # by optimizer, the state tensors that it keeps per weight
-    one_pass_step: bool  # the Triton kernel does the update, with no temporaries
+    one_pass_step: bool  # a fused kernel does the update, with no temporaries
     accumulates: bool = False  # several backwards a step
 
     def state_bytes(self, index: int) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _compat, _kernels
+from .. import _compat
 from .._config import parse_size
 from .._optimizer.offload import Offload
 from .._state import ModelState
@@ -24,7 +24,7 @@ watching: "weakref.WeakSet[Planner]" = weakref.WeakSet()
 class Planner:
     def __init__(self, state: ModelState, state_sizes: Sequence[int], one_pass_step: bool) -> None:
         self._state, config, device = weakref.proxy(state), state.config, state.device
-        self.model = MemoryModel(state.layout, config, state_sizes, one_pass_step and _kernels.available(device))
+        self.model = MemoryModel(state.layout, config, state_sizes, one_pass_step)
         self.plan = self.model.leanest()
         self.offload = Offload(device)
         self.offload.buckets = set(self.plan.offloaded)
@@ -34,6 +34,7 @@ class Planner:
         self._planned_for: tuple[int, bool] | None = None
         self._saved: dict[int, int] = {}  # by graph run that still awaits its backward
         self._backwards_at_save = self._backwards_at_step = self._device_peak = 0
+        self._ran_last = True  # a discarded model may long await the garbage collector, and must refuse nothing
         self.budget = None
         if budget := config.memory_budget or ("auto" if config.offload_optimizer == "auto" else None):
             own = _available_memory(device) if budget == "auto" else parse_size(budget)
@@ -47,14 +48,16 @@ class Planner:
             if self._state.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats(self._state.device)
 
-    def before_graph(self, peak: int) -> None:
-        """Refuses a graph that can't fit, before it runs."""
+    def before_graph(self, peak: int, params: Sequence[object]) -> None:
+        """Refuses a graph that can't fit, before it runs. Those of other models only count towards the next plan."""
+        if params:
+            self._ran_last = any(id(param) in self._state.slot_of for param in params)
         if self._backwards_at_save != self._state.runtime.backwards:
             self._backwards_at_save = self._state.runtime.backwards
             self._saved.clear()
         if (needed := sum(self._saved.values()) + peak) > self.activations:
-            assert self.budget
-            self.model.require(self.budget, self.model.usage(self.model.leanest(), needed))
+            if self.budget and self._ran_last:
+                self.model.require(self.budget, self.model.usage(self.model.leanest(), needed))
             self.activations = needed
 
     def after_graph(self, node: Any, saved: int) -> None:
@@ -95,11 +98,9 @@ class Planner:
             state.runtime.set_memory_plan(plan.prefetch_bytes, sorted(plan.resident))
         leaving, arriving = plan.offloaded - self.plan.offloaded, self.plan.offloaded - plan.offloaded
         self.plan, self.offload.buckets = plan, set(plan.offloaded)
-        if leaving or arriving:
-            self.offload.synchronize()
-            for bucket in [*leaving, *arriving]:
-                for optimizer in state.optimizers:
-                    optimizer.relocate(bucket)
+        for bucket in [*leaving, *arriving]:
+            for optimizer in state.optimizers:
+                optimizer.relocate(bucket)
 
     def _measure_gathers(self) -> GatherCost:
         state, nanoseconds = self._state, []

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 
 from .. import _kernels
-from .._layout import ALIGNMENT, round_up
+from .._layout import ALIGNMENT, Bucket, round_up
 from .state import MASTER, OptimizerState, Work
 
 
-def suits_kernel(optimizer: Optimizer) -> bool:
+def is_plain_adam(optimizer: Optimizer) -> bool:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return False
     groups = optimizer.param_groups
@@ -23,18 +23,18 @@ def suits_kernel(optimizer: Optimizer) -> bool:
     )
 
 
+def has_kernel(bucket: Bucket, device: torch.device) -> bool:
+    if _kernels.available(device):
+        return bucket.master_dtype == torch.float32
+    return device.type == "cpu" and bucket.dtype == torch.float32
+
+
 class FusedAdam:
     def __init__(self, held: OptimizerState) -> None:
         self._held = weakref.proxy(held)
         # Each parameter's "step" is a view of one array, because a tensor operation apiece costs too much.
-        counters = torch.zeros(len(held.state.params), dtype=torch.float32, device="cpu")
-        self._counters = counters.unbind()
-        self._counts: Any = counters.numpy().data
-
-    def can_update(self, bucket: int) -> bool:
-        state = self._held.state
-        has_kernel = _kernels.available(state.device) or (state.device.type == "cpu" and bucket not in state.masters)
-        return has_kernel and state.layout.buckets[bucket].master_dtype == torch.float32
+        self._counters = torch.zeros(len(held.state.params), dtype=torch.float32, device="cpu")
+        self._counts: Any = self._counters.numpy().data
 
     def update(self, bucket: int, work: Work) -> None:
         held = self._held
@@ -44,9 +44,8 @@ class FusedAdam:
             entry = optimizer.state[state.params[slot]]
             if not entry:
                 entry.update({key: held.start_at_zero(slot, key) for key in ("exp_avg", "exp_avg_sq")})
-            if entry.get("step") is not self._counters[slot]:
-                self._counts[slot] = float(entry.get("step", 0))
-                entry["step"] = self._counters[slot]
+            if not held.is_joined(slot, "step", step := entry.get("step", 0.0)):
+                entry["step"] = held.join(slot, "step", torch.as_tensor(step, device="cpu"), self._counters[slot])
             self._counts[slot] += 1
             count, part = int(self._counts[slot]), state.parts[slot]
             if not (runs and runs[-1][:2] == [group, count] and runs[-1][3] == part.start):
@@ -77,7 +76,7 @@ def _step_on_cpu(tensors: list[Tensor], group: dict[str, Any], count: int) -> No
     beta1, beta2 = group["betas"]
     adam(
         [weights],
-        [grads.float()],
+        [grads],
         [means],
         [squares],
         [],

@@ -29,7 +29,8 @@ class Offload:
     def fetch(self, homes: Flats) -> tuple[Any, Flats]:
         """Starts the copy to the device. Pass the result to arrive()."""
         while len(self._leaving) > STAGED_BUCKETS - 2:
-            self._retire()
+            # Staging memory belongs to the compute stream, which may reuse it only once the copy is over.
+            self.arrive(self._leaving.popleft())
         staged = {key: torch.empty_like(home, device=self.device) for key, home in homes.items()}
         with self._beside_compute("in") as done:
             for key, home in homes.items():
@@ -49,18 +50,10 @@ class Offload:
         self._leaving.append((done, staged))
 
     def finish_step(self) -> None:
-        """The next forward needs the memory of the last buckets."""
-        while self._leaving:
-            self._retire()
-
-    def synchronize(self) -> None:
-        """Before the host itself reads or writes offloaded state."""
+        """Blocks the host, since the user may read or edit optimizer.state next."""
         for stream in self._streams.values():
             stream.synchronize()
-
-    def _retire(self) -> None:
-        # Staging memory belongs to the compute stream, which may reuse it only once the copy is over.
-        self.arrive(self._leaving.popleft())
+        self._leaving.clear()
 
     @contextlib.contextmanager
     def _beside_compute(self, direction: str) -> Iterator[Any]:

@@ -21,7 +21,8 @@ class OptimizerState:
         self._optimizer, self.state, self.offload = weakref.ref(optimizer), state, state.planner.offload
         # By bucket: the state tensors of its slots, joined. Only the kernel and the offload need them so.
         self.flats: dict[int, Flats] = {}
-        self._views: dict[tuple[int, str], Tensor] = {}
+        # By slot and key: the state tensor that was put into a joined one, and its address there.
+        self._members: dict[tuple[int, str], tuple[Tensor, int]] = {}
         for param, entry in optimizer.state.items():
             if (slot := state.slot_of.get(id(param))) is not None:
                 entry.update({key: self._shard_state(slot, value) for key, value in entry.items() if key != "step"})
@@ -66,16 +67,36 @@ class OptimizerState:
         flats = self.flats.setdefault(bucket, {})
         for slot, entry in self._entries(bucket):
             for key, value in entry.items():
-                if key == "step" or value is self._views.get((slot, key)):
+                if key == "step" or self.is_joined(slot, key, value):
                     continue
                 if isinstance(value, Tensor) and self.is_per_weight(slot, key, value):
                     if key not in flats:
                         flat = value.new_zeros(self.state.layout.shard_numel(bucket))
                         flats[key] = flat.to(device) if device else self.offload.place(flat, bucket)
-                    if flats[key].device != self.state.device:
-                        self.offload.synchronize()
-                    entry[key] = self._views[slot, key] = self.piece(slot, flats[key]).copy_(value)
+                    entry[key] = self.join(slot, key, value, self.piece(slot, flats[key]))
         return flats | ({MASTER: self.state.masters[bucket]} if bucket in self.state.masters else {})
+
+    def is_joined(self, slot: int, key: str, value: Any) -> bool:
+        """False once the user has put another tensor in its place, or assigned to its .data."""
+        member, address = self._members.get((slot, key), (None, 0))
+        return member is not None and value is member and member.data_ptr() == address
+
+    def join(self, slot: int, key: str, value: Tensor, home: Tensor) -> Tensor:
+        """Moves a state tensor into `home`. The one that was there keeps its values, for whoever still holds it."""
+        earlier, _ = self._members.get((slot, key), (home, 0))
+        if self.is_joined(slot, key, earlier):
+            earlier.data = earlier.clone()
+        return self._point(slot, key, value, home.copy_(value))
+
+    def _point(self, slot: int, key: str, value: Tensor, home: Tensor) -> Tensor:
+        """The same object over the new memory where that can be, so that references to it follow."""
+        is_plain = type(value) is Tensor and value.dtype == home.dtype and not value.is_inference()
+        if is_plain and value._base is None:  # a view would keep its old memory alive
+            value.data = home
+        else:
+            value = home.data
+        self._members[slot, key] = value, value.data_ptr()
+        return value
 
     def is_per_weight(self, slot: int, key: str, value: Tensor) -> bool:
         """As opposed to a counter, which is the same on all ranks."""
@@ -91,7 +112,8 @@ class OptimizerState:
             self.state.masters[bucket] = flats[MASTER]
         for slot, entry in self._entries(bucket):
             for key in entry.keys() & flats.keys():
-                entry[key] = self._views[slot, key] = self.piece(slot, flats[key])
+                if self.is_joined(slot, key, entry[key]):
+                    entry[key] = self._point(slot, key, entry[key], self.piece(slot, flats[key]))
 
     def start_at_zero(self, slot: int, key: str) -> Tensor:
         """A new fp32 state tensor, made in the joined one at once."""
@@ -99,5 +121,4 @@ class OptimizerState:
         flats = self.flats.setdefault(bucket, {})
         if key not in flats:
             flats[key] = torch.zeros_like(self.state.weight_shard(bucket), dtype=torch.float32)
-        view = self._views[slot, key] = self.piece(slot, flats[key]).zero_()
-        return view
+        return self.join(slot, key, flats[key].new_zeros(()), self.piece(slot, flats[key]))

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from .._state import ModelState, adopt_edits, step_purpose
-from .fused_adam import FusedAdam, suits_kernel
+from .fused_adam import FusedAdam, has_kernel, is_plain_adam
 from .probe import unhooked_step
 from .state import OptimizerState, Work
 
@@ -54,8 +54,8 @@ class ShardOptimizer(OptimizerState):
         work = self._find_work()
         for bucket in work:
             state.ensure_master(bucket)
-        is_adam = suits_kernel(self.optimizer)
-        fused = is_adam and all(map(self._adam.can_update, work))
+        is_adam = is_plain_adam(self.optimizer)
+        fused = is_adam and all(has_kernel(state.layout.buckets[bucket], state.device) for bucket in work)
         if not fused:
             runtime.apply_scale()
         resident = {bucket: slots for bucket, slots in work.items() if bucket not in self.offload.buckets}

@@ -193,6 +193,20 @@ def least_budget(**options):
 
 
 @on_ranks(cpu=True)
+def test_a_budget_refuses_its_own_model_only():
+    tight = start(3, Deep, adamw, memory_budget=least_budget())
+    roomy = start(3, Deep, adamw, memory_budget="1GiB")
+    large = torch.ones(4096, WIDTH)
+    with pytest.raises(RuntimeError, match="least that can work"):
+        tight.forward(large)
+    train(tight, 1)
+    roomy.forward(large).backward()
+    roomy.step()
+    with pytest.raises(RuntimeError, match="least that can work"):  # the budget is the rank's peak
+        train(tight, 1)
+
+
+@on_ranks(cpu=True)
 def test_more_budget_means_fewer_gathers_and_the_same_weights():
     least, totals = least_budget(), []
     assert least > 8 * LAYER * 16 / 2

@@ -190,6 +190,50 @@ def test_optimizer_state_dict_round_trip(run):
     train(run, 2)
 
 
+def assign_to_data(state, kept, step):
+    for entry in state.values() if step == 1 else ():
+        for value in entry.values():
+            value.data = value.data * 2
+
+
+def put_aside(state, kept, step):
+    if step == 1:
+        kept.update(state)
+        state.clear()
+    elif step == 2:
+        state.update(kept)
+
+
+def replace_and_edit_later(state, kept, step):
+    for param, entry in state.items():
+        if step == 0:
+            kept[param] = entry["exp_avg"] = entry["exp_avg"].clone()
+        kept[param].mul_(0.5)
+
+
+def exchange_moments(state, kept, step):
+    for entry in state.values():
+        entry["exp_avg"], entry["exp_avg_sq"] = entry["exp_avg_sq"], entry["exp_avg"].abs_()
+
+
+@pytest.mark.parametrize("edit", [assign_to_data, put_aside, replace_and_edit_later, exchange_moments])
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (2, False), (2, True)])
+@on_ranks()
+def test_edits_of_adams_state(stage, offload, edit):
+    def loop(run):
+        kept = {}
+        for step in range(4):
+            run.loss(step).backward()
+            run.step()
+            edit(run.optimizer.state, kept, step)
+        run.record("steps", [entry["step"].item() for entry in run.optimizer.state.values()])
+
+    def adam(model):
+        return optim.Adam(model.parameters(), 0.05, eps=0.01)
+
+    check(stage, loop, optimizer=adam, compiler=None, offload_optimizer=offload)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 @on_ranks()
 def test_an_optimizer_that_stepped_before_prepare(stage):

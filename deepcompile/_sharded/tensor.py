@@ -15,6 +15,7 @@ from .. import _compat
 
 aten = torch.ops.aten
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
+_UNDECLARED_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes)
 
 
 class Geometry(NamedTuple):
@@ -62,7 +63,7 @@ class ShardedTensor(Tensor):
             return op(self.geometry.empty(self.device), *args[1:], **kwargs)
         if op in (aten.detach.default, aten.alias.default):
             return self.wrap(self.handle, self.form, self.geometry, self.token)
-        if not op.is_view or _compat.is_fake(self.handle):
+        if not (op.is_view or op.overloadpacket in _UNDECLARED_VIEWS) or _compat.is_fake(self.handle):
             return NotImplemented
         if op is aten.view.dtype:
             raise RuntimeError("a sharded tensor can't be viewed as another dtype. View a clone() of it.")

@@ -100,6 +100,7 @@ EDITS = [
     lambda p: p.data.mul_(1.5),
     lambda p: p.detach().add_(0.1),
     lambda p: p[1].zero_(),
+    lambda p: p.unsafe_chunk(2)[1].add_(0.2),
     lambda p: p.data[:, 2:4].fill_(0.3),
     lambda p: p.copy_(p.flip(0)),
     lambda p: p.copy_(p),

@@ -3,6 +3,7 @@
 The models are tiny and skip Inductor, so that a step is host time alone. Times are CPU time.
 """
 
+import argparse
 import contextlib
 import gc
 import resource
@@ -95,6 +96,7 @@ def plan(ranks: int) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     for contender in ("stage2", "stage3"):

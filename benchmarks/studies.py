@@ -36,6 +36,8 @@ def budget(bench: Driver) -> None:
     rows = succeeded(bench.run(jobs(setting)))
     if importlib.util.find_spec("matplotlib"):
         plot_budget(rows, bench.path.with_suffix(".svg"))
+    else:
+        print("matplotlib is not installed: no chart was drawn.")
 
 
 def plot_budget(measured: list[Row], path: Path) -> None:

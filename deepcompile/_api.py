@@ -54,12 +54,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     norm = total.sqrt()
     # A NaN factor would spoil the padding too, which zero_grad(set_to_none=False) does not clear.
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).nan_to_num(1.0)
-    if state.config.zero_stage > 0:  # the update applies it, unless a gradient is read first
-        runtime.scale = factor
-    elif _kernels.suit(shards, state.device):
+    if state.config.zero_stage == 0 and _kernels.can_clip(shards, state.device):
         _kernels.scale(shards, factor)
     else:
-        runtime.scale = factor
+        runtime.scale = factor  # the update applies it, unless a gradient is read first
+    if state.config.zero_stage == 0:  # nothing stands between the user and a plain param.grad
         runtime.apply_scale()
     return norm
 

@@ -5,8 +5,8 @@
 namespace dc {
 namespace {
 
-// glibc keeps up to twice the largest block that it has seen freed, counting blocks of under 32 MiB. Ours are
-// never freed, so without this one it would hand a small model's activations back to the kernel each step.
+// glibc keeps up to twice the largest block that it has seen freed, counting blocks of under 32 MiB. Buckets are
+// reused instead, so without this one it would hand a small model's activations back to the kernel each step.
 void free_one_large_block() {
   void* volatile block = std::malloc(63 << 19);  // never touched
   std::free(block);

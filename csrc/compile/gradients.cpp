@@ -61,7 +61,7 @@ void Runtime::add_grad(int index, const Tensor& grad) {
   } else if (grad.layout() != at::kStrided) {
     target.zero_().add_(grad, share);
   } else if (share != 1 && grad.scalar_type() == target.scalar_type()) {
-    at::mul_out(target, grad, share);
+    at::mul_out(target, grad, at::scalar_tensor(share, at::kDouble));  // a Scalar would go through a temporary
   } else {
     target.copy_(grad);
     if (share != 1) target.mul_(share);

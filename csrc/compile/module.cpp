@@ -82,8 +82,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_readonly("bucket", &Step::bucket)
       .def_readonly("gather", &Step::gather)
       .def_readonly("number", &Step::number)
-      .def_readonly("start", &Step::start)
-      .def_readonly("keep", &Step::keep);
+      .def_readonly("start", &Step::start);
   module.def("make_plan", &make_plan);
 
   py::class_<Event>(module, "Event")
@@ -126,7 +125,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("publish", inside(&Runtime::publish))
       .def("set_memory_plan", inside(&Runtime::set_memory_plan))
       .def("agreed_plan", &Runtime::agreed_plan, arg("backward"))
-      .def("in_backward", &Runtime::in_backward)
       .def("note", &Runtime::note)
       .def_readwrite("sync", &Runtime::sync)
       .def_readwrite("scale", &Runtime::scale)

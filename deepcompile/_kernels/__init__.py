@@ -20,7 +20,7 @@ def available(device: torch.device) -> bool:
     return wanted and importlib.util.find_spec("triton") is not None
 
 
-def suit(flats: list[Tensor], device: torch.device) -> bool:
+def can_clip(flats: list[Tensor], device: torch.device) -> bool:
     """Whether clipping's kernels can take these tensors, and are faster than torch's."""
     large = device.type != "cuda" or sum(flat.nbytes for flat in flats) >= len(flats) * _WORTH_A_LAUNCH
     return available(device) and _fit_fp32(flats) and large
@@ -34,7 +34,7 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
     """In fp32 at least, without waiting for the device."""
     if not flats:
         return torch.zeros((), device=device, dtype=torch.float32)
-    if suit(flats, device):
+    if can_clip(flats, device):
         from . import clip
 
         return clip.sum_of_squares(flats)
@@ -49,7 +49,7 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
 
 
 def scale(flats: list[Tensor], factor: Tensor) -> None:
-    """For tensors that suit(). A factor of one costs no pass over them."""
+    """Only where can_clip(). A factor of one costs no pass over them."""
     from . import clip
 
     clip.scale(flats, factor)

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import time
 import weakref
 from pathlib import Path
 
@@ -161,7 +162,10 @@ def test_deleting_a_model(stage):
     del run
     gc.collect()
     assert [reference() is None for reference in watched] == [True] * len(watched)
-    assert storage is None or storage.expired()
+    deadline = time.monotonic() + 10  # gloo's thread lets go of a collective's tensors a little after wait() returns
+    while storage is not None and not storage.expired():
+        assert time.monotonic() < deadline, "the weights outlive their model"
+        time.sleep(0.01)
     check(stage)  # the next model takes over its graphs, and nothing else
 
 

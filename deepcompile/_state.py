@@ -64,7 +64,10 @@ class ModelState:
             for index, bucket in enumerate(self.layout.buckets)
         ]
         callbacks = extension.Callbacks(
-            _callback(self._new_lazy_grads), _callback(self._after_backward), _callback(self._check_finite)
+            _callback(self._new_lazy_grads),
+            _callback(self._refuse_capture) if self.device.type == "cuda" else None,
+            _callback(self._after_backward),
+            _callback(self._check_finite),
         )
         self.runtime = extension.Runtime(
             self.ranks.channel, config.zero_stage, config.debug, self.device, slots, buckets, callbacks
@@ -188,6 +191,10 @@ class ModelState:
 
         self.unused_grads.clear()
         return [ShardedGrad.for_slot(self, slot) for slot in slots]
+
+    def _refuse_capture(self) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a CUDA graph can't replay this model's backward. Run it outside torch.cuda.graph().")
 
     def _after_backward(self) -> None:
         if self.reduced_graph:

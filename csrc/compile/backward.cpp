@@ -5,8 +5,6 @@
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <mutex>
-
 namespace dc {
 namespace {
 
@@ -26,10 +24,9 @@ struct Backward {
   std::unordered_map<int, Task> tasks;
   std::vector<std::shared_ptr<Runtime>> runtimes;
   bool nested = false;
+  std::optional<uint64_t> caller;  // the thread
 };
 
-// The engine has a thread for each device. None of them holds the GIL when it takes this lock.
-std::recursive_mutex backward_mutex;
 std::weak_ptr<Backward> running;
 // Never destroyed: it holds a Python object, and static destructors run after Python has ended.
 auto& adopter = *new std::function<void(const std::vector<Tensor>&)>;
@@ -74,7 +71,7 @@ struct FinishLater final : autograd::FunctionPostHook {
 };
 
 void finish(const std::shared_ptr<Backward>& backward) {
-  const std::lock_guard lock(backward_mutex);
+  const std::lock_guard lock(process_mutex);
   if (const NodePtr outer = autograd::get_current_node()) {
     // Only a nested task has ended. The node that ran it passes the job on to its own task.
     auto hook = std::make_unique<FinishLater>();
@@ -106,15 +103,34 @@ void finish_after_task(std::shared_ptr<Backward> backward) {
   autograd::Engine::get_default_engine().queue_callback([backward = std::move(backward)] { finish(backward); });
 }
 
+// A CPU's backward runs on the thread that called it. A device's runs on the engine's, so the thread that ran
+// forward stands in. That tells nothing for a nested task, whose forward the engine ran too.
+std::optional<uint64_t> caller_of(Node& node) {
+  const uint64_t thread = at::RecordFunction::currentThreadId();
+  if (node.device().is_cpu()) return thread;
+  std::optional<uint64_t> caller;
+  for (const Node* other : *autograd::get_current_graph_task_nodes_in_graph()) {
+    if (other->num_outputs() == 0) continue;  // a leaf is older than this forward
+    if (other->thread_id() == thread) return std::nullopt;
+    caller = other->thread_id();
+  }
+  return caller || node.num_outputs() == 0 ? caller : node.thread_id();
+}
+
 std::pair<std::shared_ptr<Backward>, Task*> current_task() {
   auto backward = running.lock();
   if (!backward) {
     running = backward = std::make_shared<Backward>();
     finish_after_task(backward);
   }
-  const auto [entry, is_new] = backward->tasks.try_emplace(autograd::get_current_graph_task_id());
-  Task& task = entry->second;
-  if (!is_new) return {backward, &task};
+  const int id = autograd::get_current_graph_task_id();
+  if (const auto known = backward->tasks.find(id); known != backward->tasks.end()) return {backward, &known->second};
+  if (const auto caller = caller_of(*autograd::get_current_node())) {
+    TORCH_CHECK(backward->caller.value_or(*caller) == caller, "two threads are running backward() at once. ",
+                kOneThread);
+    backward->caller = caller;
+  }
+  Task& task = backward->tasks[id];
   const auto count_edges = [&](Node* node) {
     for (const auto& edge : node->next_edges()) {
       Node* next = edge.function.get();
@@ -152,7 +168,7 @@ struct Intake final : autograd::FunctionPreHook {
   int slot = 0;
 
   variable_list operator()(const variable_list& grads) override {
-    const std::lock_guard lock(backward_mutex);
+    const std::lock_guard lock(process_mutex);
     const auto runtime = owner.lock();
     if (!runtime || !runtime->slots[slot].param.requires_grad()) return grads;
     Slot& target = runtime->slots[slot];
@@ -237,7 +253,7 @@ void hand_back(Node& node, int64_t edge, Gradient gradient) {
 }  // namespace
 
 void take_gradient(int64_t edge, Gradient gradient) {
-  const std::lock_guard lock(backward_mutex);
+  const std::lock_guard lock(process_mutex);
   const NodePtr node = autograd::get_current_node();
   TORCH_CHECK(node && edge < node->num_outputs(),
               "dc::reduce_grad ran outside its graph's backward. Compiled autograd and CUDA graphs do that: "
@@ -267,7 +283,7 @@ void take_gradient(int64_t edge, Gradient gradient) {
 
 void join_backward_if_training(const std::shared_ptr<Runtime>& runtime) {
   if (!autograd::get_current_node()) return;
-  const std::lock_guard lock(backward_mutex);
+  const std::lock_guard lock(process_mutex);
   const auto [backward, task] = current_task();
   if (joined(*backward, runtime) || task->idle_runtimes.count(runtime->id)) return;
   for (const Slot& slot : runtime->slots) {

@@ -28,9 +28,7 @@ void Channel::exchange(const Tensor& values, const std::string& purpose) const {
       at::maximum_out(mine[0], mine[0], theirs[0]);
     }
   } catch (const std::exception& error) {
-    TORCH_CHECK(false, "rank ", group.rank, ": gave up waiting for the other ranks at ", purpose,
-                ". One of them has died, raised or stalled: look at its output. Or it never makes this call, which "
-                "every rank must.\n",
+    TORCH_CHECK(false, "rank ", group.rank, ": gave up waiting for the other ranks at ", purpose, kWhyRanksGoMissing,
                 error.what());
   }
 }
@@ -60,7 +58,13 @@ void Channel::report_mismatch(const std::string& doing) const {
               report,
               "Every rank must make the same steps at the same learning rates, the same backwards outside no_sync(), "
               "and the same reads of sharded tensors. To use a value on one rank, get it on all, with "
-              "deepcompile.full_grads() or deepcompile.full_state_dict().");
+              "deepcompile.full_grads() or deepcompile.full_state_dict(). ",
+              kOneThread);
+}
+
+void Channel::check_turn() const {
+  TORCH_CHECK(!control_ || last_to_meet_ == std::this_thread::get_id(), "rank ", group.rank,
+              ": two threads are making collective calls at once. ", kOneThread);
 }
 
 void Channel::finish_plans() {
@@ -79,6 +83,7 @@ std::shared_ptr<Runtime> Channel::requester_of(const Header& header) const {
 
 Channel::Fields Channel::meet(const std::string& purpose, Fields fields, const std::string& detail) {
   PlainMode plain;
+  last_to_meet_ = std::this_thread::get_id();
   finish_plans();
   for (const auto& [id, weak] : runtimes_) {
     if (auto runtime = weak.lock()) runtime->end_forward();
@@ -92,6 +97,7 @@ Channel::Fields Channel::meet(const std::string& purpose, Fields fields, const s
 }
 
 void Channel::request(Runtime& runtime, int bucket) {
+  last_to_meet_ = std::this_thread::get_id();
   finish_plans();
   const std::string purpose = c10::str("the all-gather of ", runtime.label(bucket), " of model ", runtime.id,
                                        runtime.in_backward() ? " in backward" : "");

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <map>
+#include <thread>
 
 #include "collectives.h"
 
@@ -16,7 +17,7 @@ class Runtime;
 class Channel {
  public:
   // Numbers that ride on a meeting. Each comes back as its maximum over the ranks.
-  using Fields = std::array<int64_t, 5>;
+  using Fields = std::array<int64_t, 6>;
 
   // `control` is null where there is nobody to agree with.
   Channel(c10d::ProcessGroup* data, bool gloo, c10d::Backend* control);
@@ -39,6 +40,9 @@ class Channel {
   // Replaces each element by its maximum over the ranks.
   void exchange(const Tensor& values, const std::string& purpose) const;
 
+  // Raises if another thread has met the ranks since this one did: they might order the two differently.
+  void check_turn() const;
+
   const Group group;
 
  private:
@@ -55,6 +59,7 @@ class Channel {
   c10::intrusive_ptr<c10d::Backend> control_;
   std::map<int, std::weak_ptr<Runtime>> runtimes_;
   int enrolled_ = 0;
+  std::thread::id last_to_meet_ = std::this_thread::get_id();
 };
 
 }  // namespace dc

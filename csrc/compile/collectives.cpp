@@ -22,8 +22,7 @@ void Transfer::wait() {
       if (work) work->wait();
     }
   } catch (const std::exception& error) {
-    TORCH_CHECK(false, "gave up waiting for the ", done.name_,
-                ". Another rank has died, raised or stalled: look at its output.\n", error.what());
+    TORCH_CHECK(false, "gave up waiting for the ", done.name_, kWhyRanksGoMissing, error.what());
   }
   if (done.finish_) done.finish_();
 }
@@ -59,6 +58,18 @@ Transfer Group::all_reduce(const Tensor& whole, const std::string& name) const {
   c10d::AllreduceOptions options;
   if (!gloo) options.reduceOp = c10d::ReduceOp::AVG;
   transfer.works_ = {group()->allreduce(transfer.buffers_, options)};
+  return transfer;
+}
+
+Transfer Group::sum(const Tensor& values, const std::string& name) const {
+  Transfer transfer = start("sum of " + name, {values});
+  if (size > 1) transfer.works_ = {group()->allreduce(transfer.buffers_)};
+  return transfer;
+}
+
+Transfer Group::broadcast(const Tensor& values, const std::string& name) const {
+  Transfer transfer = start("broadcast of " + name, {values});
+  if (size > 1) transfer.works_ = {group()->broadcast(transfer.buffers_)};
   return transfer;
 }
 

@@ -1,4 +1,4 @@
-// The three collectives, each in the form that is fastest on its backend.
+// The collectives, each in the form that is fastest on its backend.
 #pragma once
 
 #include <functional>
@@ -32,6 +32,8 @@ class Group {
   Transfer all_reduce(const Tensor& whole, const std::string& name) const;
   Transfer reduce_scatter(const Tensor& shard, const Tensor& whole, Buffers& buffers, const std::string& name) const;
   Transfer all_gather(const Tensor& whole, const Tensor& shard, const std::string& name) const;
+  Transfer sum(const Tensor& values, const std::string& name) const;
+  Transfer broadcast(const Tensor& values, const std::string& name) const;  // from rank 0
 
   Tensor own_shard(const Tensor& whole) const { return shard_of(whole, rank); }
 

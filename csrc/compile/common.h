@@ -6,6 +6,7 @@
 #include <torch/version.h>
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,17 @@ struct PlainMode {
   at::NoGradGuard grad;
   c10::impl::ExcludeDispatchKeyGuard autocast{c10::autocast_dispatch_keyset};
 };
+
+// Held by whichever thread is in a runtime or talks to other ranks. Never taken while holding the GIL.
+inline std::recursive_mutex& process_mutex = *new std::recursive_mutex;
+
+// Ends the message of every wait that failed.
+inline constexpr const char* kWhyRanksGoMissing =
+    ". Another rank has died, raised or stalled: look at its output. Or it never makes this call, which every rank "
+    "must. Or it waits in a collective of your own or of another model's group: ranks whose paths through the model "
+    "differ must make those after backward().\n";
+
+inline constexpr const char* kOneThread = "Train all models from one thread, or give each a process of its own.";
 
 // The same on every rank, and safe to negate.
 inline int64_t fingerprint(const std::string& text) {

@@ -11,6 +11,7 @@ bool Runtime::in_backward() const {
 }
 
 void Runtime::begin_backward(const std::shared_ptr<void>& backward, const std::function<bool(const Slot&)>& expected) {
+  if (callbacks_.before_backward) callbacks_.before_backward();
   take_user_changes();
   apply_scale();
   show_lazy_grads([](const Slot& slot) { return slot.trainable(); });
@@ -33,6 +34,8 @@ void Runtime::begin_backward(const std::shared_ptr<void>& backward, const std::f
 void Runtime::check_shape(int index, at::IntArrayRef sizes) const {
   const Slot& slot = slots[index];
   const auto shape = [](at::IntArrayRef dims) { return "(" + c10::Join(", ", dims) + (dims.size() == 1 ? ",)" : ")"); };
+  TORCH_CHECK(slot.param.sizes() == at::IntArrayRef(slot.sizes), slot.name, " was resized from ", shape(slot.sizes),
+              " to ", shape(slot.param.sizes()), " after prepare() or its first backward. Resize it before that.");
   TORCH_CHECK(sizes == at::IntArrayRef(slot.sizes), "rank ", channel->group.rank, ": the gradient of ", slot.name,
               " has shape ", shape(sizes), ", but the parameter has ", shape(slot.sizes),
               ".\nCheck the custom backward that produces it.");
@@ -52,7 +55,36 @@ void Runtime::wrote(int index, const Tensor& target) {
   if (debug && first_non_finite_ < 0 && !target.isfinite().all().item<bool>()) first_non_finite_ = index;
 }
 
+void Runtime::discard_local(int index) {
+  Slot& slot = slots[index];
+  TORCH_CHECK(!slot.has_grad && !slot.sent, "rank ", channel->group.rank, ": ", slot.name,
+              ".grad was replaced or cleared during backward, when a part of it had already been reduced. Let the "
+              "custom backward return the gradient, or make the change after backward().");
+  slot.written = slot.used = slot.reached = false;
+}
+
+// During backward, what the user puts in param.grad takes the place of this rank's gradient so far.
+void Runtime::take_replacement(int index) {
+  Slot& slot = slots[index];
+  if (!slot.replaced()) return;
+  discard_local(index);
+  slot.shown.reset();
+  if (slot.param.grad().defined()) take_assigned(index);
+  show_lazy_grads([&](const Slot& other) { return &other == &slot; });
+}
+
+void Runtime::take_assigned(int index) {
+  Slot& slot = slots[index];
+  const Tensor grad = slot.param.grad();
+  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "rank ", channel->group.rank, ": ", slot.name,
+              ".grad was set to a sharded gradient that is no longer its own. Assign a clone() instead.");
+  add_grad(index, grad);
+  slot.assigned = EditWatch(grad);
+  unsettled = true;
+}
+
 void Runtime::add_grad(int index, const Tensor& grad) {
+  take_replacement(index);
   check_shape(index, grad.sizes());
   Tensor target = local_slot(index);
   const double share = channel->group.local_share();
@@ -70,6 +102,7 @@ void Runtime::add_grad(int index, const Tensor& grad) {
 }
 
 void Runtime::add_product(int index, const Tensor& left, const Tensor& right) {
+  take_replacement(index);
   check_shape(index, {left.size(0), right.size(1)});
   Tensor target = local_slot(index);
   const bool accumulate = slots[index].written;
@@ -119,6 +152,7 @@ void Runtime::launch_reduce(int index) {
   };
   for (const int member : bucket.slots) {
     if (!std::exchange(slots[member].written, false)) continue;
+    slots[member].sent = true;
     skip_to(slots[member].offset);
     filled = slots[member].offset + slots[member].numel();
   }
@@ -196,7 +230,8 @@ bool Runtime::agree_on_grads(const std::string& purpose, bool flag) {
   const int64_t hash = fingerprint(held);
   const int64_t flags = any_dirty ? 2 : any_used ? 1 : 0;
   const auto reply =
-      channel->meet(c10::str(purpose, " of model ", id), {hash, -hash, flags, any_unused, flag}, waiting);
+      channel->meet(c10::str(purpose, " of model ", id),
+                    {hash, -hash, flags, any_unused, flag, std::exchange(edited_apart_, false)}, waiting);
   TORCH_CHECK(reply[0] == -reply[1], "rank ", channel->group.rank, ": at ", purpose,
               ", the ranks have cleared different gradients. Call zero_grad() on every rank alike.");
   if (reply[2] == 2) {
@@ -209,8 +244,15 @@ bool Runtime::agree_on_grads(const std::string& purpose, bool flag) {
     for (const size_t slot : c10::irange(slots.size())) anywhere[slot] = std::exchange(slots[slot].used, false);
     if (reply[3]) channel->exchange(used, purpose);
     for (const size_t slot : c10::irange(slots.size())) {
+      slots[slot].sent = false;
       slots[slot].has_grad |= anywhere[slot];
       slots[slot].reached |= anywhere[slot];
+    }
+  }
+  for (const int index : c10::irange(reply[5] ? buckets.size() : 0)) {
+    receive(index);
+    if (const Tensor& reduced = buckets[index].reduced; reduced.defined()) {
+      channel->group.all_reduce(reduced.mul_(channel->group.local_share()), label(index)).wait();
     }
   }
   unsettled = false;
@@ -219,10 +261,17 @@ bool Runtime::agree_on_grads(const std::string& purpose, bool flag) {
 
 void Runtime::end_backward(bool nested) {
   reentrant_ = nested || (reentrant_ && backwards > 1);
-  for (Slot& slot : slots) {
+  std::vector<Slot*> cleared;  // after their last gradient, which is the same as after backward
+  std::set<uint32_t> edit_counts;
+  for (const int index : c10::irange(slots.size())) {
+    Slot& slot = slots[index];
+    if (slot.replaced()) slot.param.grad().defined() ? take_replacement(index) : cleared.push_back(&slot);
+    if (const EditWatch watch = std::exchange(slot.plain, {})) edit_counts.insert(watch.edits());
     if (slot.deliveries > 0) slot.expected_deliveries = slot.deliveries;
     mark_complete(slot);
   }
+  // zero_grad() and clipping edit all gradients alike. A custom backward that adds to param.grad edits only some.
+  edited_apart_ |= edit_counts.size() > 1;
   if (!communicating_) {
     began_ = false;
     return;
@@ -238,6 +287,7 @@ void Runtime::end_backward(bool nested) {
   began_ = false;
   if (sync && callbacks_.after_backward) callbacks_.after_backward();
   show_grads();
+  for (Slot* slot : cleared) slot->param.mutable_grad().reset();
   note("backward done", -1);
   if (debug) callbacks_.check_finite(first_non_finite_);
 }
@@ -245,7 +295,7 @@ void Runtime::end_backward(bool nested) {
 bool Runtime::settle(const std::string& purpose, bool flag) {
   TORCH_CHECK(!in_backward(), "rank ", channel->group.rank, ": ", purpose,
               " came during backward, when gradients are not reduced yet. Move it after backward(), or into a "
-              "hook from register_post_accumulate_grad_hook().");
+              "hook from register_post_accumulate_grad_hook(). A custom backward must return its gradients.");
   take_user_changes();
   const bool anywhere = agree_on_grads(purpose, flag);
   show_grads();
@@ -267,13 +317,11 @@ void Runtime::notice_user_changes() {
     bool keeps_any = false;
     for (const int member : bucket.slots) {
       Slot& slot = slots[member];
-      const Tensor& grad = slot.param.grad();
-      const bool same = grad.is_same(slot.shown) && (!slot.shown_data || grad.storage().data() == slot.shown_data);
-      if (slot.shown.defined() && !same) {
+      if (slot.replaced()) {
         slot.shown.reset();
-        slot.assigned.reset();
+        slot.assigned = slot.plain = {};
         slot.shown_data = nullptr;
-        slot.written = slot.used = slot.has_grad = slot.damaged = false;
+        slot.written = slot.used = slot.sent = slot.has_grad = slot.damaged = false;
         cleared.push_back(&slot);
       }
       keeps_any |= slot.shown.defined();
@@ -302,25 +350,20 @@ void Runtime::take_user_changes() {
     TORCH_CHECK(!slot.damaged, "rank ", channel->group.rank, ": a backward failed halfway, so the gradient of ",
                 slot.name, " is incomplete. Call zero_grad() on every rank before going on.");
     TORCH_CHECK(
-        !slot.assigned || slot.assigned->first.current_version() == slot.assigned->second, "rank ", channel->group.rank,
-        ": the tensor that was assigned to ", slot.name,
+        slot.assigned.edits() == 0, "rank ", channel->group.rank, ": the tensor that was assigned to ", slot.name,
         ".grad has been edited, but the gradient is a copy of it by now. Edit .grad itself, or use zero_grad().");
     const Tensor grad = slot.param.grad();
     const bool retired = slot.param.requires_grad() && !slot.trainable();
     TORCH_CHECK(!retired || !buckets[slot.bucket].weights.defined(), slot.name,
                 " changed its dtype or device after prepare(). Pass param_dtype= and device= to prepare() instead.");
-    if (!grad.defined() || slot.shown.defined() || retired) continue;
-    TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "rank ", channel->group.rank, ": ", slot.name,
-                ".grad was set to a sharded gradient that is no longer its own. Assign a clone() instead.");
-    add_grad(index, grad);
-    if (!grad.is_inference()) slot.assigned = {grad.unsafeGetTensorImpl()->version_counter(), grad._version()};
-    unsettled = true;
+    if (grad.defined() && !slot.shown.defined() && !retired) take_assigned(index);
   }
   if (unsettled) show_lazy_grads([](const Slot& slot) { return slot.used; });
 }
 
 void Runtime::zero_grad(int index) {
   Slot& slot = slots[index];
+  if (in_backward()) return discard_local(index);
   if (began_) notice_user_changes();
   slot.damaged = false;
   if (slot.written) local_slot(index).zero_();
@@ -366,6 +409,7 @@ void Runtime::show_plain_grad(Slot& slot) {
   } else {
     slot.param.mutable_grad() = slot.shown = view;
   }
+  slot.plain = EditWatch(slot.shown);
   slot.shown_data = reduced.storage().data();
 }
 

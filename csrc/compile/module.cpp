@@ -18,6 +18,18 @@ static auto inside(Result (dc::Runtime::*method)(Args...)) {
   };
 }
 
+// For a collective that Python makes after a meeting.
+template <class... Args, class Call>
+static auto in_turn(Call call) {
+  return [call](dc::Channel& channel, Args... args) {
+    const py::gil_scoped_release release;
+    const std::lock_guard lock(dc::process_mutex);
+    const dc::PlainMode plain;
+    channel.check_turn();
+    call(channel, args...);
+  };
+}
+
 // Calls an operator through the dispatcher, without the boxing that makes torch.ops several times dearer.
 template <class Result, class... Args>
 static void bind_operator(py::module_& module, const char* name) {
@@ -33,12 +45,12 @@ static void bind_operator(py::module_& module, const char* name) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace dc;
   using py::arg;
-  using Blocking = py::call_guard<py::gil_scoped_release, PlainMode>;
   constexpr auto borrowed = py::return_value_policy::reference_internal;
 
   module.def("set_adopter", &set_adopter);
 
   using In = const Tensor&;
+  using Text = const std::string&;
   bind_operator<Tensor, In, int64_t>(module, "reduce_grad");
   bind_operator<void, In, In, int64_t>(module, "reduce_grad_mm");
   bind_operator<Tensor, In>(module, "sync_grad");
@@ -49,15 +61,19 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
       .def(py::init<c10d::ProcessGroup*, bool, c10d::Backend*>(), arg("data").none(), arg("gloo"),
            arg("control").none())
-      .def(
-          "meet", [](Channel& self, const std::string& purpose) { self.meet(purpose); }, Blocking())
-      .def("exchange", &Channel::exchange, Blocking())
-      .def(
-          "all_gather",
-          [](Channel& self, const Tensor& whole, const Tensor& shard, const std::string& name) {
-            self.group.all_gather(whole, shard, name).wait();
-          },
-          Blocking());
+      .def("meet",
+           [](Channel& self, Text purpose) {
+             const py::gil_scoped_release release;
+             const std::lock_guard lock(process_mutex);
+             self.meet(purpose);
+           })
+      .def("exchange", in_turn<In, Text>([](Channel& self, In values, Text name) { self.exchange(values, name); }))
+      .def("sum", in_turn<In, Text>([](Channel& self, In values, Text name) { self.group.sum(values, name).wait(); }))
+      .def("broadcast",
+           in_turn<In, Text>([](Channel& self, In values, Text name) { self.group.broadcast(values, name).wait(); }))
+      .def("all_gather", in_turn<In, In, Text>([](Channel& self, In whole, In shard, Text name) {
+             self.group.all_gather(whole, shard, name).wait();
+           }));
 
   py::class_<Slot>(module, "Slot")
       .def(py::init(
@@ -92,8 +108,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_readonly("gathered_bytes", &Event::gathered_bytes);
 
   py::class_<Callbacks>(module, "Callbacks")
-      .def(py::init<decltype(Callbacks::lazy_grads), decltype(Callbacks::after_backward),
-                    decltype(Callbacks::check_finite)>());
+      .def(py::init<decltype(Callbacks::lazy_grads), decltype(Callbacks::before_backward),
+                    decltype(Callbacks::after_backward), decltype(Callbacks::check_finite)>());
 
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
       .def(py::init(&Runtime::create))

@@ -84,6 +84,7 @@ void Runtime::drop_all() {
 
 // For gathered(). The caller has met the other ranks.
 Tensor Runtime::hold(int index) {
+  channel->check_turn();
   launch_gather(index);
   wait_allgather(index);
   ++buckets[index].holds;
@@ -105,6 +106,7 @@ void Runtime::publish(int index) {
   if (stage == 3) {
     drop(index);
   } else if (stage > 0) {
+    channel->check_turn();
     bucket.gathering = group.all_gather(bucket.weights, group.own_shard(bucket.weights), bucket.label);
     ++bucket.gathers;
     note("gather", index);

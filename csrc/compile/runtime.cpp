@@ -44,6 +44,11 @@ bool Slot::trainable() const {
   return param.requires_grad() && torch::autograd::impl::try_get_grad_accumulator(param) == accumulator;
 }
 
+bool Slot::replaced() const {
+  const Tensor& grad = param.grad();
+  return shown.defined() && (!grad.is_same(shown) || (shown_data && grad.storage().data() != shown_data));
+}
+
 Runtime::Runtime(std::shared_ptr<Channel> channel, int stage, bool debug, at::Device device)
     : channel(std::move(channel)), stage(stage), debug(debug), device(device), stream(current_stream(device)) {}
 

@@ -11,6 +11,21 @@
 
 namespace dc {
 
+// Counts in-place edits of a tensor, without keeping it alive.
+class EditWatch {
+ public:
+  EditWatch() = default;
+  explicit EditWatch(const Tensor& tensor) {
+    if (!tensor.is_inference()) counter_ = tensor.unsafeGetTensorImpl()->version_counter(), seen_ = tensor._version();
+  }
+  explicit operator bool() const { return counter_.has_value(); }
+  uint32_t edits() const { return counter_ ? counter_->current_version() - seen_ : 0; }
+
+ private:
+  std::optional<c10::VariableVersion> counter_;
+  uint32_t seen_ = 0;
+};
+
 struct Slot {
   std::string name;
   Tensor param;
@@ -23,6 +38,7 @@ struct Slot {
   const void* shown_data = nullptr;  // its storage; null if it came from Callbacks::lazy_grads
   bool written = false;              // Bucket::local holds a gradient for it
   bool used = false;                 // it got a local gradient since the ranks last settled
+  bool sent = false;                 // some of that has left this rank
   bool reached = false;              // the latest backward gave it a gradient, on any rank that this one knows of
   bool has_grad = false;             // Bucket::reduced holds a gradient for it
   bool damaged = false;              // a backward failed since its gradient was last cleared
@@ -30,12 +46,13 @@ struct Slot {
   int deliveries = 0, expected_deliveries = 1;  // one per graph task; reentrant checkpoints nest several
   bool took_eager_path = false;
 
-  // Of a tensor that the user put in param.grad: its counter of edits, and the count when it was copied.
-  std::optional<std::pair<c10::VariableVersion, uint32_t>> assigned;
+  EditWatch assigned;  // on a tensor that the user put in param.grad
+  EditWatch plain;     // on the view of the reduced gradient that was last shown
 
   Tensor in(const Tensor& flat) const;  // its place in a whole bucket
   int64_t numel() const { return c10::multiply_integers(sizes); }
   bool trainable() const;
+  bool replaced() const;  // the user has cleared param.grad, or put another tensor there
 };
 
 struct Bucket {
@@ -65,6 +82,7 @@ struct Bucket {
 struct Callbacks {
   // Tensors to stand in param.grad for these slots while no plain tensor can.
   std::function<std::vector<Tensor>(const std::vector<int>&)> lazy_grads;
+  std::function<void()> before_backward;
   // Runs once a backward's collectives are launched: the graph that holds wait_grad.
   std::function<void()> after_backward;
   // Debug mode: the slot of this rank's first non-finite gradient, or -1.
@@ -139,6 +157,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
  private:
   Tensor local_slot(int slot);
   void wrote(int slot, const Tensor& target);
+  void discard_local(int slot);
+  void take_replacement(int slot);
+  void take_assigned(int slot);
   Tensor part(const Slot& slot) const;
   void take_user_changes();
   void mark_complete(Slot& slot);
@@ -168,7 +189,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   const std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
   std::weak_ptr<void> backward_;  // dies with the engine's graph task, also when that raises
   bool began_ = false, communicating_ = false, settling_ = false;
-  bool reentrant_ = true;  // whether a slot missing from the graph task may still get a gradient
+  bool edited_apart_ = false;  // stage 0: a custom backward may have added this rank's gradient to a reduced one
+  bool reentrant_ = true;      // whether a slot missing from the graph task may still get a gradient
   int first_non_finite_ = -1;
   std::deque<int> in_flight_;  // reductions that hold a buffer which their wait frees
   std::set<int> gathered_;     // buckets with a `whole` that is to be dropped
@@ -190,6 +212,7 @@ class Inside {
   ~Inside();
 
  private:
+  const std::lock_guard<std::recursive_mutex> lock_{process_mutex};
   PlainMode plain_;
   std::optional<c10::Stream> caller_;
 };

@@ -1,5 +1,6 @@
 """Builds the C++ runtime against the installed torch, once, and loads it."""
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -9,6 +10,8 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -16,6 +19,7 @@ import torch
 
 _NAME = "deepcompile_runtime"
 _FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-Wall"]
+_ABANDONED_SECONDS = 24 * 3600  # a younger build folder may be in use on another node
 
 
 def source_folder() -> Path:
@@ -24,10 +28,17 @@ def source_folder() -> Path:
     return shipped if shipped.is_dir() else package.parent / "csrc" / "compile"
 
 
+def _sources() -> list[Path]:
+    found = [*source_folder().rglob("*.cpp"), *source_folder().rglob("*.h")]
+    if not found:
+        raise RuntimeError(f"deepcompile's C++ sources are missing from {source_folder()}. Install the package again.")
+    return sorted(path for path in found if not path.parent.name.startswith("build-"))  # the cache may lie among them
+
+
 def library_path() -> Path:
     """Where the build for this torch, Python and source lives."""
     digest = hashlib.sha256(f"{_FLAGS} {torch.version.git_version} {sysconfig.get_config_var('SOABI')}".encode())
-    for path in sorted([*source_folder().glob("*.cpp"), *source_folder().glob("*.h")]):
+    for path in _sources():
         digest.update(path.read_bytes())
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or default)
@@ -37,19 +48,39 @@ def library_path() -> Path:
 @functools.cache
 def load() -> ModuleType:
     library = library_path()
-    if not library.exists():
+    if not os.path.exists(library):
         _check_tools()
-        library.parent.mkdir(parents=True, exist_ok=True)
-        # The kernel releases this lock when a build is killed; torch's own lock file would stay.
-        with open(library.with_name("build.lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _build_lock(library.parent):
             if not library.exists():
                 return _build(library)
     spec = importlib.util.spec_from_file_location(_NAME, library)
     assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
+    try:
+        module = importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise RuntimeError(
+            f"deepcompile can't load its runtime ({error}). If {library} is damaged, delete it. If it was built on "
+            "another system that shares this cache, give each system its own TORCH_EXTENSIONS_DIR."
+        ) from error
     spec.loader.exec_module(module)
     return module
+
+
+@contextlib.contextmanager
+def _build_lock(folder: Path) -> Iterator[None]:
+    """Only saves work: on a shared file system a lock may hold for one node, or not be supported."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "build.lock").open("w")
+    except OSError as error:
+        raise RuntimeError(
+            f"deepcompile can't build its runtime in {folder} ({error.strerror}). Set TORCH_EXTENSIONS_DIR to a "
+            "folder that you can write to."
+        ) from error
+    with lock:
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)  # released when a build is killed, unlike torch's own lock file
+        yield
 
 
 def _check_tools() -> None:
@@ -72,19 +103,21 @@ def _build(library: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
     print(f"deepcompile: building the C++ runtime for torch {torch.__version__}, once.", file=sys.stderr, flush=True)
-    includes = []
+    includes = [str(source_folder())]
     if not (Path(torch.__file__).parent / "include" / "pybind11").is_dir():  # torch's own copy matches it best
         import pybind11
 
         includes.append(pybind11.get_include())
     for leftover in library.parent.glob("build-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(leftover)
     path, os.environ["PATH"] = os.environ.get("PATH", ""), _path_with_scripts()
     try:
-        with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
+        with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent, ignore_cleanup_errors=True) as folder:
             # Parsing torch's headers is most of the work, so there are just two units: the bindings, and the rest.
             bindings, rest = source_folder() / "module.cpp", Path(folder, "rest.cpp")
-            files = sorted(set(source_folder().glob("*.cpp")) - {bindings})
+            files = [file for file in _sources() if file.suffix == ".cpp" and file != bindings]
             rest.write_text("".join(f'#include "{file}"\n' for file in files))
             module = cpp_extension.load(
                 _NAME,
@@ -93,7 +126,16 @@ def _build(library: Path) -> ModuleType:
                 extra_include_paths=includes,
                 build_directory=folder,
             )
-            os.replace(module.__file__, library)
+            _publish(module.__file__, library)
             return module
     finally:
         os.environ["PATH"] = path
+
+
+def _publish(built: str, library: Path) -> None:
+    """The first build stays: over NFS, replacing a library crashes the nodes that have loaded it."""
+    try:
+        os.link(built, library)
+    except OSError:  # it exists, or this file system has no links
+        if not library.exists():
+            os.replace(built, library)

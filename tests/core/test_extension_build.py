@@ -3,15 +3,19 @@
 A small stand-in source keeps this quick. The real one is built by whichever test runs first.
 """
 
+import errno
+import fcntl
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 from deepcompile import _extension
 
@@ -80,3 +84,100 @@ def test_the_cache_is_by_torch_version_and_source(monkeypatch, tmp_path):
         paths.add(_extension.library_path())
     monkeypatch.setattr(torch, "__version__", "9.9")
     assert len(paths | {_extension.library_path()}) == 4
+
+
+@pytest.fixture
+def sources(monkeypatch, tmp_path):
+    folder = tmp_path / "sources"
+    folder.mkdir()
+    (folder / "module.cpp").write_text(SOURCE)
+    monkeypatch.setattr(_extension, "source_folder", lambda: folder)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
+    return folder
+
+
+def stand_in_for_compiler(monkeypatch, meanwhile=lambda: None):
+    """Each build's library holds the name of the folder that it was built in."""
+
+    def compile_and_load(*_, build_directory, **__):
+        built = Path(build_directory, "built.so")
+        built.write_text(build_directory)
+        meanwhile()
+        return SimpleNamespace(__file__=str(built), text=built.read_text())
+
+    monkeypatch.setattr(cpp_extension, "load", compile_and_load)
+
+
+def refusing(code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+def test_sources_in_subfolders_are_built_and_keyed(sources):
+    (sources / "one").mkdir()
+    (sources / "two").mkdir()
+    (sources / "one/answer.h").write_text("int answer();")
+    (sources / "two/answer.cpp").write_text('#include "one/answer.h"\nint answer() { return 42; }')
+    using_it = SOURCE.replace("return", "if (answer() != 42) return nullptr; return")
+    (sources / "module.cpp").write_text(f'#include "one/answer.h"{using_it}')
+    command = [sys.executable, "-c", SCRIPT, _extension.__file__, sources]  # a process loads one runtime only
+    assert subprocess.check_output(command, text=True).splitlines()[-1] == "deepcompile_runtime"
+
+    assert _extension.library_path().exists()
+    (sources / "one/answer.h").write_text("long answer();")
+    assert not _extension.library_path().exists()
+
+
+def test_missing_sources_are_an_error(sources):
+    (sources / "module.cpp").unlink()
+    with pytest.raises(RuntimeError, match="sources are missing"):
+        _extension.library_path()
+
+
+@pytest.mark.parametrize("flock", [lambda *_: None, refusing(errno.ENOSYS)], ids=["node-local", "unsupported"])
+@pytest.mark.parametrize("link", [os.link, refusing(errno.EPERM)], ids=["links", "no links"])
+def test_two_nodes_build_in_one_cache_at_once(sources, monkeypatch, flock, link):
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(os, "link", link)
+    finished = []
+
+    def other_node_builds():
+        stand_in_for_compiler(monkeypatch)
+        finished.append(_extension.load.__wrapped__())
+
+    stand_in_for_compiler(monkeypatch, meanwhile=other_node_builds)
+    finished.append(_extension.load.__wrapped__())
+    assert _extension.library_path().read_text() == finished[0].text != finished[1].text
+    assert not list(_extension.library_path().parent.glob("build-*"))
+
+
+def test_only_abandoned_build_folders_are_removed(sources, monkeypatch):
+    old, recent = (_extension.library_path().with_name(name) for name in ("build-old", "build-recent"))
+    old.mkdir(parents=True)
+    recent.mkdir()
+    os.utime(old, (0, 0))
+    stand_in_for_compiler(monkeypatch)
+    _extension.load.__wrapped__()
+    assert recent.exists() and not old.exists()
+
+
+def test_a_cache_that_cannot_be_written_names_the_remedy(sources, monkeypatch, tmp_path):
+    (tmp_path / "cache").touch()  # permissions would not stop root
+    stand_in_for_compiler(monkeypatch)
+    with pytest.raises(RuntimeError, match="Set TORCH_EXTENSIONS_DIR"):
+        _extension.load.__wrapped__()
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "another"))
+    assert _extension.load.__wrapped__().text == _extension.library_path().read_text()
+
+
+def test_a_library_that_does_not_load_names_the_remedy(sources, monkeypatch):
+    library = _extension.library_path()
+    library.parent.mkdir(parents=True)
+    library.write_text("from another system")
+    stand_in_for_compiler(monkeypatch)
+    with pytest.raises(RuntimeError, match=r"delete it.*its own TORCH_EXTENSIONS_DIR"):
+        _extension.load.__wrapped__()
+    library.unlink()
+    assert _extension.load.__wrapped__().text == library.read_text()

@@ -6,7 +6,8 @@ A cache hit skips the passes, so a record is kept on disk beside Inductor's cach
 import contextlib
 import hashlib
 import json
-import os
+import secrets
+import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ from .activations import Activations
 class GraphRecord:
     key: str
     graph_break: str | None  # why Dynamo ended the graph early, and where
-    params: Any = field(default_factory=WeakIdKeyDictionary)  # some of those that it has run on
+    params: Any = field(default_factory=WeakIdKeyDictionary)  # parameters that the graph has run on, not all
     listings: dict[str, dict[str, str]] = field(default_factory=dict)  # by kind of graph, then by pass
     activations: Activations = field(default_factory=Activations)
 
@@ -48,15 +49,32 @@ class GraphRecord:
 
     def save(self) -> None:
         path = self._path()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_suffix(f".{os.getpid()}")
-        temporary.write_text(json.dumps({"listings": self.listings, "activations": vars(self.activations)}))
-        temporary.replace(path)
+        temporary = path.with_suffix(f".{secrets.token_hex(8)}")  # nodes that share the cache may share a process id
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(json.dumps({"listings": self.listings, "activations": vars(self.activations)}))
+            temporary.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+            _warn(f"can't write to {path.parent} ({error.strerror})")
 
     def restore(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             stored = json.loads(self._path().read_text())
-            self.listings, self.activations = stored["listings"], Activations(**stored["activations"])
+            self.listings, self.activations = dict(stored["listings"]), Activations(**stored["activations"])
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            _warn(f"can't read {self._path()} ({error})")
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(
+        f"deepcompile {problem}. Training is unaffected, but when this graph comes from the cache, explain() and "
+        "memory_budget miss its activations. Set TORCHINDUCTOR_CACHE_DIR to an empty folder that you can write to.",
+        stacklevel=1,
+    )
 
 
 _live: weakref.WeakKeyDictionary[GraphRecord, None] = weakref.WeakKeyDictionary()

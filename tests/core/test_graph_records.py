@@ -1,0 +1,57 @@
+"""Graph records in a compile cache that nodes share."""
+
+from pathlib import Path
+
+import pytest
+
+from deepcompile._compile.activations import Activations
+from deepcompile._compile.records import GraphRecord
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    return tmp_path / "deepcompile"
+
+
+def save():
+    GraphRecord("key", None, listings={"forward": {"pass": "code"}}, activations=Activations(1, 2)).save()
+
+
+def restored_peak():
+    record = GraphRecord("key", None)
+    record.restore()
+    return record.activations.peak
+
+
+def test_two_nodes_with_one_process_id_save_at_once(monkeypatch, folder):
+    replace = Path.replace
+
+    def after_the_other_node(temporary, target):
+        monkeypatch.setattr(Path, "replace", replace)
+        save()
+        return replace(temporary, target)
+
+    monkeypatch.setattr(Path, "replace", after_the_other_node)
+    save()
+    assert restored_peak() == 2
+    assert [path.name for path in folder.iterdir()] == ["key.json"]
+
+
+@pytest.mark.parametrize("content", [b'{"listings": {"forw', b"\xff\0", b"[]", b'{"listings": {}}'])
+def test_a_damaged_record_gets_a_warning_until_it_is_saved_again(folder, content):
+    save()
+    (folder / "key.json").write_bytes(content)
+    with pytest.warns(UserWarning, match=r"key\.json.*TORCHINDUCTOR_CACHE_DIR"):
+        assert restored_peak() == 0
+    save()
+    assert restored_peak() == 2
+
+
+def test_a_cache_that_cannot_be_written_gets_a_warning(monkeypatch, folder):
+    folder.touch()  # permissions would not stop root
+    with pytest.warns(UserWarning, match="can't write.*TORCHINDUCTOR_CACHE_DIR"):
+        save()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder.with_name("another")))
+    save()
+    assert restored_peak() == 2

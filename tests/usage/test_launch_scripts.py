@@ -61,3 +61,11 @@ def test_the_slurm_template_meets_at_the_first_node(checkout):
     output = run("bash", "launch/slurm.sbatch", cwd=checkout, PATH=f"{tools}:{os.environ['PATH']}", **job)
     assert "torchrun [--nnodes] [2] [--nproc-per-node] [gpu]" in output
     assert "[--rdzv-endpoint] [first:20007] [--rdzv-id] [7]" in output
+
+
+def test_the_gloo_script_tunes_malloc_unless_the_user_has(checkout):
+    tools = checkout / ".venv/bin"
+    stand_in(tools / "torchrun", "echo $MALLOC_MMAP_THRESHOLD_ $MALLOC_TRIM_THRESHOLD_")
+    command, path = [checkout / "launch/gloo.sh", "train.py"], f"{tools}:{os.environ['PATH']}"
+    assert run(*command, PATH=path) == f"{32 << 20} {64 << 20}\n"
+    assert run(*command, PATH=path, MALLOC_MMAP_THRESHOLD_=4096, MALLOC_TRIM_THRESHOLD_=0) == "4096 0\n"

@@ -13,6 +13,7 @@ from . import _adopt, _compat, _kernels
 from ._layout import ALIGNMENT, round_up
 from ._registry import owner_of, plain_name, states_of, unwrap
 from ._state import ModelState, adopt_edits
+from ._state_dict import StateDict, has_master
 
 
 @contextlib.contextmanager
@@ -77,10 +78,15 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False, trainable_onl
 
     With `rank0_only`, other ranks get an empty dict. Buffers are this rank's own.
     """
-    entries = unwrap(model).state_dict(keep_vars=True)
+    module = unwrap(model)
+    shown = StateDict(module)
     if trainable_only:
-        entries = {name: value for name, value in entries.items() if getattr(value, "requires_grad", False)}
-    states = [state for state in states_of(entries.values()) if state.prepared]
+        shown.keep_trainable()
+    shown.check_complete("full_state_dict()", trainable_only=trainable_only, required=trainable_only)
+    # What a hook made of a 16-bit weight must be made again of the master.
+    again = any(map(has_master, shown.hidden.values()))
+    entries = dict([*module.named_parameters(), *module.named_buffers()]) if again else shown.entries
+    states = [state for state in states_of([*entries.values(), *shown.hidden.values()]) if state.prepared]
     rank = states[0].ranks.rank if states else torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     keep = rank == 0 or not rank0_only
     wanted = set(map(id, entries.values()))
@@ -90,7 +96,12 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False, trainable_onl
     for value in entries.values():
         if isinstance(value, Tensor) and id(value) not in copies:
             copies[id(value)] = value.detach().to("cpu", copy=True)
-    return {plain_name(name): copies.get(id(value), value) for name, value in entries.items()} if keep else {}
+    if not keep:
+        return {}
+    whole: dict[str, Any] = {key: copies.get(id(value), value) for key, value in entries.items()}
+    if again:
+        whole = shown.over(whole)
+    return {plain_name(key): whole[key] for key in shown.entries}
 
 
 @torch.no_grad()

@@ -3,36 +3,47 @@
 The reader and the writer are imported on use: torch.distributed.checkpoint would double the package's import time.
 """
 
+import contextlib
 import io
 import os
 import pickle
 import random
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from .. import _compat
 from .._prepare import optimizer_list
-from .files import write_weights
+from .._registry import states_of, unwrap
+from .files import local_path, write_weights
+from .folder import locked
+from .manifest import MANIFEST
 from .optimizer_state import OptimizerEntries
 from .peers import Peers
-from .shard import Shard
 from .weights import Weights
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
-def _begin(purpose: str, model: nn.Module, optimizer: Optimizers) -> tuple[Peers, Weights, list[OptimizerEntries]]:
-    weights = Weights(model)
-    for state in weights.states:
+@contextlib.contextmanager
+def _begin(
+    purpose: str, model: nn.Module, optimizer: Optimizers
+) -> Iterator[tuple[Peers, Weights, list[OptimizerEntries]]]:
+    params, given = list(unwrap(model).parameters()), optimizer_list(optimizer)
+    states = [state for state in states_of(params) if state.prepared]
+    peers = Peers.spanning([state.ranks for state in states])
+    for state in states:
         state.ranks.meet(purpose)
-    optimizers = [OptimizerEntries(each, number, weights) for number, each in enumerate(optimizer_list(optimizer))]
-    return Peers(weights.group), weights, optimizers
+    # NCCL's exchange of objects, torch's writer and the random state all use the current device.
+    with torch.cuda.device(next((param.device for param in params if param.is_cuda), -1)):
+        with peers.together():
+            weights = Weights(unwrap(model), states)
+            optimizers = [OptimizerEntries(each, number, weights) for number, each in enumerate(given)]
+        yield peers, weights, optimizers
 
 
 @torch.no_grad()
@@ -46,24 +57,48 @@ def save(
     """
     from .writer import write_checkpoint
 
-    peers, weights, optimizers = _begin("save()", model, optimizer)
-    with peers.together():
-        digests = weights.buffer_digests()
-    first = peers.gather(digests)[0]
-    with peers.together():
-        shards, facts = weights.collect(trainable_only)
-        local: dict[str, Any] = {"extra": extra, "random": _random_state(), "buffers": {}, "optimizers": []}
-        for key, value in weights.buffers.items():
-            if key not in digests or digests[key] != first.get(key):
-                local["buffers"][key] = value.clone() if isinstance(value, Tensor) else value
-            elif peers.rank == 0:
-                shards[f"model.{key}"] = Shard.whole(value)
-        for each in optimizers:
-            optimizer_shards, summary = each.collect()
-            shards |= optimizer_shards
-            local["optimizers"].append(summary)
-        data = _serialize(local)
-    write_checkpoint(Path(path), shards, data, facts, peers)
+    folder = local_path(path)
+    with _begin("save()", model, optimizer) as (peers, weights, optimizers):
+        with peers.together():
+            shards, facts = weights.collect(trainable_only)
+            digests, checksums = weights.buffer_digests(), weights.checksums(shards, peers.size)
+        first = peers.gather(digests)[0]
+        with peers.together():
+            buffer_shards, own_buffers = weights.collect_buffers(digests, first)
+            shards |= buffer_shards
+            local: dict[str, Any] = {
+                "extra": extra,
+                "random": _random_state(),
+                "buffers": own_buffers,
+                "optimizers": [],
+            }
+            for each in optimizers:
+                optimizer_shards, summary = each.collect()
+                shards |= optimizer_shards
+                local["optimizers"].append(summary)
+            data = _serialize(local)
+        lines = [f"{len(optimizers)} optimizers", *(line for each in optimizers for line in each.describe())]
+        lines += [f"{key} left out by trainable_only" for key in facts["omitted"]]
+        lines += [f"{alias} tied to {key}" for alias, key in facts["tied"].items()]
+        lines += [f"{key} as {shard.describe()}" for key, shard in shards.items()]
+        if difference := peers.difference(lines):
+            raise RuntimeError(
+                f"Nothing was saved: {difference}. Pass the same model, optimizers and options on every rank."
+            )
+        _refuse_different_copies(peers.gather(checksums))
+        write_checkpoint(folder, shards, data, facts, peers)
+
+
+def _refuse_different_copies(checksums: list[dict[tuple[str, int], int]]) -> None:
+    seen: dict[tuple[str, int], int] = {}
+    for rank, own in enumerate(checksums):
+        for (key, start), value in own.items():
+            if seen.setdefault((key, start), value) != value:
+                raise RuntimeError(
+                    f"Nothing was saved: rank {rank} has other values of {key} than a lower rank, and a checkpoint "
+                    "holds one copy. Prepare the whole model on one process group, or save each prepared part by "
+                    "itself, with a folder for each of its groups."
+                )
 
 
 @torch.no_grad()
@@ -74,50 +109,63 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
     """
     from .reader import Checkpoint, open_source
 
-    peers, weights, optimizers = _begin("load()", model, optimizer)
-    failed = f"Can't load {path}: "
-    with peers.together(failed):
-        source = open_source(Path(path), peers.rank, peers.size)
-    if len(set(peers.gather(source.manifest["data"] if isinstance(source, Checkpoint) else None))) > 1:
-        raise RuntimeError(f"The ranks see different checkpoints; rank {peers.rank} was given {path}. Use one folder.")
-    if not isinstance(source, Checkpoint):
+    folder, failed = local_path(path), f"Can't load {path}: "
+    with _begin("load()", model, optimizer) as (peers, weights, optimizers), contextlib.ExitStack() as turn:
         with peers.together(failed):
-            values = weights.read(source, {}, [])
-        weights.restore(values)
-        return None
-
-    same_world = source.manifest["world_size"] == peers.size
-    with peers.together(failed):
-        local = source.local(peers.rank if same_world else 0)
-        values = weights.read(source, local["buffers"], source.manifest["omitted"])
-        summaries = local["optimizers"]
-        if len(optimizers) not in (0, len(summaries)):
+            if peers.rank == 0:
+                turn.enter_context(locked(folder, shared=True))
+        with peers.together(failed):
+            source = open_source(folder, peers.rank, peers.size)
+        if len(set(peers.gather(source.manifest["data"] if isinstance(source, Checkpoint) else None))) > 1:
             raise RuntimeError(
-                f"it holds {len(summaries)} optimizers, not {len(optimizers)}. Pass None for weights alone."
+                f"The ranks see different checkpoints; rank {peers.rank} was given {path}. Use one folder, and try "
+                "again if a save has just replaced it."
             )
-        for each, summary in zip(optimizers, summaries, strict=False):
-            each.read(source, summary)
-    for each in optimizers:
-        each.make_masters()
-    weights.restore(values)
-    for each in optimizers:
-        each.restore()
-    if same_world and len(optimizers) == len(summaries):  # the run resumes, not just its weights
-        _set_random_state(local["random"])
-    return local["extra"]
+        if not isinstance(source, Checkpoint):
+            with peers.together(failed):
+                values = weights.read(source, {}, [])
+            weights.restore(values)
+            return None
+
+        same_world = source.manifest["world_size"] == peers.size
+        if "crc32" not in source.manifest:  # keys that don't fit the model may be the manifest's fault
+            failed = f"Can't load {path}, whose {MANIFEST} has no checksum: "
+        with peers.together(failed):
+            local = source.local(peers.rank if same_world else 0)
+            values = weights.read(source, local["buffers"], source.manifest["omitted"])
+            summaries = local["optimizers"]
+            if len(optimizers) not in (0, len(summaries)):
+                raise RuntimeError(
+                    f"it holds {len(summaries)} optimizers, not {len(optimizers)}. Pass None for weights alone."
+                )
+            for each, summary in zip(optimizers, summaries, strict=False):
+                each.read(source, summary)
+        turn.close()
+        for each in optimizers:
+            each.make_masters()
+        weights.restore(values)
+        for each in optimizers:
+            each.restore()
+        if same_world and len(optimizers) == len(summaries):  # the run resumes, not just its weights
+            _set_random_state(local["random"])
+        return local["extra"]
 
 
 def export(checkpoint: str | os.PathLike, out: str | os.PathLike) -> None:
     """Writes a checkpoint's weights as one file that the plain model loads. Needs no process group or GPU."""
     from .reader import Checkpoint
 
-    if Path(out).suffix not in (".safetensors", ".pt", ".pth", ".bin") or Path(out).is_dir():
+    folder, file = local_path(checkpoint), local_path(out)
+    if file.suffix not in (".safetensors", ".pt", ".pth", ".bin") or file.is_dir():
         raise ValueError(f"{out} must be a file whose name ends in .safetensors or .pt.")
-    source = Checkpoint(Path(checkpoint))
-    tied = source.manifest["tied"]
-    weights = {key: source.weight(key) for key in source.shapes if key not in tied}
-    weights |= {alias: weights[key] for alias, key in tied.items()}
-    write_weights(Path(out), weights | source.local(0)["buffers"])
+    with locked(folder, shared=True):
+        source = Checkpoint(folder)
+        if file.name in source.manifest["files"] and file.parent.resolve().name == source.manifest["data"]:
+            raise ValueError(f"{out} is a file of the checkpoint. Choose another name.")
+        tied = source.manifest["tied"]
+        weights = {key: source.weight(key) for key in source.shapes if key not in tied}
+        weights |= {alias: weights[key] for alias, key in tied.items()} | source.local(0)["buffers"]
+    write_weights(file, weights)
 
 
 def _serialize(local: dict[str, Any]) -> bytes:

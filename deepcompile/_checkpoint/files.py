@@ -1,6 +1,7 @@
-"""Writes that are all or nothing."""
+"""Paths as users give them, and writes that are all or nothing."""
 
 import os
+import re
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+
+
+def local_path(path: str | os.PathLike) -> Path:
+    """Expands `~`, and refuses a URL, which would become a folder named after its scheme."""
+    if re.match(r"[a-z][a-z0-9+]+://", os.fspath(path)):
+        raise ValueError(f"{path} is a URL. Give a path on a mounted disk, and copy the files from or to there.")
+    return Path(os.path.expanduser(path))
 
 
 def sync(path: Path) -> None:
@@ -20,6 +28,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    path = local_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:

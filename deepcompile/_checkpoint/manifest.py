@@ -20,14 +20,32 @@ def fingerprint(file: Path) -> dict[str, int]:
         return {"bytes": stream.tell(), "crc32": checksum}
 
 
+def data_files(world: int) -> list[str]:
+    """What a save on `world` ranks leaves in its data folder."""
+    return [".metadata", *(name for rank in range(world) for name in rank_files(rank))]
+
+
+def rank_files(rank: int) -> list[str]:
+    return [f"rank{rank}.pt", f"__{rank}_0.distcp"]
+
+
+def checksum_of(manifest: dict[str, Any]) -> int:
+    fields = {name: value for name, value in manifest.items() if name != "crc32"}
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def damaged(file: Path, reason: object) -> RuntimeError:
+    return RuntimeError(f"{file} is damaged: {reason}. Restore it from a copy, or use another checkpoint.")
+
+
 def read_json(file: Path, fields: dict[str, type]) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise RuntimeError(f"{file} is damaged: {error}.") from None
+        raise damaged(file, error) from None
     for name, kind in fields.items():
         if not isinstance(content, dict) or not isinstance(content.get(name), kind):
-            raise RuntimeError(f"{file} is damaged: it has no valid {name!r}.")
+            raise damaged(file, f"it has no valid {name!r}")
     return content
 
 
@@ -41,6 +59,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if (version := read_json(file, {"version": int})["version"]) > VERSION:
         raise RuntimeError(f"{file} has format version {version}. Upgrade deepcompile: it reads {VERSION}.")
     manifest = read_json(file, _FIELDS)
-    if not re.fullmatch(DATA_FOLDER, manifest["data"]) or any("/" in name for name in manifest["files"]):
-        raise RuntimeError(f"{file} is damaged: it points outside the checkpoint.")
+    if "crc32" in manifest and manifest["crc32"] != checksum_of(manifest):  # the first release wrote none
+        raise damaged(file, "it doesn't match its own checksum")
+    if version < 1 or not re.fullmatch(DATA_FOLDER, manifest["data"]):
+        raise damaged(file, "it has no valid 'version' or 'data'")
+    world, files = manifest["world_size"], manifest["files"]
+    if not 0 < world < len(files) or files.keys() != set(data_files(world)):
+        raise damaged(file, f"its files are not those of {world} ranks")
+    if not all(isinstance(key, str) for key in [*manifest["tied"].values(), *manifest["omitted"]]):
+        raise damaged(file, "'tied' and 'omitted' must hold names")
     return manifest

@@ -25,6 +25,7 @@ class OptimizerEntries:
     def __init__(self, optimizer: Optimizer, number: int, weights: Weights) -> None:
         self._optimizer, self._prefix = optimizer, f"optimizer.{number}"
         groups = [group["params"] for group in optimizer.param_groups]
+        weights.refuse_hidden({id(param) for params in groups for param in params}, "its optimizer state has no key")
         if any(id(param) not in weights.keys_of for params in groups for param in params):
             raise RuntimeError(f"optimizer {number} holds parameters that are not this model's.")
         self._groups = [[weights.keys_of[id(param)][0] for param in params] for params in groups]
@@ -40,6 +41,11 @@ class OptimizerEntries:
         state, slot = place
         part = state.parts[slot]
         return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
+
+    def describe(self) -> list[str]:
+        """What must be the same on all ranks."""
+        kind = f"{self._prefix} ({type(self._optimizer).__name__})"
+        return [f"{name} in group {number} of {kind}" for number, names in enumerate(self._groups) for name in names]
 
     def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
         for inner in inner_optimizers(self._optimizer):

@@ -1,7 +1,9 @@
 """Reads a checkpoint folder or safetensors weights, block by block, without running code from them."""
 
+import contextlib
 import pickle
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .manifest import MANIFEST, fingerprint, read_json, read_manifest
-from .shard import Shard
+from .manifest import MANIFEST, damaged, fingerprint, read_json, read_manifest
+from .shard import Shard, covers
 
 
 class _Properties:
@@ -55,37 +57,69 @@ class Checkpoint:
     def __init__(self, path: Path, rank: int = 0, world: int = 1) -> None:
         self.manifest = read_manifest(path)
         self._data = path / self.manifest["data"]
-        for number, (name, expected) in enumerate(self.manifest["files"].items()):
-            if name == ".metadata" or number % world == rank:
-                found = fingerprint(self._data / name)
-                if found != expected:
-                    raise RuntimeError(f"{self._data / name} is cut short or damaged: {found}, not {expected}.")
-        with (self._data / ".metadata").open("rb") as stream:
-            try:
-                self._metadata = _MetadataUnpickler(stream).load()
-            except pickle.UnpicklingError as error:
-                raise RuntimeError(f"{stream.name} is not the index of a checkpoint: {error}.") from None
+        with self._reading():
+            for number, (name, expected) in enumerate(self.manifest["files"].items()):
+                if (name == ".metadata" or number % world == rank) and (
+                    found := fingerprint(self._data / name)
+                ) != expected:
+                    raise damaged(self._data / name, f"it has {found}, but {MANIFEST} lists {expected}")
+            with (self._data / ".metadata").open("rb") as stream:
+                try:
+                    self._metadata = _MetadataUnpickler(stream).load()
+                except pickle.UnpicklingError as error:
+                    raise RuntimeError(f"{stream.name} is not the index of a checkpoint: {error}.") from None
         self._tensors = self._metadata.state_dict_metadata
+        for key, stored in list(self._tensors.items())[rank::world]:
+            if not covers(stored.size, ((chunk.offsets, chunk.sizes) for chunk in stored.chunks)):
+                raise RuntimeError(
+                    f"{self._data} is incomplete: its blocks don't cover {key}. Not all the ranks that held shards "
+                    "took part in that save. Use another checkpoint."
+                )
         self.shapes = {k.removeprefix("model."): v.size for k, v in self._tensors.items() if k.startswith("model.")}
+        self._check_manifest(path / MANIFEST)
         self.shapes |= {alias: self.shapes[key] for alias, key in self.manifest["tied"].items()}
+
+    def _check_manifest(self, file: Path) -> None:
+        """Against the index, since a manifest may have no checksum."""
+        tied, omitted = self.manifest["tied"], set(self.manifest["omitted"])
+        if absent := set(tied.values()) - self.shapes.keys():
+            raise damaged(file, f"'tied' refers to {min(absent)}, which the data lacks")
+        if twice := (self.shapes.keys() & (tied.keys() | omitted)) | (tied.keys() & omitted):
+            raise damaged(file, f"{min(twice)} must be only one of stored, tied and omitted")
+        needed = {place.relative_path for place in self._metadata.storage_data.values()}
+        if unlisted := needed - self.manifest["files"].keys():
+            raise damaged(file, f"it doesn't list {min(unlisted)}")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise RuntimeError(
+                f"{MANIFEST} lists {error.filename}, which is missing. If a save has just replaced this checkpoint, "
+                "try again; otherwise restore it from a copy."
+            ) from None
 
     def local(self, rank: int) -> dict[str, Any]:
         file = self._data / f"rank{rank}.pt"
         try:
-            return torch.load(file, map_location="cpu", weights_only=True)
+            with self._reading():
+                return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise RuntimeError(f"{file} holds an object that is not safe to load. {error}") from None
 
     def read(self, key: str, shard: Shard | None = None) -> torch.Tensor:
         """The flat values that `shard` covers, or the whole tensor, in the dtype that was saved."""
-        stored = self._tensors[key]
+        if (stored := self._tensors.get(key)) is None:
+            raise RuntimeError(f"{self._data} is incomplete: it lacks {key}. Use another checkpoint.")
         values = torch.empty(shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu")
         blocks = list((shard.holding(values) if shard else Shard.whole(values)).blocks())
         chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in blocks]
         files = dcp.FileSystemReader(self._data)
         files.set_up_storage_reader(self._metadata, False)
         plan = dcp.LoadPlan(create_read_items_for_chunk_list(key, stored, chunks))
-        files.read_data(plan, _Planner({key: [block for _, block in blocks]})).wait()
+        with self._reading():
+            files.read_data(plan, _Planner({key: [block for _, block in blocks]})).wait()
         return values
 
     def weight(self, key: str, shard: Shard | None = None) -> torch.Tensor:
@@ -108,10 +142,11 @@ class Safetensors:
             files = sorted(path.glob("*.safetensors"))
         self.shapes: dict[str, torch.Size] = {}
         self._files: dict[str, Path] = {}
+        self._opened: dict[Path, Any] = {}  # kept, since opening parses the header of every tensor
         for file in files:
             try:
-                with safe_open(file, "pt") as tensors:
-                    shapes = {key: torch.Size(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+                tensors = self._opened[file] = safe_open(file, "pt")
+                shapes = {key: torch.Size(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 raise RuntimeError(f"{file} is cut short, or not a safetensors file: {error}.") from None
             for key in shapes.keys() & self.shapes.keys():
@@ -120,14 +155,13 @@ class Safetensors:
             self._files |= dict.fromkeys(shapes, file)
 
     def weight(self, key: str, shard: Shard | None = None) -> torch.Tensor:
-        with safe_open(self._files[key], "pt") as tensors:
-            whole = tensors.get_tensor(key)  # mapped, so only the pages that are copied get read
-            if shard is None:
-                return whole
-            values = whole.new_empty(shard.values.shape)
-            for offsets, block in shard.holding(values).blocks():
-                block.copy_(whole[tuple(slice(at, at + n) for at, n in zip(offsets, block.shape, strict=True))])
-            return values
+        whole = self._opened[self._files[key]].get_tensor(key)  # mapped, so only the pages that are copied get read
+        if shard is None:
+            return whole
+        values = whole.new_empty(shard.values.shape)
+        for offsets, block in shard.holding(values).blocks():
+            block.copy_(whole[tuple(slice(at, at + n) for at, n in zip(offsets, block.shape, strict=True))])
+        return values
 
 
 def open_source(path: Path, rank: int, world: int) -> Checkpoint | Safetensors:

@@ -1,8 +1,9 @@
 """A rank holds a flat range of a tensor; files hold rectangular blocks. This maps one to the other."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -21,6 +22,9 @@ class Shard:
     def holding(self, values: torch.Tensor) -> "Shard":
         return dataclasses.replace(self, values=values)
 
+    def describe(self) -> str:
+        return f"{self.values.dtype} of shape {tuple(self.shape)} with its dimensions in the order {tuple(self.order)}"
+
     def blocks(self) -> Iterator[tuple[torch.Size, torch.Tensor]]:
         """Views that cover `values`, each with its offsets in the whole tensor."""
         back = [self.order.index(dim) for dim in range(len(self.shape))]
@@ -29,6 +33,25 @@ class Shard:
             block = self.values[done : done + math.prod(sizes)].view(sizes).permute(back)
             yield torch.Size(offsets[dim] for dim in back), block
             done += block.numel()
+
+
+def covers(shape: Sequence[int], blocks: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether the blocks, as offsets and sizes, hold each element exactly once. Linear in their number.
+
+    In one dimension, count +1 where a block starts and -1 where it stops short of the end. All that remains of blocks
+    with no gap or overlap is the +1 at the origin. In more dimensions, each corner counts the product of those signs.
+    """
+    counts: dict[tuple[int, ...], int] = collections.defaultdict(int)
+    for offsets, sizes in blocks:
+        corners: list[tuple[tuple[int, ...], int]] = [((), 1)]
+        for start, size, length in zip(offsets, sizes, shape, strict=True):
+            if not 0 <= start <= start + size <= length:
+                return False
+            edges = [(at, sign) for at, sign in ((start, 1), (start + size, -1)) if at < length]
+            corners = [((*corner, at), product * sign) for corner, product in corners for at, sign in edges]
+        for corner, sign in corners:
+            counts[corner] += sign
+    return 0 in shape or {corner: count for corner, count in counts.items() if count} == {(0,) * len(shape): 1}
 
 
 def _rectangles(shape: list[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._registry import owner_of, plain_name, states_of, unwrap
-from .._state import ModelState
+from .._registry import owner_of, plain_name
+from .._sharded.tensor import ShardedTensor
+from .._state import ModelState, checksum
+from .._state_dict import StateDict, has_master
 from .shard import Shard
 
 if TYPE_CHECKING:
@@ -33,27 +35,41 @@ def listed(keys: Any) -> str:
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if keys[5:] else "")
 
 
+class Digest(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    sha256: bytes
+
+
 class Weights:
-    def __init__(self, model: nn.Module) -> None:
-        self.module = unwrap(model)
-        entries = self.module.state_dict(keep_vars=True)
-        self._raw_keys = {plain_name(key): key for key in entries}
-        self.entries = {plain_name(key): value for key, value in entries.items()}
+    def __init__(self, module: nn.Module, states: list[ModelState]) -> None:
+        self.module, self.states, self._state_dict = module, states, StateDict(module)
+        self._raw_keys = {plain_name(key): key for key in self._state_dict.entries}
+        self.entries = {plain_name(key): value for key, value in self._state_dict.entries.items()}
         self.keys_of: dict[int, list[str]] = {}  # by a parameter's id; several if it is tied
         for key, value in self.entries.items():
             if isinstance(value, nn.Parameter):
                 self.keys_of.setdefault(id(value), []).append(key)
             if not isinstance(value, Tensor) or slot_of(value):
                 continue
+            if isinstance(value, ShardedTensor):
+                name = next(iter(self._state_dict.hidden), self._raw_keys[key])
+                raise RuntimeError(self._state_dict.blame(name, f"{key} stands for shards without being a parameter"))
             if value.is_meta or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 kind = f"{type(value).__name__} on {value.device}"
                 raise RuntimeError(f"{key} is a {kind}. Checkpoints take plain or prepared models.")
-        self.states = [state for state in states_of(self.module.parameters()) if state.prepared]
-        self.group = self.states[0].ranks.group if self.states else None
         self.buffers = {key: value for key, value in self.entries.items() if id(value) not in self.keys_of}
+
+    def refuse_hidden(self, ids: set[int], consequence: str) -> None:
+        for name, param in self._state_dict.hidden.items():
+            if id(param) in ids:
+                raise RuntimeError(self._state_dict.blame(name, consequence))
 
     def collect(self, trainable_only: bool) -> tuple[dict[str, Shard], dict[str, Any]]:
         """This rank's shards of the parameters, and what the manifest says about them."""
+        rounded = {id(param) for param in self._state_dict.hidden.values() if has_master(param)}
+        self.refuse_hidden(rounded, "it can't be saved at master precision")
+        self._state_dict.check_complete("save()", trainable_only=trainable_only, required=True)
 
         @functools.cache
         def precise(state: ModelState, bucket: int) -> Tensor:
@@ -76,12 +92,38 @@ class Weights:
                 shards[f"model.{key}"] = Shard.whole(param)
         return shards, {"tied": tied, "omitted": omitted}
 
-    def buffer_digests(self) -> dict[str, bytes]:
-        return {
-            key: hashlib.sha256(Shard.whole(value).values.cpu().view(torch.uint8).numpy().data).digest()
-            for key, value in self.buffers.items()
-            if isinstance(value, Tensor)
-        }
+    def checksums(self, shards: dict[str, Shard], world: int) -> dict[tuple[str, int], int]:
+        """By key and start, for the parameters that nothing keeps equal on all `world` ranks."""
+        sums = {}
+        for key, *_ in self.keys_of.values() if world > 1 else ():
+            place, shard = slot_of(self.entries[key]), shards.get(f"model.{key}")
+            if shard and len(shard.values) and not (place and place[0].ranks.size == world):
+                sums[key, shard.start] = checksum(shard.values)
+        return sums
+
+    def buffer_digests(self) -> dict[str, Digest]:
+        digests = {}
+        for key, value in self.buffers.items():
+            if isinstance(value, Tensor):
+                data = Shard.whole(value).values.cpu().view(torch.uint8).numpy().data
+                digests[key] = Digest(value.shape, value.dtype, hashlib.sha256(data).digest())
+        return digests
+
+    def collect_buffers(
+        self, digests: dict[str, Digest], first: dict[str, Digest]
+    ) -> tuple[dict[str, Shard], dict[str, Any]]:
+        """What this rank holds of rank 0's buffers, whose digests are `first`; and the buffers that are its own."""
+        shards, own = {}, {}
+        for key, value in self.buffers.items():
+            digest = first.get(key)
+            if digest and digest == digests.get(key):
+                shards[f"model.{key}"] = Shard.whole(value)
+                continue
+            own[key] = value.detach().clone() if isinstance(value, Tensor) else value
+            if digest:
+                nothing = torch.empty(0, dtype=digest.dtype)
+                shards[f"model.{key}"] = Shard(nothing, 0, digest.shape, range(len(digest.shape)))
+        return shards, own
 
     def read(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> dict[str, Any]:
         """Checks the source against the model, and returns this rank's values. Changes nothing."""
@@ -121,13 +163,23 @@ class Weights:
 
     def restore(self, values: dict[str, Any]) -> None:
         """Collective."""
-        unsharded = {}
+        parts = {key: value for key, value in values.items() if slot_of(self.entries[key])}
+        rest = {self._raw_keys[key]: value for key, value in values.items() if key not in parts}
+        # A hook that renames a parameter has a load hook that looks for that key.
+        names = {name for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        keys = [self._raw_keys[alias] for key in parts for alias in self.keys_of[id(self.entries[key])]]
+        renamed = {key: self._state_dict.entries[key] for key in keys if key not in names}
+        self._write_parts(parts)
+        self.module.load_state_dict(rest | renamed, strict=False)
+        if renamed:  # loading them into themselves has rounded their masters
+            self._write_parts(parts)
+
+    def _write_parts(self, parts: dict[str, Tensor]) -> None:
         for state in self.states:
             state.reclaim_weights()
-        for key, value in values.items():
-            if not (place := slot_of(self.entries[key])):
-                unsharded[self._raw_keys[key]] = value
-                continue
+        for key, value in parts.items():
+            place = slot_of(self.entries[key])
+            assert place
             state, slot = place
             if state.params[slot].requires_grad:
                 state.ensure_master(state.layout.slots[slot].bucket)
@@ -137,4 +189,3 @@ class Weights:
                 state.runtime.publish(bucket)
                 state.runtime.wait_allgather(bucket)
             torch.autograd.graph.increment_version([*state.params, *state.handles])
-        self.module.load_state_dict(unsharded, strict=False)

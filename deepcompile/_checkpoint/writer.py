@@ -5,9 +5,8 @@ Each save fills a new data folder, then replaces the manifest that points to it.
 
 import contextlib
 import json
-import re
 import secrets
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,15 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from .files import sync, write_atomically
-from .manifest import DATA_FOLDER, MANIFEST, VERSION, fingerprint, read_manifest
+from .files import sync
+from .folder import commit, new_data_folder
+from .manifest import VERSION, checksum_of, fingerprint, rank_files
 from .peers import Peers
-from .shard import Shard
+from .shard import Shard, covers
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """Offers this rank's blocks. The base class drops replicas, and checks that nothing is missing."""
+    """Offers this rank's blocks. The base class drops replicas."""
 
     def __init__(self, shards: dict[str, Shard]) -> None:
         super().__init__()
@@ -41,6 +41,14 @@ class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
         return dcp.SavePlan(self._items, planner_data={})
 
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> Any:
+        plans, index = super().create_global_plan(all_plans)
+        for key, stored in index.state_dict_metadata.items():
+            assert isinstance(stored, dcp.TensorStorageMetadata)
+            if not covers(stored.size, ((chunk.offsets, chunk.sizes) for chunk in stored.chunks)):
+                raise RuntimeError(f"the ranks that save hold only part of {key}.")
+        return plans, index
+
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._blocks[write_item.index]
 
@@ -54,42 +62,39 @@ def write_checkpoint(path: Path, shards: dict[str, Shard], local: bytes, facts: 
     """`local` becomes this rank's own file, and `facts` go into the manifest."""
     rank = peers.rank
     data = path / peers.gather(f"data-{secrets.token_hex(8)}")[0]
+
+    @contextlib.contextmanager
+    def step() -> Iterator[None]:
+        with peers.together():
+            try:
+                yield
+            except FileNotFoundError as error:
+                raise RuntimeError(f"{error}. If another job saves there, give each a folder of its own.") from error
+
     try:
-        with peers.together():
-            if rank == 0:
-                _remove_unused_data(path)
-                data.mkdir(parents=True)
-        with peers.together():
-            if not data.is_dir():
-                raise RuntimeError(f"{path} is not the folder that rank 0 saves to. Use one path, on a shared disk.")
-            write_atomically(data / f"rank{rank}.pt", lambda file: file.write_bytes(local))
-        try:
-            dcp.save({}, storage_writer=_Files(data), planner=_Planner(shards), process_group=peers.group)
-        except dcp.CheckpointException as error:
-            failed, (cause, _) = next(iter(error.failures.items()))
-            raise RuntimeError(f"rank {failed}: {cause} (is the disk full?)") from error
-        with peers.together():
-            mine = [data / f"rank{rank}.pt", *data.glob(f"__{rank}_*")] + [data / ".metadata"] * (rank == 0)
-            fingerprints = {file.name: fingerprint(file) for file in mine}
-        files = {name: value for part in peers.gather(fingerprints) for name, value in part.items()}
-        manifest = {"version": VERSION, "data": data.name, "world_size": peers.size, "files": files, **facts}
-        with peers.together():
-            if rank == 0:
-                # Written among the data, so that a kill leaves nothing that the next save won't remove.
-                write_atomically(data / MANIFEST, lambda file: file.write_text(json.dumps(manifest, indent=1)))
-                (data / MANIFEST).replace(path / MANIFEST)
-                sync(path)
-                _remove_unused_data(path)
+        with contextlib.ExitStack() as turn:
+            with peers.together():
+                if rank == 0:
+                    turn.enter_context(new_data_folder(data, peers.size))
+            with step():
+                if not data.is_dir():
+                    raise RuntimeError(
+                        f"{path} is not the folder that rank 0 saves to. Use one path, on a shared disk, that "
+                        "no other job saves to."
+                    )
+                (data / f"rank{rank}.pt").write_bytes(local)
+                sync(data / f"rank{rank}.pt")
+            try:
+                dcp.save({}, storage_writer=_Files(data), planner=_Planner(shards), process_group=peers.group)
+            except dcp.CheckpointException as error:
+                failed, (cause, _) = next(iter(error.failures.items()))
+                raise RuntimeError(f"rank {failed}: {cause} (is the disk full, or another job saving?)") from error
+            with step():
+                mine = {name: fingerprint(data / name) for name in rank_files(rank) + [".metadata"] * (rank == 0)}
+            files = {name: value for part in peers.gather(mine) for name, value in part.items()}
+            manifest = {"version": VERSION, "data": data.name, "world_size": peers.size, "files": files, **facts}
+            with step():
+                if rank == 0:
+                    commit(data, peers.size, json.dumps(manifest | {"crc32": checksum_of(manifest)}, indent=1))
     except RuntimeError as error:
-        if rank == 0:
-            _remove_unused_data(path)
         raise RuntimeError(f"Saving to {path} failed, and any earlier checkpoint is intact. {error}") from error
-
-
-def _remove_unused_data(path: Path) -> None:
-    """Removes what replaced or interrupted saves left. With a manifest that can't be read, it all stays."""
-    with contextlib.suppress(RuntimeError, OSError):
-        used = read_manifest(path)["data"] if (path / MANIFEST).exists() else None
-        for folder in path.iterdir():
-            if folder.name != used and re.fullmatch(DATA_FOLDER, folder.name):
-                shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,7 @@
 """`load` fills a prepared model from safetensors, shard by shard."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import deepcompile
+from deepcompile._checkpoint import reader
 
 
 def write(path, weights):
@@ -54,6 +57,15 @@ def test_bad_safetensors_are_named(ranks, tmp_path):
     ranks.run(is_refused, tmp_path, "b.safetensors is cut short")
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"gain": "c.safetensors"}}')
     ranks.run(is_refused, tmp_path, "c.safetensors")
+
+
+def test_a_file_is_opened_once(tmp_path):
+    weights, model = Mixed().state_dict(), Mixed()
+    write(tmp_path / "model.safetensors", weights)
+    with mock.patch.object(reader, "safe_open", wraps=reader.safe_open) as opens:
+        deepcompile.load(tmp_path, model, None)
+    assert opens.call_count == 1
+    assert_same(model.state_dict(), weights, tolerance=0)
 
 
 def llama(tied):

@@ -14,7 +14,7 @@ class Peers:
     """Unlike `Ranks`, it needs no C++ runtime, which a model that was never prepared doesn't have."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self.group = group
+        self._group = group
         self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
 
     @staticmethod
@@ -29,10 +29,13 @@ class Peers:
         largest = max(groups, key=lambda ranks: ranks.size).group if groups else None
         return Peers(largest if _is_alive(largest) else None)
 
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+    def gather(self, value: Any, *, rank0_only: bool = False) -> list[Any]:
+        """Every rank's value, by rank. With `rank0_only`, for large values, other ranks get an empty list."""
+        values = [] if rank0_only and self.rank else [value] * self.size
+        if self.size > 1 and rank0_only:
+            dist.gather_object(value, values or None, group=self._group, group_dst=0)
+        elif self.size > 1:
+            dist.all_gather_object(values, value, self._group)
         return values
 
     def difference(self, lines: Sequence[str]) -> str | None:

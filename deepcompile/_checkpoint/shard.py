@@ -27,12 +27,20 @@ class Shard:
 
     def blocks(self) -> Iterator[tuple[torch.Size, torch.Tensor]]:
         """Views that cover `values`, each with its offsets in the whole tensor."""
-        back = [self.order.index(dim) for dim in range(len(self.shape))]
-        shape, done = [self.shape[dim] for dim in self.order], 0
-        for offsets, sizes in _rectangles(shape, self.start, self.start + len(self.values)):
-            block = self.values[done : done + math.prod(sizes)].view(sizes).permute(back)
-            yield torch.Size(offsets[dim] for dim in back), block
+        back, done = [self.order.index(dim) for dim in range(len(self.shape))], 0
+        for offsets, sizes in block_places(self.shape, self.order, self.start, self.start + len(self.values)):
+            block = self.values[done : done + math.prod(sizes)].view([sizes[dim] for dim in self.order])
+            yield torch.Size(offsets), block.permute(back)
             done += block.numel()
+
+
+def block_places(
+    shape: Sequence[int], order: Sequence[int], start: int, stop: int
+) -> Iterator[tuple[list[int], list[int]]]:
+    """The offsets and sizes of the blocks that make up a range of a tensor's memory."""
+    back = [order.index(dim) for dim in range(len(shape))]
+    for offsets, sizes in _rectangles([shape[dim] for dim in order], start, stop):
+        yield [offsets[dim] for dim in back], [sizes[dim] for dim in back]
 
 
 def covers(shape: Sequence[int], blocks: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:

@@ -14,40 +14,31 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 
 from .files import sync
 from .folder import commit, new_data_folder
 from .manifest import VERSION, checksum_of, fingerprint, rank_files
 from .peers import Peers
-from .shard import Shard, covers
+from .plan import offer, plan_save
+from .shard import Shard
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """Offers this rank's blocks. The base class drops replicas."""
+    """Hands the blocks of these shards to torch's writer."""
 
     def __init__(self, shards: dict[str, Shard]) -> None:
         super().__init__()
         self._items, self._blocks = [], {}
         for key, shard in shards.items():
-            blocks = shard.blocks()
-            if shard.shape.numel() == 0:  # it has no blocks, but its key and shape must be recorded
-                blocks = iter([(torch.Size([0] * len(shard.shape)), shard.values.view(shard.shape))])
-            for offsets, block in blocks:
+            for offsets, block in shard.blocks():
                 index, chunk = MetadataIndex(key, offsets), ChunkStorageMetadata(offsets, block.shape)
                 data = TensorWriteData(chunk, TensorProperties(block.dtype), shard.shape)
                 self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
                 self._blocks[index] = block
 
     def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._items, planner_data={})
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> Any:
-        plans, index = super().create_global_plan(all_plans)
-        for key, stored in index.state_dict_metadata.items():
-            assert isinstance(stored, dcp.TensorStorageMetadata)
-            if not covers(stored.size, ((chunk.offsets, chunk.sizes) for chunk in stored.chunks)):
-                raise RuntimeError(f"the ranks that save hold only part of {key}.")
-        return plans, index
+        return dcp.SavePlan(self._items)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._blocks[write_item.index]
@@ -56,6 +47,16 @@ class _Planner(dcp.DefaultSavePlanner):
 class _Files(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Leaves out the absolute path, whose pickled form depends on the version of Python."""
+
+    def write_shards(self, shards: dict[str, Shard], rank: int, world: int) -> list[WriteResult]:
+        """Writes this rank's file of blocks, and returns where each is in it."""
+        planner = _Planner(shards)
+        self.set_up_storage_writer(rank == 0)
+        plan = self.prepare_global_plan([planner.create_local_plan()] * world)[rank]  # names the file after the rank
+        try:
+            return self.write_data(plan, planner).wait()
+        except RuntimeError as error:  # torch.save hides the system's error
+            raise RuntimeError(f"{error} (is the disk full?)") from error
 
 
 def write_checkpoint(path: Path, shards: dict[str, Shard], local: bytes, facts: dict[str, Any], peers: Peers) -> None:
@@ -72,6 +73,9 @@ def write_checkpoint(path: Path, shards: dict[str, Shard], local: bytes, facts: 
                 raise RuntimeError(f"{error}. If another job saves there, give each a folder of its own.") from error
 
     try:
+        offers, store = peers.gather(offer(shards)), _Files(data)
+        with peers.together():
+            plan = plan_save(shards, offers)
         with contextlib.ExitStack() as turn:
             with peers.together():
                 if rank == 0:
@@ -84,12 +88,11 @@ def write_checkpoint(path: Path, shards: dict[str, Shard], local: bytes, facts: 
                     )
                 (data / f"rank{rank}.pt").write_bytes(local)
                 sync(data / f"rank{rank}.pt")
-            try:
-                dcp.save({}, storage_writer=_Files(data), planner=_Planner(shards), process_group=peers.group)
-            except dcp.CheckpointException as error:
-                failed, (cause, _) = next(iter(error.failures.items()))
-                raise RuntimeError(f"rank {failed}: {cause} (is the disk full, or another job saving?)") from error
+                written = store.write_shards({key: shards[key] for key in plan.keys[rank]}, rank, peers.size)
+            results = peers.gather(written, rank0_only=True)
             with step():
+                if rank == 0:
+                    store.finish(plan.index, results)
                 mine = {name: fingerprint(data / name) for name in rank_files(rank) + [".metadata"] * (rank == 0)}
             files = {name: value for part in peers.gather(mine) for name, value in part.items()}
             manifest = {"version": VERSION, "data": data.name, "world_size": peers.size, "files": files, **facts}

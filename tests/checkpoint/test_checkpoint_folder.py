@@ -21,8 +21,6 @@ import deepcompile
 from deepcompile._checkpoint import export, reader, writer
 from deepcompile._checkpoint.manifest import MANIFEST
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
 
 @pytest.fixture
 def old(tmp_path):

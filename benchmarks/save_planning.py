@@ -1,0 +1,102 @@
+"""CPU time to plan a save of a 70B Llama with Adam's state, as one rank of many spends it. Starts no ranks.
+
+    python benchmarks/save_planning.py --ranks 1000 [--shards 8] [--index]
+
+Tensors are on the meta device. Nothing is sent, and no weight is written.
+"""
+
+import argparse
+import contextlib
+import pickle
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.storage import WriteResult
+
+from deepcompile._checkpoint.plan import offer, plan_save
+from deepcompile._checkpoint.weights import shard_of
+from deepcompile._checkpoint.writer import _Files, _Planner
+from deepcompile._config import Config
+from deepcompile._layout import Spec, make_layout
+
+WIDTH, LAYERS, KEY_VALUE, FEED_FORWARD, VOCABULARY = 8192, 80, 1024, 28672, 128256
+PREFIXES = ("model", "exp_avg", "exp_avg_sq")
+
+
+def llama():
+    layer = {
+        "q_proj": (WIDTH, WIDTH),
+        "k_proj": (KEY_VALUE, WIDTH),
+        "v_proj": (KEY_VALUE, WIDTH),
+        "o_proj": (WIDTH, WIDTH),
+        "gate_proj": (FEED_FORWARD, WIDTH),
+        "up_proj": (FEED_FORWARD, WIDTH),
+        "down_proj": (WIDTH, FEED_FORWARD),
+        "input_norm": (WIDTH,),
+        "attention_norm": (WIDTH,),
+    }
+    shapes = {"embedding": (VOCABULARY, WIDTH)}
+    shapes |= {f"layers.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
+    shapes |= {"norm": (WIDTH,), "head": (VOCABULARY, WIDTH)}
+    return [Spec(name, shape, (*shape[1:], 1), torch.bfloat16) for name, shape in shapes.items()]
+
+
+def shards_of(layout, shard):
+    state, shards = SimpleNamespace(layout=layout, shard=shard), {}
+    for slot, place in enumerate(layout.slots):
+        part = layout.part(slot, shard)[0]
+        held = shard_of(state, slot, torch.empty(part.stop - part.start, device="meta"))
+        shards |= {f"{prefix}.{place.name}": held for prefix in PREFIXES}
+    return shards
+
+
+@contextlib.contextmanager
+def timed(what):
+    start = time.process_time()
+    yield
+    print(f"{what}: {time.process_time() - start:.1f} s", flush=True)
+
+
+def write_index(plan, ranks):
+    """What rank 0 does once all have written: it unpickles where each block went, and writes the index."""
+    tensors = plan.index.state_dict_metadata
+    blocks = [(key, chunk.offsets) for key, stored in tensors.items() for chunk in stored.chunks]
+    messages = []
+    for rank in range(ranks):
+        name, own = f"__{rank}_0.distcp", enumerate(blocks[rank::ranks])
+        results = [WriteResult(MetadataIndex(*block), 2**20, _StorageInfo(name, at << 20, 2**20)) for at, block in own]
+        messages.append(pickle.dumps(results))
+    with tempfile.TemporaryDirectory() as folder:
+        with timed("writing the index, on rank 0"):
+            _Files(folder).finish(plan.index, [pickle.loads(message) for message in messages])
+        print(f"the index takes {Path(folder, '.metadata').stat().st_size / 2**20:.0f} MiB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, default=1000)
+    parser.add_argument("--shards", type=int, help="fewer than --ranks makes replicas")
+    parser.add_argument("--index", action="store_true", help="also time writing the index; needs several GB")
+    args = parser.parse_args()
+
+    specs = llama()
+    layout = make_layout(specs, Config(zero_stage=3), "cuda", args.shards or args.ranks)
+    messages = [pickle.dumps(offer(shards_of(layout, shard))) for shard in range(layout.shards)]
+    with timed("planning, on each rank"):
+        shards = shards_of(layout, 0)
+        others = [pickle.loads(messages[rank % layout.shards]) for rank in range(1, args.ranks)]
+        plan = plan_save(shards, [offer(shards), *others])
+        _Planner({key: shards[key] for key in plan.keys[0]}).create_local_plan()
+    blocks = sum(len(stored.chunks) for stored in plan.index.state_dict_metadata.values())
+    print(f"{sum(spec.numel for spec in specs) / 1e9:.1f}B parameters, {len(shards):,} tensors, {blocks:,} blocks")
+    if args.index:
+        write_index(plan, args.ranks)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,9 +4,9 @@ from . import _backend, _step_guard, experimental
 from ._api import clip_grad_norm_, full_grads, full_state_dict, gathered, no_sync
 from ._checkpoint import load, save
 from ._distributed import init_distributed
-from ._engine import add_config_arguments, initialize
 from ._explain import explain
 from ._prepare import prepare
+from .integrations._deepspeed import add_config_arguments, initialize
 
 __all__ = [
     "add_config_arguments",

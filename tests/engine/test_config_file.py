@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepcompile._engine.config import Settings
+from deepcompile.integrations._deepspeed.config import Settings
 
 TEXT = """{
   // größer ist besser

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from deepcompile._engine import config_keys
-from deepcompile._engine.config import Settings
-from deepcompile._engine.loss_scale import LossScale
-from deepcompile._engine.optimizers import build_optimizer, build_scheduler
+from deepcompile.integrations._deepspeed import config_keys
+from deepcompile.integrations._deepspeed.config import Settings
+from deepcompile.integrations._deepspeed.loss_scale import LossScale
+from deepcompile.integrations._deepspeed.optimizers import build_optimizer, build_scheduler
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 

@@ -14,9 +14,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import deepcompile
 
-from .._checkpoint.files import write_atomically, write_weights
-from .._checkpoint.peers import Peers
 from .config import Settings
+from .files import on_rank_0, replace_file, write_weights
 from .loss_scale import LossScale
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -227,9 +226,8 @@ class Engine(torch.nn.Module):
         }
         path = Path(save_dir, tag)
         deepcompile.save(path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters)
-        with Peers().together():
-            if save_latest and self.global_rank == 0:
-                write_atomically(Path(save_dir, "latest"), lambda file: file.write_text(tag, "utf-8"))
+        latest = Path(save_dir, "latest")
+        on_rank_0(lambda: save_latest and replace_file(latest, lambda file: file.write_text(tag, "utf-8")))
         return True
 
     def load_checkpoint(
@@ -243,10 +241,9 @@ class Engine(torch.nn.Module):
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Returns the path and the client state, or two Nones if nothing was saved. Every rank calls it."""
         if tag is None:
-            latest, peers = Path(load_dir, "latest"), Peers()
-            with peers.together():
-                tag = latest.read_text("utf-8-sig").strip() if latest.exists() else None
-            if (tag := peers.gather(tag)[0]) is None:
+            latest = Path(load_dir, "latest")
+            tag = on_rank_0(lambda: latest.read_text("utf-8-sig").strip() if latest.exists() else None)
+            if tag is None:
                 notify(f"Nothing was loaded: {latest} doesn't exist.")
                 return None, None
         path = Path(load_dir, str(tag))
@@ -280,10 +277,12 @@ class Engine(torch.nn.Module):
     ) -> bool:
         """Writes the whole weights in the compute dtype, at any stage. Every rank calls it."""
         weights = deepcompile.full_state_dict(self.module, rank0_only=True, trainable_only=exclude_frozen_parameters)
-        with Peers().together():
-            if self.global_rank == 0:
-                for name, parameter in self.module.named_parameters(remove_duplicate=False):
-                    if name in weights:
-                        weights[name] = weights[name].to(parameter.dtype)
-                write_weights(Path(save_dir, save_filename), weights)
+
+        def write() -> None:
+            for name, parameter in self.module.named_parameters(remove_duplicate=False):
+                if name in weights:
+                    weights[name] = weights[name].to(parameter.dtype)
+            write_weights(Path(save_dir, save_filename), weights)
+
+        on_rank_0(write)
         return True

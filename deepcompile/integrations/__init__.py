@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, built on the public names of deepcompile alone."""

@@ -6,22 +6,30 @@ from ._checkpoint import load, save
 from ._distributed import init_distributed
 from ._explain import explain
 from ._prepare import prepare
-from .integrations._deepspeed import add_config_arguments, initialize
+
+# isort: split
+# The integrations are built on the names above.
+from .integrations._deepspeed import accelerator, add_config_arguments, comm, get_accelerator, initialize, ops, zero
 
 __all__ = [
+    "accelerator",
     "add_config_arguments",
     "clip_grad_norm_",
+    "comm",
     "experimental",
     "explain",
     "full_grads",
     "full_state_dict",
     "gathered",
+    "get_accelerator",
     "init_distributed",
     "initialize",
     "load",
     "no_sync",
+    "ops",
     "prepare",
     "save",
+    "zero",
 ]
 
 _backend.register_if_not_installed()

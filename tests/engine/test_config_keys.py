@@ -117,7 +117,7 @@ def test_auto_comes_from_args():
     assert (settings["train_batch_size"], settings["gradient_clipping"]) == (12, 0)
     assert settings["bf16.enabled"]
     assert settings["optimizer.params"] == {"lr": 0.1, "betas": [0.8, 0.9]}
-    assert settings["scheduler.params"] == {"warmup_min_lr": 0, "warmup_max_lr": None}
+    assert settings["scheduler.params"] == {"warmup_min_lr": 0, "warmup_max_lr": 0.1}
     assert source == AUTO
 
 

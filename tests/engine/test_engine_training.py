@@ -1,53 +1,22 @@
 """The engine against one eager process that does the accumulation, clipping and scheduling by hand."""
 
 import argparse
-import logging.handlers
 import math
-import unittest
 
 import pytest
 import torch
 import torch.distributed as dist
+from engine.engines import batch, make_engine, micro_step, notices, weights
 from support import STAGES, assert_same, build, device
 from support.models import Decoder, Mlp
 
 import deepcompile
 
-SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5}}
 ADAM = {"type": "Adam", "params": {"lr": 0.01}}
 WARMUP = {
     "type": "WarmupLR",
     "params": {"warmup_min_lr": 0.02, "warmup_num_steps": 2, "warmup_type": "linear"},
 }
-
-
-def make_engine(stage=2, model=Mlp, seed=0, **keys):
-    config = {"train_micro_batch_size_per_gpu": 4, "optimizer": SGD, **keys}
-    config["zero_optimization"] = {
-        "stage": stage,
-        "reduce_bucket_size": 40,
-        **keys.get("zero_optimization", {}),
-    }
-    return deepcompile.initialize(model=build(model, seed), config=config)[0]
-
-
-def batch(model, index, rank):
-    return [x.to(device()) for x in model.batch(index, rank)]
-
-
-def micro_step(engine, factor=1.0):
-    loss = engine(*batch(engine.module, engine.micro_steps, dist.get_rank()))
-    engine.backward(loss * factor)
-    engine.step()
-    return loss.item()
-
-
-def logs():
-    return unittest.TestCase().assertLogs("deepcompile", logging.WARNING)
-
-
-def weights(engine):
-    return deepcompile.full_state_dict(engine.module)
 
 
 def accumulates_clips_and_warms_up(stage, backend, clipping):
@@ -86,9 +55,9 @@ def skips_together(stage):
     engine.compile("eager")
     before = weights(engine)
     if dist.get_rank() == 0:
-        with logs() as captured:
+        with notices() as captured:
             micro_step(engine)
-        assert "skip step 1" in captured.output[0] and "1024, next 512" in captured.output[0]
+        assert "skip step 1" in captured[0] and "1024, next 512" in captured[0]
     else:
         micro_step(engine, factor=1e6)  # a finite loss, whose gradients overflow on this rank alone
     assert (engine.was_step_applied(), engine.skipped_steps, engine.loss_scale()) == (False, 1, 512)
@@ -172,17 +141,10 @@ def takes_objects_and_arguments(path):
     args = parser.parse_args(["--deepspeed", "--deepspeed_config", str(path)])
     model = build(Mlp)
     optimizer = torch.optim.SGD(model.last.parameters(), lr=0.5)
-    logging.getLogger("deepcompile").addHandler(handler := logging.handlers.BufferingHandler(9))
-    engine, returned, loader, scheduler = deepcompile.initialize(
-        args,
-        model,
-        optimizer,
-        None,
-        range(12),
-        lambda o: torch.optim.lr_scheduler.StepLR(o, 1),
-        collate_fn=list,
-    )
-    logging.getLogger("deepcompile").removeHandler(handler)
+    with notices() as messages:
+        engine, returned, loader, scheduler = deepcompile.initialize(
+            args, model, optimizer, None, range(12), lambda o: torch.optim.lr_scheduler.StepLR(o, 1), collate_fn=list
+        )
     assert returned is optimizer and engine.module is model and engine.first is model.first
     assert (args.local_rank, engine.device, engine.train_batch_size()) == (0, device(), 6)
 
@@ -192,7 +154,7 @@ def takes_objects_and_arguments(path):
     norm = torch.nn.utils.get_total_norm([p.grad for p in plain.last.parameters()])
     assert engine.get_global_grad_norm() == pytest.approx(norm.item(), rel=1e-5)
     assert scheduler.get_last_lr() == engine.get_lr() == [0.05]
-    return list(loader), [record.getMessage() for record in handler.buffer if "config" in record.getMessage()]
+    return list(loader), [message for message in messages if "config" in message]
 
 
 def test_objects_arguments_data_and_the_notice(ranks, tmp_path):

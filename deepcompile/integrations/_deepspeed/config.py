@@ -1,6 +1,7 @@
 """Checks a DeepSpeed config, fills in its defaults and translates it into `prepare`'s keywords."""
 
 import difflib
+import math
 import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
@@ -8,14 +9,22 @@ from typing import Any
 
 import torch
 
-from .config_keys import AUTO_FALLBACK, AUTO_FROM_ARGS, IGNORED, SUPPORTED, UNSUPPORTED
+from . import auto
+from .config_keys import DTYPES, IGNORED, OFFLOADS, SUPPORTED, UNSUPPORTED
 
 _KNOWN = {*SUPPORTED, *IGNORED, *UNSUPPORTED}
 _SECTIONS = {key.rpartition(".")[0] for key in _KNOWN} - {""}
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _OFFLOAD_KEYS = [key for key in SUPPORTED if "offload" in key]
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a name", dict: "an object"}
+_SCHEDULE_LENGTHS = ("scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps")
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "a name",
+    dict: "an object",
+    list: "a list",
+}
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -61,6 +70,7 @@ class Settings:
     """A checked config by dotted key, as in `settings["zero_optimization.stage"]`.
 
     `overridden` names the sections that give way to an object that the caller passed.
+    `samples` is the length of the training data, if it is known.
     """
 
     def __init__(
@@ -69,6 +79,7 @@ class Settings:
         world_size: int,
         args: Any = None,
         overridden: Collection[str] = (),
+        samples: int | None = None,
     ) -> None:
         if not isinstance(source, Mapping | str | os.PathLike):
             raise TypeError(f"config must be a dict or the path of a file, not a {type(source).__name__}.")
@@ -76,9 +87,10 @@ class Settings:
         if not isinstance(source, Mapping):
             from .config_file import read_config_file  # only files need hjson
 
-            source = read_config_file(source)
+            source = read_config_file(os.path.expanduser(source))
         self.raw = source
         self.ignored: list[str] = []
+        self.missing_offloads: list[str] = []
         self._values = {key: default for key, (_, default, _) in SUPPORTED.items()}
         self._args, self._overridden = args, overridden
         self._problems: list[str] = []
@@ -94,28 +106,46 @@ class Settings:
             self._offload_keys = []
         if not self._problems:
             self._complete_batch_keys(world_size)
+        if not self._problems:
+            self._complete_schedule(world_size, samples)
         if self._problems:
             raise ValueError("\n  ".join([f"{where} can't be used:", *self._problems]))
+        self._dtype = next((DTYPES[name] for name in ("fp16", "bf16") if self[f"{name}.enabled"]), None)
+        self._reduce_dtype = self._choose_reduce_dtype()
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
 
     def prepare_keywords(self) -> dict[str, Any]:
-        dtype = next((_DTYPES[name] for name in ("fp16", "bf16") if self[f"{name}.enabled"]), None)
         keywords = {
             "zero_stage": self["zero_optimization.stage"],
-            "param_dtype": dtype,
-            "reduce_dtype": _DTYPES.get(self["communication_data_type"]),
+            "param_dtype": self._dtype,
+            "reduce_dtype": self._reduce_dtype,
         }
         # One bucket serves both collectives here, so it has to respect both limits. They count elements.
         limits = [self[f"zero_optimization.{name}_bucket_size"] for name in ("reduce", "allgather")]
         if any(limits):
-            keywords["bucket_mb"] = min(filter(None, limits)) * (dtype or torch.float32).itemsize / 2**20
+            keywords["bucket_mb"] = min(filter(None, limits)) * (self._dtype or torch.float32).itemsize / 2**20
         if self._offload_keys == ["compile.offload_opt_states"]:
             keywords.update(offload_optimizer="auto", memory_budget="auto")
         elif self._offload_keys:
             keywords["offload_optimizer"] = True
+        if self["fp16.enabled"] and not self["fp16.auto_cast"]:
+            keywords["cast_inputs"] = False
         return keywords
+
+    def _choose_reduce_dtype(self) -> torch.dtype | None:
+        """Stages 0 and 1 add up micro-batches in the dtype that they communicate in; stages 2 and 3 in fp32."""
+        sent, summed = (DTYPES.get(self[key]) for key in ("communication_data_type", "data_types.grad_accum_dtype"))
+        sums_locally = self["zero_optimization.stage"] < 2
+        by_default = summed is None and self._dtype is None and self["gradient_accumulation_steps"] > 1
+        if sums_locally and (summed == torch.float32 or (sent and by_default)):
+            if sent not in (None, torch.float32):
+                self.ignored.append("communication_data_type")
+            return torch.float32
+        if summed not in (None, (sent or self._dtype or torch.float32) if sums_locally else torch.float32):
+            self.ignored.append("data_types.grad_accum_dtype")
+        return sent
 
     def _read_section(self, section: Mapping[str, Any], prefix: str) -> None:
         for name, value in section.items():
@@ -135,7 +165,13 @@ class Settings:
             raise ValueError("gradient_clipping is null. Write 0 for no clipping, or the largest norm.")
         if value is None:
             return
-        if key in IGNORED or key in self._overridden:
+        if key in OFFLOADS and (value.get("device") if isinstance(value, Mapping) else value) not in (
+            None,
+            False,
+            "none",
+        ):
+            self.missing_offloads.append(key)
+        elif key in IGNORED or key in self._overridden:
             self.ignored.append(key)
         elif key in UNSUPPORTED:
             disabled = isinstance(value, Mapping) and _unquote(value.get("enabled")) is False
@@ -155,16 +191,32 @@ class Settings:
     def _resolve(self, key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [_unquote(item) for item in value]
-        if value != "auto":
+        if value != "auto" or key in _SCHEDULE_LENGTHS:  # those two wait for the batch size
             return _unquote(value)
-        names = AUTO_FROM_ARGS.get(key, [])
-        found = [getattr(self._args, name, None) for name in names]
-        if found and None not in found:
-            return found if len(found) > 1 else found[0]
-        if key not in AUTO_FALLBACK:
-            remedy = f", or pass args with {' and '.join(names)}" if names else ""
-            self._problems.append(f'{key} is "auto", and nothing tells its value. Write the value{remedy}.')
-        return AUTO_FALLBACK.get(key)
+        try:
+            return auto.value_of(key, self._args)
+        except ValueError as problem:
+            self._problems.append(str(problem))
+            return None
+
+    def _complete_schedule(self, world_size: int, samples: int | None) -> None:
+        params, (total_key, warmup_key) = self["scheduler.params"], _SCHEDULE_LENGTHS
+        batches = (samples or 0) / (self["train_micro_batch_size_per_gpu"] * world_size)
+        batches = math.floor(batches) if self["dataloader_drop_last"] else math.ceil(batches)
+        per_epoch = math.ceil(batches / self["gradient_accumulation_steps"])
+
+        def total() -> int:
+            if "total_num_steps" in params:
+                return checked(total_key, params["total_num_steps"], int, 1)
+            return auto.total_steps(warmup_key, self._args, per_epoch)
+
+        try:
+            if params.get("total_num_steps") == "auto":
+                params["total_num_steps"] = auto.total_steps(total_key, self._args, per_epoch)
+            if params.get("warmup_num_steps") == "auto":
+                params["warmup_num_steps"] = auto.warmup_steps(warmup_key, self._args, total)
+        except ValueError as problem:
+            self._problems.append(str(problem))
 
     def _complete_batch_keys(self, world_size: int) -> None:
         given = {key: self[key] for key in _BATCH_KEYS if self[key]}

@@ -2,6 +2,14 @@
 
 from typing import Any
 
+import torch
+
+DTYPES = {
+    **dict.fromkeys(("fp32", "float32", "float", "torch.float32"), torch.float32),
+    **dict.fromkeys(("fp16", "float16", "half", "torch.float16"), torch.float16),
+    **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), torch.bfloat16),
+}
+
 
 def _keys(section: str, names: str) -> list[str]:
     return [f"{section}.{name}".lstrip(".") for name in names.split()]
@@ -14,7 +22,9 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "gradient_accumulation_steps": (int, None, 1),
     "gradient_clipping": (float, 1.0, 0),
     "dataloader_drop_last": (bool, False, None),
-    "communication_data_type": (("fp32", "fp16", "bf16"), None, None),
+    "communication_data_type": (tuple(DTYPES), None, None),
+    "data_types.grad_accum_dtype": (tuple(DTYPES), None, None),
+    "data_types.keep_in_fp32_modules": (list, [], None),
     "optimizer.type": (str, None, None),
     "optimizer.params": (dict, {}, None),
     "scheduler.type": (str, None, None),
@@ -22,6 +32,7 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "bf16.enabled": (bool, False, None),
     "bf16.check_grad_overflow": (bool, True, None),
     "fp16.enabled": (bool, False, None),
+    "fp16.auto_cast": (bool, True, None),
     "fp16.loss_scale": (float, 0.0, 0),
     "fp16.initial_scale_power": (int, 16, 0),
     "fp16.loss_scale_window": (int, 1000, 1),
@@ -45,8 +56,8 @@ IGNORED = {
         disable_python_gc dump_state flops_profiler gradient_predivide_factor log_level memory_breakdown
         prescale_gradients seq_parallel_communication_data_type steps_per_print tensorboard timers
         use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
-        zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion fp16.auto_cast
-        bf16.immediate_grad_update data_types.grad_accum_dtype""",
+        zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion
+        bf16.immediate_grad_update comms_config monitor_config""",
     ),
     *_keys(
         "zero_optimization",
@@ -78,8 +89,16 @@ IGNORED = {
         """autoep_non_moe debug_log double_buffer free_activation free_activation_threshold
         keep_all_input_tensors keep_int_input_tensors offload_activation offload_activation_pin_memory
         offload_parameters symmetric_memory sync_after_allgather sync_after_reduce sync_before_allgather
-        sync_before_reduce""",
+        sync_before_reduce backend disable enabled kwargs""",
     ),
+}
+
+# Of those, these ask to save device memory, so a job may not fit without them.
+OFFLOADS = {
+    "zero_optimization.offload_param": "parameters",
+    "zero_optimization.cpu_offload_param": "parameters",
+    "compile.offload_parameters": "parameters",
+    "compile.offload_activation": "activations",
 }
 
 # These would change the results. Each is accepted with one of the values listed, or with "enabled": false.
@@ -100,37 +119,9 @@ UNSUPPORTED: dict[str, tuple] = {
     ),
     "zero_optimization.zenflow": (),
     "zero_optimization.mics_shard_size": (-1,),
-    "data_types.keep_in_fp32_modules": ("auto", []),
     "gradient_allreduce_op": ("mean",),
     "managed_gradient_accumulation": (True,),
     "sequence_parallel_size": (1,),
     "tensor_parallel": ({}, {"autotp_size": 0}, {"autotp_size": 1}),
     "compile.passes": ([], ["z1"], ["z3"]),
-}
-
-# What "auto" stands for: attributes of `args`, named as in Hugging Face's TrainingArguments.
-AUTO_FROM_ARGS = {
-    "train_micro_batch_size_per_gpu": ["per_device_train_batch_size"],
-    "gradient_accumulation_steps": ["gradient_accumulation_steps"],
-    "gradient_clipping": ["max_grad_norm"],
-    "fp16.enabled": ["fp16"],
-    "bf16.enabled": ["bf16"],
-    "optimizer.params.lr": ["learning_rate"],
-    "optimizer.params.betas": ["adam_beta1", "adam_beta2"],
-    "optimizer.params.eps": ["adam_epsilon"],
-    "optimizer.params.weight_decay": ["weight_decay"],
-    "scheduler.params.warmup_num_steps": ["warmup_steps"],
-    "scheduler.params.total_num_steps": ["max_steps"],
-}
-
-# Failing that, these take the value given. None leaves it to the other keys, or to the optimizer.
-AUTO_FALLBACK = {
-    "train_batch_size": None,
-    "train_micro_batch_size_per_gpu": None,
-    "gradient_accumulation_steps": None,
-    "gradient_clipping": 1.0,
-    "zero_optimization.reduce_bucket_size": None,
-    "zero_optimization.allgather_bucket_size": None,
-    "scheduler.params.warmup_min_lr": 0.0,
-    "scheduler.params.warmup_max_lr": None,
 }

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import deepcompile
 
+from . import bare_backward, comm
 from .config import Settings
 from .files import on_rank_0, replace_file, write_weights
 from .loss_scale import LossScale
@@ -41,15 +42,16 @@ class Engine(torch.nn.Module):
         settings: Settings,
         device: torch.device,
         collate_fn: Callable | None,
+        prepare_keywords: dict[str, Any],
     ) -> None:
         super().__init__()
         optimized = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else set()
         self._not_optimized = [name for name, p in model.named_parameters() if p not in optimized]
-        deepcompile.prepare(model, optimizer, device=device, **settings.prepare_keywords())
+        deepcompile.prepare(model, optimizer, device=device, **prepare_keywords)
         self.module, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.config, self.device, self.collate_fn = settings.raw, device, collate_fn
         self.training_dataloader: DataLoader | None = None
-        self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
+        self.global_rank, self.local_rank = dist.get_rank(), comm.get_local_rank()
         self.world_size = self.dp_world_size = dist.get_world_size()
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self.is_compiled = False
@@ -57,6 +59,7 @@ class Engine(torch.nn.Module):
         self._accumulated = 0  # calls of step() since the last boundary
         self._forced_boundary: bool | None = None
         self._saw_backward = self._step_applied = False
+        self._misuse: str | None = None  # why the gradients are unfit for a step
         self._grad_norm: torch.Tensor | None = None
 
     train_batch_size = _setting("train_batch_size")
@@ -77,7 +80,22 @@ class Engine(torch.nn.Module):
             raise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        outputs = self.module(*args, **kwargs)
+        if self.optimizer is not None and self._scales_the_loss():
+            bare_backward.watch(outputs, self._on_bare_backward)
+        return outputs
+
+    def _scales_the_loss(self) -> bool:
+        return self._scale.value != 1 or self.gradient_accumulation_steps() > 1
+
+    def _on_bare_backward(self, chained: bool) -> int:
+        """Returns the divisor. Raising is left to `step`, which keeps the ranks' backwards together."""
+        self._saw_backward = True
+        if self._scale.value != 1:
+            self._misuse = "loss.backward() omits the loss scale"
+        elif chained:
+            self._misuse = "where an engine's output is another call's input, loss.backward() divides gradients twice"
+        return self.gradient_accumulation_steps()
 
     def compile(self, backend: str = "inductor", compile_kwargs: dict | None = None, schedule: None = None) -> None:  # type: ignore[override]
         """Compiles the model with deepcompile. `backend` is what runs the rewritten graphs."""
@@ -98,7 +116,8 @@ class Engine(torch.nn.Module):
             loss = loss / self.gradient_accumulation_steps()
         with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync():
             scaled = loss.float() * self._scale.value if self.fp16_enabled() else loss
-            scaled.backward(retain_graph=retain_graph)
+            with bare_backward.already_scaled():
+                scaled.backward(retain_graph=retain_graph)
         self._saw_backward = True
         return loss
 
@@ -113,8 +132,9 @@ class Engine(torch.nn.Module):
 
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
         optimizer, scale = self._require_optimizer(), self._scale.value
-        if not self._saw_backward and (scale != 1 or self.gradient_accumulation_steps() > 1):
-            raise RuntimeError("Call engine.backward(loss) before step(): loss.backward() omits the scaling.")
+        if self._misuse or (self._scales_the_loss() and not self._saw_backward):
+            cause = self._misuse or "no backward went through the engine, so nothing has scaled the gradients"
+            raise RuntimeError(f"Call engine.backward(loss) before step(): {cause}.")
         for name in self._not_optimized:  # they must not count towards the norm
             self.module.get_parameter(name).grad = None
         if scale != 1:
@@ -150,6 +170,7 @@ class Engine(torch.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
+        self._misuse = None
 
     def no_sync(self) -> contextlib.AbstractContextManager:
         return deepcompile.no_sync(self.module)
@@ -224,9 +245,10 @@ class Engine(torch.nn.Module):
             "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
             "client_state": client_state or {},
         }
-        path = Path(save_dir, tag)
+        save_dir = Path(save_dir).expanduser()
+        path = save_dir / tag
         deepcompile.save(path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters)
-        latest = Path(save_dir, "latest")
+        latest = save_dir / "latest"
         on_rank_0(lambda: save_latest and replace_file(latest, lambda file: file.write_text(tag, "utf-8")))
         return True
 
@@ -240,13 +262,14 @@ class Engine(torch.nn.Module):
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Returns the path and the client state, or two Nones if nothing was saved. Every rank calls it."""
+        load_dir = Path(load_dir).expanduser()
         if tag is None:
-            latest = Path(load_dir, "latest")
+            latest = load_dir / "latest"
             tag = on_rank_0(lambda: latest.read_text("utf-8-sig").strip() if latest.exists() else None)
             if tag is None:
                 notify(f"Nothing was loaded: {latest} doesn't exist.")
                 return None, None
-        path = Path(load_dir, str(tag))
+        path = load_dir / str(tag)
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         keep_schedule = optimizer is not None and not load_lr_scheduler_states and self.lr_scheduler
         rates = [float(rate) for rate in self.get_lr()] if keep_schedule else None
@@ -282,7 +305,7 @@ class Engine(torch.nn.Module):
             for name, parameter in self.module.named_parameters(remove_duplicate=False):
                 if name in weights:
                     weights[name] = weights[name].to(parameter.dtype)
-            write_weights(Path(save_dir, save_filename), weights)
+            write_weights(Path(save_dir, save_filename).expanduser(), weights)
 
         on_rank_0(write)
         return True

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -13,15 +14,23 @@ from torch.utils.data import DataLoader, Dataset
 import deepcompile
 
 from .config import Settings
+from .config_keys import OFFLOADS
 from .engine import Engine, notify
 from .optimizers import build_optimizer, build_scheduler
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Adds `--deepspeed` and `--deepspeed_config`, which `initialize(args=...)` reads."""
+    """Adds `--deepspeed` and `--deepspeed_config`, which `initialize(args=...)` reads.
+
+    Under a launcher, `args.local_rank` defaults to its LOCAL_RANK: torchrun passes no `--local_rank`.
+    """
     group = parser.add_argument_group("DeepSpeed-style engine")
     group.add_argument("--deepspeed", action="store_true", help="a flag for the script's own use")
     group.add_argument("--deepspeed_config", metavar="FILE", help="path of the ds_config.json")
+    if "LOCAL_RANK" in os.environ:
+        # The first argument with a dest gives its default, so this one covers a --local_rank that is added later.
+        group.add_argument("--deepspeed_local_rank", dest="local_rank", type=int, help=argparse.SUPPRESS)
+        parser.set_defaults(local_rank=int(os.environ["LOCAL_RANK"]))
     return parser
 
 
@@ -38,12 +47,15 @@ def initialize(
     collate_fn: Callable | None = None,
     dist_init_required: bool | None = None,
     mpu: None = None,
+    cast_inputs: bool | None = None,
+    keep_fp32: Iterable[str] | None = None,
 ) -> tuple[Engine, Optimizer | None, DataLoader | None, Any]:
     """Prepares `model` as a DeepSpeed config says. Returns engine, optimizer, data loader and scheduler.
 
     Every rank calls it. `optimizer` and `lr_scheduler` are objects or functions that build one, and take
     the place of the config's sections. A process group is made unless one exists, whatever
-    `dist_init_required` says.
+    `dist_init_required` says. `cast_inputs` and `keep_fp32` are `prepare`'s, and take the place of the
+    config's `fp16.auto_cast` and `data_types.keep_in_fp32_modules`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"initialize needs a torch.nn.Module as model=, but got {type(model).__name__}.")
@@ -55,9 +67,23 @@ def initialize(
 
     device = deepcompile.init_distributed()
     passed = [name for name, given in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if given]
-    settings = Settings(sources[0], dist.get_world_size(), args, overridden=passed)
+    samples = len(training_data) if isinstance(training_data, Sized) else None
+    settings = Settings(sources[0], dist.get_world_size(), args, passed, samples)
     if settings.ignored:
         notify(f"These config keys have no effect here: {', '.join(settings.ignored)}.")
+    for key in settings.missing_offloads:
+        notify(
+            f"{key} has no effect: {OFFLOADS[key]} stay on the device, so this job may need more of its memory "
+            "than under DeepSpeed. If it runs out, use more ranks at stage 3, offload_optimizer or "
+            "activation checkpointing."
+        )
+    keywords = settings.prepare_keywords()
+    if cast_inputs is not None:
+        keywords["cast_inputs"] = cast_inputs
+    if keep_fp32 is None:
+        keep_fp32 = _matching_parameters(model, settings["data_types.keep_in_fp32_modules"])
+    if keep_fp32:
+        keywords["keep_fp32"] = keep_fp32
 
     if model_parameters is None:
         model_parameters = [p for p in model.parameters() if p.requires_grad]
@@ -72,9 +98,18 @@ def initialize(
             raise ValueError("The config has a scheduler but no optimizer. Add one, or pass optimizer=.")
         lr_scheduler = build_scheduler(settings["scheduler.type"], settings["scheduler.params"], optimizer)
 
-    engine = Engine(model, optimizer, lr_scheduler, settings, device, collate_fn)
+    engine = Engine(model, optimizer, lr_scheduler, settings, device, collate_fn, keywords)
     if hasattr(args, "local_rank"):  # DeepSpeed's launcher passes it as an argument; torchrun doesn't
         args.local_rank = engine.local_rank
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
+
+
+def _matching_parameters(model: torch.nn.Module, patterns: list[Any]) -> list[str]:
+    """DeepSpeed's patterns are regular expressions, found anywhere in a name, in which `*` is any text."""
+    try:
+        expressions = [re.compile(str(pattern).replace("*", ".*")) for pattern in patterns]
+    except re.error as error:
+        raise ValueError(f"data_types.keep_in_fp32_modules: {error.pattern!r} is not a pattern: {error}.") from None
+    return [name for name, _ in model.named_parameters() if any(each.search(name) for each in expressions)]

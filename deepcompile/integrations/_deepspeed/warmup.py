@@ -30,9 +30,23 @@ class WarmupLR(LRScheduler):
         self.start = checked("last_batch_iteration", last_batch_iteration, int, -1)
         super().__init__(optimizer)
 
+    @property
+    def last_batch_iteration(self) -> int:
+        """DeepSpeed counts from -1, so the first two optimizer steps both run at the lowest rate."""
+        return self.start + self.last_epoch
+
+    def step(self, epoch: int | None = None) -> None:
+        """A number jumps to that `last_batch_iteration`."""
+        if epoch is not None:
+            self.last_epoch = epoch - self.start - 1
+        super().step()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes only the position, as DeepSpeed does, so a resumed run follows the schedule that it was given."""
+        super().load_state_dict({key: state_dict[key] for key in ("start", "last_epoch", "_last_lr")})
+
     def get_lr(self) -> list[Any]:
-        # DeepSpeed counts from -1, so the first two optimizer steps both run at the lowest rate.
-        step = self.start + self.last_epoch
+        step = self.last_batch_iteration
         return [self._rate(step, low, peak) for low, peak in zip(self.lows, self.peaks, strict=True)]
 
     def _rate(self, step: int, low: float, peak: float) -> float:

@@ -1,0 +1,29 @@
+"""`deepcompile.comm`: torch.distributed, and the few names that DeepSpeed adds to it."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from deepcompile import init_distributed as init_distributed
+
+_TORCH_NAMES = {"allgather_fn": "all_gather_into_tensor", "reduce_scatter_fn": "reduce_scatter_tensor"}
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def get_world_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD
+
+
+def get_global_rank(group: dist.ProcessGroup | None = None, group_rank: int = 0) -> int:
+    return group_rank if group is None else dist.get_global_rank(group, group_rank)
+
+
+def __getattr__(name: str) -> Any:
+    name = _TORCH_NAMES.get(name, name)
+    if name.startswith("_") or not hasattr(dist, name):
+        raise AttributeError(f"deepcompile.comm stands for torch.distributed, which has no {name}.")
+    return getattr(dist, name)

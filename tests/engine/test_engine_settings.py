@@ -1,0 +1,175 @@
+"""Schedules, precision, notices and paths, through `initialize`."""
+
+import os
+from argparse import Namespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from engine.engines import batch, make_engine, micro_step, notices, weights
+from safetensors.torch import load_file
+from support import assert_same, build, on_ranks
+from support.models import Decoder, Mlp
+
+import deepcompile
+
+BF16 = {"enabled": True}
+
+
+def rates(engine, steps):
+    seen = []
+    for _ in range(steps):
+        micro_step(engine)
+        seen += engine.get_lr()
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("kind", "changed"),
+    [
+        ("WarmupDecayLR", {"total_num_steps": 100}),
+        ("WarmupDecayLR", {"warmup_num_steps": 20, "warmup_max_lr": 0.05, "warmup_type": "linear"}),
+        ("WarmupCosineLR", {"total_num_steps": 100, "cos_min_ratio": 0.5}),
+    ],
+)
+@on_ranks()
+def test_a_resumed_run_follows_its_own_schedule(tmp_path, kind, changed):
+    def start(**params):
+        return make_engine(scheduler={"type": kind, "params": {"total_num_steps": 5, "warmup_num_steps": 2, **params}})
+
+    first, resumed = start(), start(**changed)
+    rates(first, 5)
+    first.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    assert resumed.get_lr() == first.get_lr()  # as in DeepSpeed, one step runs at the saved rate
+    expected = rates(start(**changed), 8)
+    assert rates(resumed, 3) == expected[5:]
+    resumed.lr_scheduler.step(3)
+    assert (resumed.lr_scheduler.last_batch_iteration, resumed.get_lr()) == (3, [expected[3]])
+
+
+def auto_schedule(kind="WarmupDecayLR", data=None, total="auto", **args):
+    params = {"warmup_num_steps": "auto"} | ({"total_num_steps": total} if kind != "WarmupLR" else {})
+    keywords = {"args": Namespace(**args), "training_data": data}
+    engine = make_engine(scheduler={"type": kind, "params": params}, gradient_accumulation_steps=2, keywords=keywords)
+    return engine.lr_scheduler.warmup_steps, getattr(engine.lr_scheduler, "total_steps", None)
+
+
+@on_ranks()
+def test_auto_lengths_are_the_trainers():
+    assert auto_schedule(max_steps=1000, warmup_steps=0, warmup_ratio=0.1) == (100, 1000)
+    assert auto_schedule(max_steps=995, warmup_steps=0.1) == (100, 995)
+    assert auto_schedule(max_steps=1000, warmup_steps=7, warmup_ratio=0.1) == (7, 1000)
+    assert auto_schedule(total=500, max_steps=-1, warmup_ratio=0.1) == (50, 500)
+    assert auto_schedule("WarmupLR", max_steps=-1, warmup_steps=30) == (30, None)
+    assert auto_schedule("WarmupLR", max_steps=1000, warmup_steps=0.03) == (30, None)
+    # 100 samples make 13 micro-batches on each of two ranks, and so 7 steps an epoch.
+    assert auto_schedule(data=range(100), max_steps=-1, num_train_epochs=2.5, warmup_steps=0.5) == (9, 18)
+    with pytest.raises(ValueError, match=r"total_num_steps is \"auto\".*max_steps above 0, or training_data="):
+        auto_schedule(max_steps=-1, num_train_epochs=3, warmup_steps=0)
+    with pytest.raises(ValueError, match=r"warmup_num_steps is \"auto\".*max_steps above 0"):
+        auto_schedule("WarmupLR", max_steps=-1, warmup_steps=0.1)
+
+
+FP32_SUMS = {"bf16": BF16, "data_types": {"grad_accum_dtype": "fp32"}}
+
+
+@pytest.mark.parametrize(
+    ("stage", "backend", "keys"),
+    [
+        (0, None, FP32_SUMS),
+        (1, "eager", {**FP32_SUMS, "communication_data_type": "bf16"}),
+        (1, None, {"communication_data_type": "bf16"}),
+        (2, None, FP32_SUMS),
+    ],
+)
+@on_ranks()
+def test_many_micro_batches_add_up_in_fp32(stage, backend, keys):
+    """All micro-batches are the same, so their mean is the gradient of one, and a sum in bf16 drifts far from it."""
+    norms = []
+    for steps in (2, 256):
+        engine = make_engine(stage, gradient_accumulation_steps=steps, **keys)
+        if backend:
+            engine.compile(backend)
+        inputs = batch(engine, 0, 0)
+        for _ in range(steps):
+            engine.backward(engine(*inputs))
+            engine.step()
+        norms.append(engine.get_global_grad_norm())
+    assert norms[1] == pytest.approx(norms[0], rel=1e-5)
+
+
+@on_ranks(world=1)
+def test_keys_that_change_no_result_are_listed_and_offloading_warns():
+    zero = {"offload_param": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
+    keys = {"comms_config": {}, "monitor_config": {"enabled": True}, "compile": {"disable": False, "backend": "x"}}
+    with notices() as messages:
+        make_engine(3, zero_optimization=zero, **keys)
+        make_engine(3, zero_optimization={"offload_param": {"device": "none"}})
+        make_engine(1, communication_data_type="bf16", **FP32_SUMS)
+    listed, warning, switched_off, overruled = messages
+    assert listed.endswith("comms_config, monitor_config, compile.disable, compile.backend.")
+    assert "offload_param" not in listed
+    assert "offload_param has no effect: parameters stay on the device" in warning
+    assert switched_off.endswith("no effect here: zero_optimization.offload_param.")
+    assert overruled.endswith("no effect here: communication_data_type.")
+
+
+class Timed(Mlp):
+    def forward(self, timesteps):
+        return timesteps
+
+
+@on_ranks()
+def test_inputs_and_chosen_parameters_can_stay_in_fp32():
+    def seen(**options):
+        return make_engine(model=Timed, **options)(torch.tensor([997.0, 4097.0])).tolist()
+
+    assert seen(bf16=BF16) == seen(bf16=BF16, fp16={"enabled": False, "auto_cast": False}) == [996, 4096]
+    assert seen(bf16=BF16, keywords={"cast_inputs": False}) == [997, 4097]
+    assert seen(fp16={"enabled": True, "auto_cast": False}) == [997, 4097]
+
+    def kept(**options):
+        engine = make_engine(bf16=BF16, **options)
+        return [name for name, p in engine.module.named_parameters() if p.dtype == torch.float32]
+
+    assert kept(keywords={"keep_fp32": ["last.*"]}) == ["last.weight", "last.bias"]
+    assert kept(data_types={"keep_in_fp32_modules": ["ir*.w", "a_buffer"]}) == ["first.weight"]
+    assert kept(data_types={"keep_in_fp32_modules": "auto"}) == []
+
+
+@on_ranks()
+def test_a_tilde_is_the_home_folder(tmp_path):
+    home, start = tmp_path / "home", os.getcwd()
+    if dist.get_rank() == 0:
+        home.mkdir()
+        (home / "ds.json").write_text('{"train_batch_size": 2, "optimizer": {"type": "Adam"}}')
+    dist.barrier()
+    os.chdir(tmp_path)
+    try:
+        with mock.patch.dict(os.environ, HOME=str(home)):
+            engine = deepcompile.initialize(model=build(Decoder), config="~/ds.json")[0]
+            engine.save_checkpoint("~/run")
+            engine.save_16bit_model("~/run", "model.safetensors")
+            assert engine.load_checkpoint("~/run")[0] == str(home / "run" / "global_step0")
+    finally:
+        os.chdir(start)
+    assert os.listdir(tmp_path) == ["home"]
+    assert sorted(os.listdir(home / "run")) == ["global_step0", "latest", "model.safetensors"]
+    assert (home / "run/model.safetensors").stat().st_mode == (home / "ds.json").stat().st_mode
+    assert_same(load_file(home / "run/model.safetensors"), weights(engine), tolerance=0)
+
+
+@on_ranks()
+def test_a_failed_write_raises_on_every_rank_and_keeps_the_old_file(tmp_path):
+    def half_a_file(_, file):
+        file.write_bytes(b"half")
+        raise OSError("the disk is full")
+
+    engine = make_engine()
+    engine.save_16bit_model(tmp_path)
+    with mock.patch("torch.save", half_a_file), pytest.raises(RuntimeError, match="rank 0: the disk is full"):
+        engine.save_16bit_model(tmp_path)
+    assert os.listdir(tmp_path) == ["pytorch_model.bin"]
+    assert_same(torch.load(tmp_path / "pytorch_model.bin"), weights(engine), tolerance=0)

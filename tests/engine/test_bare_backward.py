@@ -26,7 +26,7 @@ class WithLogits(Mlp):
     def forward(self, x):
         hidden = self.first(x).tanh()
         logits = self.last(hidden[None])
-        return Outputs(logits.square().mean() + hidden.mean(), {"logits": logits, "states": (hidden, hidden)})
+        return Outputs(logits.tanh().mean() + hidden.mean(), {"logits": logits, "states": (hidden, hidden)})
 
 
 def from_every_output(model, x):
@@ -36,6 +36,11 @@ def from_every_output(model, x):
 
 def from_logits_changed_in_place(model, x):
     return model(x).rest["logits"].div_(2).sin().sum()
+
+
+def from_the_loss_and_changed_logits(model, x):
+    outputs = model(x)
+    return outputs.loss + outputs.rest["logits"].div_(2).sin().sum()
 
 
 def from_two_calls(model, x):
@@ -49,7 +54,12 @@ def with_a_weight_from_autograd_grad(model, x):
 
 
 LOSSES = [from_every_output, from_two_calls]
-EAGER_LOSSES = [*LOSSES, from_logits_changed_in_place, with_a_weight_from_autograd_grad]
+EAGER_LOSSES = [
+    *LOSSES,
+    from_logits_changed_in_place,
+    from_the_loss_and_changed_logits,
+    with_a_weight_from_autograd_grad,
+]
 
 
 @pytest.mark.parametrize(("stage", "backend"), [(0, None), (1, "eager"), (2, None), (3, None), (3, "eager")])

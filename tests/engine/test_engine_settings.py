@@ -141,6 +141,7 @@ def test_inputs_and_chosen_parameters_can_stay_in_fp32():
 
 @on_ranks()
 def test_a_tilde_is_the_home_folder(tmp_path):
+    make_engine()  # loads the C++ runtime, whose build is cached in the real home folder
     home, start = tmp_path / "home", os.getcwd()
     if dist.get_rank() == 0:
         home.mkdir()

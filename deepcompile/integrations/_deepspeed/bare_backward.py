@@ -31,8 +31,6 @@ def watch(outputs: Any, on_backward: Callable[[bool], int]) -> None:
     """
     hook = functools.partial(_divide, call := object(), on_backward)
     for output in _tensors_in(outputs):
-        if output._base is not None and output._base.grad_fn is not None:
-            output = output._base  # a view loses its hooks when it is changed in place
         if output.grad_fn is not None and _mark(output.output_nr) not in output.grad_fn.metadata:
             output.grad_fn.metadata[_mark(output.output_nr)] = call
             output.register_hook(hook)
@@ -45,6 +43,7 @@ def _mark(output_number: int) -> str:
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
+        yield from _tensors_in(value._base)  # once a view is changed in place, its gradient goes straight there
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(item)

@@ -1,5 +1,6 @@
 """The passes over the shards that a step makes: clipping, and Adam. Triton on CUDA."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -20,6 +21,11 @@ def available(device: torch.device) -> bool:
     return wanted and importlib.util.find_spec("triton") is not None
 
 
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches, events and pinned memory go to the current device, whichever one the tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def can_clip(flats: list[Tensor], device: torch.device) -> bool:
     """Whether clipping's kernels can take these tensors, and are faster than torch's."""
     large = device.type != "cuda" or sum(flat.nbytes for flat in flats) >= len(flats) * _WORTH_A_LAUNCH
@@ -37,7 +43,8 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
     if can_clip(flats, device):
         from . import clip
 
-        return clip.sum_of_squares(flats)
+        with on_device(device):
+            return clip.sum_of_squares(flats)
     if device.type == "cuda" and _fit_fp32(flats):
         return torch.stack(_compat.foreach_norm(flats, 2, dtype=torch.float32)).square().sum()
     norms = []
@@ -52,7 +59,8 @@ def scale(flats: list[Tensor], factor: Tensor) -> None:
     """Only where can_clip(). A factor of one costs no pass over them."""
     from . import clip
 
-    clip.scale(flats, factor)
+    with on_device(factor.device):
+        clip.scale(flats, factor)
 
 
 def adam_step(*args: Any) -> None:

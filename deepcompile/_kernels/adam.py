@@ -14,7 +14,8 @@ _BLOCK = 2048
 def _adam(  # type: ignore[no-untyped-def]
     weights, masters, grads, means, squares, scale, start, stop,
     shrink, l2, mean_rate, square_rate, step_size, root_correction, eps,
-    HAS_MASTER: tl.constexpr, FIND_EDITS: tl.constexpr, HAS_SCALE: tl.constexpr, BLOCK: tl.constexpr,
+    HAS_MASTER: tl.constexpr, FIND_EDITS: tl.constexpr, HAS_SCALE: tl.constexpr, HAS_L2: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     index = start + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < stop
@@ -27,9 +28,11 @@ def _adam(  # type: ignore[no-untyped-def]
     grad = tl.load(grads + index, mask=mask).to(tl.float32)
     if HAS_SCALE:
         grad *= tl.load(scale).to(tl.float32)
-    grad += l2 * weight
+    if HAS_L2:  # zero times an infinite weight would be NaN
+        grad += l2 * weight
     mean = tl.load(means + index, mask=mask)
-    mean += mean_rate * (grad - mean)
+    # From the nearer end, as torch.lerp does, so that a large old mean can't swallow the gradient at beta1 = 0.
+    mean = tl.where(mean_rate < 0.5, mean + mean_rate * (grad - mean), grad - (1.0 - mean_rate) * (grad - mean))
     square = tl.load(squares + index, mask=mask) * (1.0 - square_rate) + square_rate * grad * grad
     weight = weight * shrink - step_size * mean / (tl.sqrt_rn(square) / root_correction + eps)
     tl.store(means + index, mean, mask=mask)
@@ -60,5 +63,5 @@ def step(
         weights, masters, grads, means, squares, masters if scale is None else scale, start, stop,
         shrink, l2, 1.0 - beta1, 1.0 - beta2, step_size, root_correction, float(group["eps"]),
         HAS_MASTER=weights.dtype != masters.dtype, FIND_EDITS=find_edits, HAS_SCALE=scale is not None,
-        BLOCK=_BLOCK, num_warps=8,
+        HAS_L2=l2 != 0, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip

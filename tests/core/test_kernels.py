@@ -1,8 +1,10 @@
 """The Triton kernels against torch: on the GPU if there is one, and under the interpreter."""
 
+import contextlib
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ def test_under_the_interpreter():
     """Triton reads the variable when it is imported, so this takes new processes."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not interpreter"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "4 passed" in result.stdout, result.stdout
+    assert "6 passed" in result.stdout, result.stdout
 
 
 def use_kernels():
@@ -77,6 +79,60 @@ def test_adam_over_masters():
     _kernels.adam_step(weights, master, grad, *moments, scale, 0, 4800, optimizer.param_groups[0], 1, True)
     torch.testing.assert_close(master[:4800], expected.detach()[:4800], rtol=1e-5, atol=1e-6)
     assert torch.equal(master[4800:], untouched) and torch.equal(weights, master.half())
+
+
+@on_ranks(world=1)
+def test_adam_on_extreme_values():
+    use_kernels()
+    start_values = torch.tensor([0, 1, 2, -torch.inf, torch.inf, torch.nan, 1e5, 3], device=device())
+    grads = torch.tensor([[1e10, 0, -1, 0, 1, 1, 1, torch.inf], [1, 0, -1, 0, 1, 1, 1, 1]], device=device())
+    cases = [{}, {"eps": 0}, {"betas": (0.0, 0.0)}, {"weight_decay": 0.1}]
+    for kind, settings in [(torch.optim.AdamW, {}), *((torch.optim.Adam, case) for case in cases)]:
+        expected = torch.nn.Parameter(start_values.clone())
+        optimizer = kind([expected], 0.1, **settings)
+        plain, master, rounded = start_values.clone(), start_values.clone(), start_values.half()
+        moments = torch.zeros(2, 2, 8, device=device())
+        for count, expected.grad in enumerate(grads, 1):
+            optimizer.step()
+            rest = None, 0, 8, optimizer.param_groups[0], count, True
+            _kernels.adam_step(plain, plain, expected.grad, *moments[0], *rest)
+            _kernels.adam_step(rounded, master, expected.grad, *moments[1], *rest)
+        for actual in (plain, master):
+            torch.testing.assert_close(actual, expected.detach(), equal_nan=True)
+
+
+@on_ranks(world=1)
+def test_launches_go_to_the_models_device():
+    """With one GPU or none, a mock stands for torch's switch of the current device."""
+    use_kernels()
+    from deepcompile._kernels import adam, clip
+
+    with mock.patch("torch.cuda.device") as switch:
+        _kernels.on_device(torch.device("cuda:1"))
+    switch.assert_called_once_with(torch.device("cuda:1"))
+    current, seen = [None], {}
+
+    @contextlib.contextmanager
+    def on_device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    def noting(module, name):
+        launch = getattr(module, name)
+        return mock.patch.object(module, name, lambda *args: (seen.update({name: current[-1]}), launch(*args))[1])
+
+    run = start(0, optimizer=adam_of(torch.optim.Adam), compiler=None)
+    with (
+        mock.patch.multiple(_kernels, on_device=on_device, _WORTH_A_LAUNCH=0),
+        noting(adam, "step"),
+        noting(clip, "scale"),
+        noting(clip, "sum_of_squares"),
+    ):
+        run.loss(0).backward()
+        run.clip(0.05)
+        run.optimizer.step()
+    assert seen == dict.fromkeys(["sum_of_squares", "scale", "step"], next(run.model.parameters()).device)
 
 
 @on_ranks(world=1)

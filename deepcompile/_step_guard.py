@@ -12,6 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import _compat
 from ._adopt import is_unreduced, roots_holding, strays, wrapper_of
 from ._compile.records import any_compiled, records_of
+from ._optimizer.copies import inner_optimizers
+from ._optimizer.step import TO_ADD_PARAMETERS
 from ._registry import any_state, plain_name, states_of
 from ._state import step_purpose
 
@@ -29,13 +31,17 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     states = states_of(params)
+    # A wrapper such as SAM edits whole parameters, as any code may, and leaves the update to a prepared optimizer.
+    if any(hasattr(inner, "_deepcompile") for inner in inner_optimizers(optimizer)):
+        states = [state for state in states if not state.prepared]
     world = dist.get_world_size() if dist.is_initialized() else 1
     for state in states:
         if state.prepared and (state.config.zero_stage > 0 or state.masters):
             raise RuntimeError(
                 f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
-                "prepare(). Pass it there; several optimizers go in a list. To change optimizers in mid-run, load "
-                "the weights into a new model, and prepare that."
+                "prepare(). Pass it there, in a list if there are several, and in place of any optimizer that wraps "
+                "it. To change optimizers or add parameters in mid-run, build a new model, load this one's "
+                "deepcompile.full_state_dict() into it, and prepare that."
             )
         if not state.prepared and state.ranks.size != world:
             raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
@@ -49,9 +55,11 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         for position, param in enumerate(group["params"]):
             if is_unreduced(param) and (states or param in strays or _is_for_the_backend(optimizer, params)):
                 name = _describe(param, f"tensor {position} of parameter group {number}")
+                remedy = "Call deepcompile.prepare() on the model, of which it must be an nn.Parameter."
+                if _is_prepared(roots_holding([param])):
+                    remedy = f"It was not the model's at prepare(). {TO_ADD_PARAMETERS}"
                 raise RuntimeError(
-                    f"the gradient of {name} was not averaged over the ranks, since no compiled graph took it. "
-                    "Call deepcompile.prepare() on the model, of which it must be an nn.Parameter."
+                    f"the gradient of {name} was not averaged over the ranks, since no compiled graph took it. {remedy}"
                 )
 
 
@@ -72,14 +80,20 @@ def _is_for_the_backend(optimizer: torch.optim.Optimizer, params: list[Tensor]) 
 
 
 def _compiled_with_backend(params: list[Any]) -> bool | None:
-    """Whether the parameters' model is, whole or in part. None if nothing has compiled or wrapped it."""
+    """Whether any of the parameters' model is compiled so, or prepared. None if nothing has compiled or wrapped it."""
     roots = roots_holding(params)
     if any(map(wrapper_of, roots)):
         return False
+    if _is_prepared(roots):
+        return True
     backends = {_compat.backend_of(module) for root in roots for module in root.modules()} - {None}
     if "deepcompile" in backends or any(records_of(_compat.parameters(root)) for root in roots):
         return True
     return False if backends else None
+
+
+def _is_prepared(roots: list[nn.Module]) -> bool:
+    return any(state.prepared for root in roots for state in states_of(_compat.parameters(root)))
 
 
 def _describe(param: Tensor, otherwise: str) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import on_device
+
 Flats = dict[str, Tensor]
 STAGED_BUCKETS = 3  # one arriving, one being updated, one leaving
 
@@ -24,7 +26,8 @@ class Offload:
         """A copy, where the bucket's state belongs."""
         if bucket not in self.buckets:
             return tensor.to(self.device, copy=True)
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._on_gpu).copy_(tensor)
+        with on_device(self.device):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._on_gpu).copy_(tensor)
 
     def fetch(self, homes: Flats) -> tuple[Any, Flats]:
         """Starts the copy to the device. Pass the result to arrive()."""

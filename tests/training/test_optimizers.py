@@ -348,7 +348,7 @@ def test_optimizers_that_hide_what_they_need():
         start(0, optimizer=Exempting)
     with pytest.raises(ValueError, match="CentringConvolutions needs whole"):
         start(2, optimizer=lambda model: CentringConvolutions(model.parameters(), lr=0.05))
-    with pytest.raises(ValueError, match="Lookahead needs whole"):
+    with pytest.raises(ValueError, match="Lookahead needs whole tensors"):
         start(2, optimizer=lambda model: Lookahead(optim.Adafactor(model.parameters())))
 
 

@@ -1,0 +1,441 @@
+"""Optimizers that torch doesn't ship: what their steps may do on shards, and their own protocols."""
+
+import copy
+import io
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from support import (
+    STAGES,
+    TINY_BUCKET_MB,
+    Oracle,
+    Subject,
+    against_eager,
+    assert_same,
+    assert_same_records,
+    build,
+    check,
+    device,
+    on_ranks,
+    sgd,
+    start,
+    train,
+)
+from support.models import Heads, Mlp
+from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+import deepcompile
+from deepcompile._optimizer.offload import Offload
+
+OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
+LATE = 5  # after the steps of prepare()'s trial
+
+
+class Ruled(optim.Optimizer):
+    """SGD along what `rule(p, name, group, state)` returns."""
+
+    def __init__(self, model, rule):
+        super().__init__(model.named_parameters(), {"lr": 0.1, "count": 0})
+        self.rule = rule
+
+    @torch.no_grad()
+    def step(self, closure=None, scale=1.0):
+        for group in self.param_groups:
+            group["count"] += 1
+            for name, p in zip(group["param_names"], group["params"], strict=False):
+                if p.grad is not None:
+                    p.sub_(self.rule(p, name, group, self.state[p]), alpha=group["lr"] * scale)
+
+
+def ruled(rule):
+    return lambda model: Ruled(model, rule)
+
+
+def plain(p, name, group, state):
+    return p.grad
+
+
+def adaptive_rate(p, name, group, state):
+    """As in Prodigy, a sum over all parameters sets the rate, and takes a while to matter."""
+    group["distance"] = group.get("distance", 0.0) + 1e-12 * torch.dot(p.grad.flatten(), p.grad.flatten()).item()
+    return p.grad * (1 + group["distance"])
+
+
+def rare_projection(p, name, group, state):
+    """As in AdamP, random gradients never take the branch."""
+    return p.grad / 2 if (p.grad * p).sum().abs() < 1e-3 else p.grad
+
+
+@pytest.mark.parametrize(
+    ("rule", "need"), [(adaptive_rate, "couples parameters"), (rare_projection, "needs whole tensors")]
+)
+@on_ranks()
+def test_steps_that_only_look_elementwise(rule, need):
+    with pytest.raises(ValueError, match=rf"Ruled {need}.*zero_stage=0"):
+        start(2, optimizer=ruled(rule), compiler=None)
+    check(0, optimizer=ruled(rule), compiler=None)
+
+
+@on_ranks(world=1)
+def test_a_world_of_one_may_couple_parameters():
+    check(2, optimizer=ruled(adaptive_rate), compiler=None)
+
+
+def swallowing_errors(p):
+    try:
+        return p.grad / p.grad.std()
+    except Exception:
+        return p.grad
+
+
+LATE_TURNS = {
+    "norm": lambda p, name: p.grad / p.grad.norm(),
+    "foreach": lambda p, name: p.grad / torch._foreach_norm([p.grad])[0],
+    "max": lambda p, name: p.grad / float(p.data.abs().max()),
+    "position": lambda p, name: p.grad.cumsum(0),
+    "numpy": lambda p, name: p.grad / float(abs(p.grad.cpu().numpy()).sum()),
+    "by rank": lambda p, name: p.grad - p.grad.mean(1, keepdim=True) if p.ndim == 2 else p.grad,
+    "by shape": lambda p, name: p.grad.T.flip(0).T if p.shape == (5, 7) else p.grad,
+    "by name": lambda p, name: p.grad.roll(1) if name == "last.bias" else p.grad,
+    "caught": lambda p, name: swallowing_errors(p),
+}
+
+
+@pytest.mark.parametrize(("stage", "options"), [(1, {}), (3, {"param_dtype": torch.bfloat16})])
+@on_ranks()
+def test_a_step_that_stops_being_elementwise(stage, options):
+    for label, turn in LATE_TURNS.items():
+
+        def rule(p, name, group, state, turn=turn):
+            return turn(p, name) if group["count"] >= LATE else p.grad
+
+        run = start(stage, optimizer=ruled(rule), compiler=None, **options)
+        train(run, LATE - 1)
+        before = run.weights()
+        with pytest.raises(RuntimeError, match=r"Ruled\.step\(\) needs whole tensors.*(first|last)\..*zero_stage=0"):
+            train(run, 1)
+        assert_same(run.weights(), before, label, tolerance=0)
+
+
+@on_ranks()
+def test_a_step_that_starts_mixing_parameters():
+    def rule(p, name, group, state):
+        earlier, group["earlier"] = group.get("earlier"), p.grad if group["count"] >= LATE else None
+        return p.grad if earlier is None else p.grad + earlier
+
+    with pytest.raises(RuntimeError, match=r"couples parameters.*first\.bias and first\.weight"):
+        train(start(2, optimizer=ruled(rule), compiler=None), LATE)
+
+
+class OwnLoss(Ruled):
+    def step(self, closure):
+        super().step(scale=float(closure()))
+
+
+@on_ranks()
+def test_a_step_that_steers_by_the_loss():
+    with pytest.raises(RuntimeError, match=r"OwnLoss's step\(\).*steers by its loss.*needs no closure"):
+        start(0, optimizer=lambda model: OwnLoss(model, plain), compiler=None).optimizer.step(lambda: 1.0)
+
+
+def in_roundabout_ways(p, name, group, state):
+    if not state:
+        state.update(sum=torch.zeros(p.shape, device=p.device), flat=p.new_zeros(p.numel()), calls=torch.zeros(1))
+    state["calls"] += 1
+    state["sum"].add_(copy.deepcopy(p.grad).double().to(p))
+    state["flat"][:] = torch.max(state["flat"], p.grad.reshape(-1).abs())
+    update = torch.nn.functional.softsign(state["sum"]) * (1 + state["flat"].view(p.size())) / state["calls"].item()
+    update[update * p.grad < 0] = 0
+    return torch.where(update > 0, update, update.clip(-0.1) ** 3)
+
+
+def by_shape_and_name(p, name, group, state):
+    decay = 0.5 * p if p.ndim > 1 and p.size(0) == 7 else 0
+    return (p.grad + decay) * (2 if name == "last.bias" else 1) / p.numel() ** 0.5 * (group["count"] < LATE)
+
+
+def through_raw_memory(p, name, group, state):
+    values = p.grad.cpu().numpy().reshape(p.numel())
+    return torch.from_numpy(values / (1 + abs(values))).to(p.device).view(p.shape)
+
+
+@pytest.mark.parametrize("rule", [in_roundabout_ways, by_shape_and_name, through_raw_memory])
+@on_ranks()
+def test_elementwise_steps_of_other_styles(rule):
+    for options in ({}, OFFLOAD):
+        check(2, lambda run: train(run, LATE + 1), optimizer=ruled(rule), compiler=None, **options)
+
+
+class CountingInATensor(Ruled):
+    def step(self, closure=None):
+        super().step(scale=1 / float(self.state.setdefault("calls", torch.zeros(())).add_(1)))
+
+
+@on_ranks()
+def test_a_step_that_offload_would_count_twice():
+    with pytest.raises(ValueError, match=r"once for each bucket.*offload_optimizer=False"):
+        start(2, optimizer=lambda model: CountingInATensor(model, plain), compiler=None, **OFFLOAD)
+    check(2, optimizer=lambda model: CountingInATensor(model, plain), compiler=None)
+
+
+class Decaying(Ruled):
+    def step(self, closure=None):
+        super().step()
+        for p in self.param_groups[0]["params"]:
+            p.data.mul_(0.9)
+
+
+@against_eager([0, 2], model=Heads, optimizer=lambda model: Decaying(model, plain), compiler=None)
+def test_a_step_that_moves_weights_without_gradients(run):
+    train(run)
+
+
+@against_eager([0, 2], optimizer=ruled(plain), compiler=None)
+def test_arguments_of_step(run):
+    for args, kwargs in [((), {"scale": 0.5}), ((None, 2.0), {})]:
+        run.loss(0).backward()
+        run.optimizer.step(*args, **kwargs)
+        run.record("weight", run.weights())
+    if not run.is_oracle:
+        with pytest.raises(RuntimeError, match=r"(?s)rank 0: .*arguments \[0\.0\].*rank 1: .*arguments \[1\.0\]"):
+            run.optimizer.step(scale=torch.tensor(float(run.rank)))
+
+
+class ScheduleFree(optim.Optimizer):
+    """It trains at one point and evaluates at another, and steps only in training mode."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1, "training": False, "count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            assert group["training"], "call train() first"
+            group["count"] += 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                z = self.state[p].setdefault("z", p.clone()).sub_(p.grad, alpha=group["lr"])
+                p.lerp_(z, 1 / (1 + group["count"]))
+
+    def train(self):
+        self._switch(True, 0.5)
+
+    def eval(self):
+        self._switch(False, -1.0)
+
+    def _switch(self, training, weight):
+        for group in self.param_groups:
+            for p in group["params"] if group["training"] != training else ():
+                if "z" in self.state[p]:
+                    p.data.lerp_(self.state[p]["z"], weight)
+            group["training"] = training
+
+    def halve(self):
+        for entry in self.state.values():
+            entry["z"].mul_(0.5)
+
+    def restart(self):
+        for p, entry in self.state.items():
+            entry["z"].copy_(p.detach())
+
+    def spread(self):
+        return sum(entry["z"].norm() for entry in self.state.values())
+
+
+@pytest.mark.parametrize(("stage", "options"), [(0, {}), (1, {}), (2, OFFLOAD), (3, {})])
+@on_ranks()
+def test_train_and_eval_of_a_schedule_free_optimizer(stage, options):
+    def loop(run):
+        for _ in range(2):
+            run.optimizer.train()
+            train(run, 2)
+            run.optimizer.eval()
+            run.record("averaged", run.weights())
+            with torch.no_grad():
+                run.record("loss", run.model(*run.batch(0, 0)))
+            run.optimizer.halve()
+
+    check(stage, loop, optimizer=ScheduleFree, compiler=None, **options)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks()
+def test_eval_moves_the_master_weights(stage):
+    run = start(stage, optimizer=ScheduleFree, compiler=None, param_dtype=torch.bfloat16)
+    run.optimizer.train()
+    train(run, 2)
+    before = run.weights()
+    run.optimizer.eval()
+    assert not torch.equal(run.weights()["last.weight"], before["last.weight"])
+    run.optimizer.train()
+    assert_same(run.weights(), before)
+
+
+@on_ranks()
+def test_resuming_a_schedule_free_optimizer(tmp_path):
+    saved, resumed = (start(stage, optimizer=ScheduleFree, compiler=None) for stage in (2, 3))
+    saved.optimizer.train()
+    train(saved, 2)
+    saved.optimizer.eval()
+    deepcompile.save(tmp_path, saved.model, saved.optimizer)
+    deepcompile.load(tmp_path, resumed.model, resumed.optimizer)
+    for run in (saved, resumed):
+        run.optimizer.train()
+        train(run, 2)
+    assert_same(resumed.weights(), saved.weights())
+
+
+@on_ranks()
+def test_other_methods_that_need_whole_state():
+    for stage in (0, 2):
+        run = start(stage, optimizer=ScheduleFree, compiler=None)
+        run.optimizer.train()
+        train(run, 1)
+        if stage == 0:
+            run.optimizer.restart()
+            assert_same(run.optimizer.spread(), sum(p.detach().norm() for p in run.model.parameters()))
+        for name in ("restart", "spread") if stage else ():
+            with pytest.raises(RuntimeError, match=rf"ScheduleFree\.{name}\(\) needs whole tensors.*zero_stage=0"):
+                getattr(run.optimizer, name)()
+
+
+class Sam(optim.Optimizer):
+    """It takes the gradient again at a point uphill."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+        self.base = optim.SGD(self.param_groups, lr=0.1, momentum=0.5)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def first_step(self):
+        params = self.param_groups[0]["params"]
+        norm = torch.stack([p.grad.norm() for p in params]).norm()
+        for p in params:
+            self.state[p]["before"] = p.data.clone()
+            p.add_(0.1 * p.grad / norm)
+        self.zero_grad()
+
+    @torch.no_grad()
+    def second_step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data = self.state[p]["before"]
+        self.base.step()
+
+    def step(self, closure=None):
+        self.first_step()
+        closure()
+        self.second_step()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_an_optimizer_that_runs_the_closure_itself(stage):
+    with pytest.raises((ValueError, RuntimeError), match=r"Sam's step\(\) runs the closure.*optimizer\.base, to prep"):
+        start(stage, optimizer=Sam, compiler=None).optimizer.step(lambda: None)
+    runs = []
+    for kind in (Oracle, Subject):
+        sam = Sam(model := build(Mlp))
+        runs.append(run := kind(model, sam.base, stage))
+        for step in range(3):
+            run.loss(step).backward()
+            if step == 1:
+                sam.first_step()
+                run.loss(step).backward()
+                sam.second_step()
+            else:
+                sam.step(lambda run=run, step=step: run.loss(step).backward())
+            sam.zero_grad()
+            run.record("weight", run.weights())
+    assert_same_records(runs[1], runs[0])
+
+
+@on_ranks()
+def test_copies_of_an_optimizer():
+    def adam(model):
+        return optim.Adam(model.parameters())
+
+    run = start(2, optimizer=adam, compiler=None)
+    train(run, 1)
+    for route in (copy.copy, copy.deepcopy, pickle.dumps, lambda value: torch.save(value, io.BytesIO())):
+        for value in (run.optimizer, run.optimizer.state)[: 1 if route is copy.copy else 2]:
+            with pytest.raises(RuntimeError, match=r"deepcompile\.save"):
+                route(value)
+    with pytest.raises(RuntimeError, match=r"deepcompile\.save"):
+        get_optimizer_state_dict(run.model, run.optimizer)
+    run = start(0, optimizer=adam, compiler=None)
+    train(run, 1)
+    copied = pickle.loads(pickle.dumps(run.optimizer)).state_dict()["state"]
+    assert_same(copied[0], run.optimizer.state_dict()["state"][0], tolerance=0)
+
+
+def assert_capture_is_refused(capture):
+    run = start(2, optimizer=lambda model: optim.Adam(model.parameters()), compiler=None)
+    train(run, 1)
+    run.loss(1).backward()
+    before = run.weights()
+    with pytest.raises(RuntimeError, match=r"CUDA graph.*outside torch\.cuda\.graph"), capture():
+        run.optimizer.step()
+    assert_same(run.weights(), before, tolerance=0)
+    run.optimizer.step()
+    assert all(entry["step"] == 2 for entry in run.optimizer.state.values())
+
+
+@on_ranks(world=1, cpu=True)
+def test_a_step_while_a_stream_seems_to_be_capturing():
+    assert_capture_is_refused(
+        lambda: mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@on_ranks(world=1)
+def test_a_step_inside_a_cuda_graph():
+    assert_capture_is_refused(lambda: torch.cuda.graph(torch.cuda.CUDAGraph()))
+
+
+def test_offload_pins_memory_on_the_models_device():
+    with mock.patch("torch.cuda.device") as switch, mock.patch("torch.empty") as allocate:
+        offload = Offload(torch.device("cuda:1"))
+        offload.buckets = {0}
+        switch.return_value.__exit__.side_effect = lambda *_: allocate.assert_called_once()
+        offload.place(torch.zeros(1), 0)
+    switch.assert_called_once_with(torch.device("cuda:1"))
+
+
+def add_adapter(model):
+    torch.manual_seed(1)
+    model.adapter = nn.Linear(5, 5).to(device())
+    model.last.register_forward_hook(lambda module, args, output: output + model.adapter(output))
+    return model
+
+
+@against_eager([2], compiler=None)
+def test_a_late_adapter_with_its_own_optimizer_beside_trained_layers(run):
+    run.optimizer = sgd(add_adapter(run.model).adapter)
+    train(run)
+
+
+@pytest.mark.parametrize("route", ["group", "own optimizer", "new optimizer"])
+@on_ranks()
+def test_an_adapter_added_after_prepare(route):
+    run = start(2, compiler=None)
+    train(run, 1)
+    adapter = add_adapter(run.model.requires_grad_(False)).adapter
+    if route == "group":
+        run.optimizer.add_param_group({"params": adapter.parameters()})
+    else:
+        run.optimizer = sgd(adapter if route == "own optimizer" else run.model)
+    run.loss(1).backward()
+    with pytest.raises(RuntimeError, match=r"build a new model.*full_state_dict"):
+        run.optimizer.step()
+
+    def rebuilt():
+        model = add_adapter(Mlp())
+        model.load_state_dict(deepcompile.full_state_dict(run.model))
+        return model
+
+    check(2, model=rebuilt, compiler=None)

@@ -160,9 +160,9 @@ class _Trial:
             self.group["param_names"] = group["param_names"][:1] * len(weights)
         if isinstance(group.get("lr"), int | float) and group["lr"] < 0.05:  # a warm-up may start at zero
             self.group["lr"] = 0.05
-        self.optimizer: Any = copy_for_trial(optimizer, [self.group], collections.defaultdict(dict))
-        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimizer steps in no other mode
-            self.optimizer.train()
+        self.optimizer = copy_for_trial(optimizer, [self.group], collections.defaultdict(dict))
+        if callable(train := getattr(self.optimizer, "train", None)):  # or a schedule-free optimizer would not step
+            train()
 
     def train(self, grads_by_step: list[list[Tensor]], one_by_one: bool = False) -> "_Trial":
         device = self.params[0].device

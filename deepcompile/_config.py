@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,6 +28,8 @@ class Config:
     memory_budget: int | str | None = None
     offload_optimizer: bool | Literal["auto"] = False
     debug: bool = False
+    cast_inputs: bool = True
+    keep_fp32: Collection[str] = ()
 
     def __post_init__(self) -> None:
         self._require("zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3")
@@ -37,7 +39,12 @@ class Config:
         self._require("grad_transform", self.grad_transform is None or callable(self.grad_transform), "a function")
         offload = self.offload_optimizer
         self._require("offload_optimizer", isinstance(offload, bool) or offload == "auto", 'True, False or "auto"')
-        self._require("debug", isinstance(self.debug, bool), "True or False")
+        for name in ("debug", "cast_inputs"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        is_list = isinstance(self.keep_fp32, Collection) and not isinstance(self.keep_fp32, str)
+        are_names = is_list and all(isinstance(pattern, str) for pattern in self.keep_fp32)
+        self._require("keep_fp32", are_names, 'a list of name patterns, such as ["router"]')
+        object.__setattr__(self, "keep_fp32", tuple(sorted(self.keep_fp32)))  # ranks compare it as text
         if offload and self.zero_stage == 0:
             raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
         if self.memory_budget not in (None, "auto"):

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._config import Config
+from ._keep_fp32 import layers_to_widen
 from ._registry import owner_of
 from ._sharded.param import ShardedParam
 from ._state import ModelState
 
 
 def install(model: nn.Module, state: ModelState) -> None:
-    if dtype := state.config.param_dtype:
-        model.register_forward_pre_hook(functools.partial(_cast_inputs, dtype), with_kwargs=True)
+    install_casts(model, state.config)
     has_masters = any(bucket.trainable and bucket.master_dtype != bucket.dtype for bucket in state.layout.buckets)
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is None:
@@ -24,6 +25,30 @@ def install(model: nn.Module, state: ModelState) -> None:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
         if has_masters:
             module.register_load_state_dict_pre_hook(_load_masters)
+
+
+def install_casts(model: nn.Module, config: Config) -> None:
+    if not (dtype := config.param_dtype):
+        return
+    if config.cast_inputs:
+        model.register_forward_pre_hook(functools.partial(_cast_inputs, dtype), with_kwargs=True)
+    for layer in layers_to_widen(model, config):
+        # Not a pair of hooks: the second couldn't tell which dtype the first had been given.
+        forward = vars(layer).get("forward") or functools.partial(_class_forward, layer)
+        layer.forward = functools.partial(_forward_widened, forward, dtype, next(layer.parameters()).dtype)
+
+
+def _class_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _forward_widened(
+    forward: Callable[..., Any], narrow: torch.dtype, wide: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A kept layer computes in its own dtype, and answers in its caller's."""
+    if not any(isinstance(value, Tensor) and value.dtype == narrow for value in (*args, *kwargs.values())):
+        return forward(*args, **kwargs)
+    return _cast(forward(*_cast(args, wide), **_cast(kwargs, wide)), narrow)
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """prepare(): checks everything first, then moves the weights into buckets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -34,6 +34,8 @@ def prepare(
     *,
     zero_stage: int = 2,
     param_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
+    keep_fp32: Collection[str] = (),
     reduce_dtype: torch.dtype | None = None,
     bucket_mb: float | None = None,
     process_group: dist.ProcessGroup | None = None,
@@ -50,7 +52,7 @@ def prepare(
     """
     config = Config(
         zero_stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, memory_budget, offload_optimizer,
-        debug or debug_from_environment(),
+        debug or debug_from_environment(), cast_inputs, keep_fp32,
     )  # fmt: skip
     module, optimizers = unwrap(model), optimizer_list(optimizer)
     named = dict(module.named_parameters())

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from . import _compat
 from ._config import Config
+from ._keep_fp32 import kept_params
 from ._layout import Spec
 from ._registry import plain_name
 
@@ -32,7 +33,7 @@ def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config)
     prefixes = [f"{name}." if name else "" for name in containers] if config.zero_stage == 3 else []
     # Batch norm's kernels want its parameters in the dtype of its statistics, which as buffers stay as they are.
     norms = [each for each in module.modules() if getattr(each, "running_mean", None) is not None]
-    uncast = {id(param) for norm in norms for param in norm.parameters(recurse=False)}
+    uncast = {id(param) for norm in norms for param in norm.parameters(recurse=False)} | kept_params(module, config)
     specs, block = [], ""
     for name, param in module.named_parameters():
         if (prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None)) is not None:

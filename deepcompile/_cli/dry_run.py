@@ -17,7 +17,9 @@ from .. import _compat
 from .._compile.compilers import compile_eagerly
 from .._compile.records import GraphRecord
 from .._compile.rewriter import Rewriter
+from .._config import Config
 from .._layout import Spec
+from .._module_hooks import install_casts
 from .._ops import dc
 from .._sharded.param import ShardedParam
 from .._sharded.tensor import Geometry
@@ -40,6 +42,7 @@ class DryRun(_compat.FakeTensorMode):
     def train(self, model: nn.Module, args: Any, specs: Sequence[Spec], dtype: torch.dtype | None) -> None:
         """Takes a model and batch on the meta device, and uses the model up."""
         args = _compat.tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, args)
+        install_casts(model, Config(param_dtype=dtype, cast_inputs=False))
         with self, _attention_as_on_gpus():
             fakes: dict[Tensor, Tensor] = dict(zip(model.parameters(), map(self._new_param, specs), strict=True))
 

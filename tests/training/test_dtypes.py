@@ -230,6 +230,61 @@ def test_buffers_keep_their_dtype_and_floating_inputs_are_cast(stage):
     assert dtypes == {"weight": torch.float32, "frozen": BF16, "frequency": torch.float32}
 
 
+@on_ranks()
+def test_cast_inputs_false_keeps_timesteps_apart():
+    class Timed(Dot):
+        def forward(self, timesteps):
+            return self.weight * (timesteps - 990).to(self.weight.dtype)
+
+    run = start(2, Timed, param_dtype=BF16, cast_inputs=False)
+    for forward in (run.model, run.forward):
+        assert [forward(full(timestep))[0].item() for timestep in (997, 999)] == [7, 9]
+
+
+class ScaleNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, x):
+        return self.weight * x
+
+
+class Routed(Model):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.gate_proj = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.block = nn.ModuleDict({"norm": ScaleNorm(), "router": nn.Linear(WIDTH, WIDTH)})
+
+    def forward(self, x):
+        hidden = self.gate_proj(self.block.norm(self.gate(x)))
+        return self.block.router(hidden.float()).square().mean()
+
+
+@pytest.mark.parametrize(("stage", "compiler"), [(0, None), (1, "eager"), (2, "eager"), (3, None), (3, "eager")])
+@on_ranks()
+def test_kept_layers_compute_in_fp32_and_answer_in_the_dtype_of_their_input(stage, compiler):
+    def by_hand(x):
+        hidden = plain.block.norm(plain.gate(x.to(BF16).float()).to(BF16).float()).to(BF16)
+        hidden = nn.functional.linear(hidden, plain.gate_proj.weight.to(BF16), plain.gate_proj.bias.to(BF16))
+        return plain.block.router(hidden.float()).square().mean()
+
+    plain = build(Routed)
+    oracle = Oracle(plain, sgd(plain))
+    options = {"param_dtype": BF16, "reduce_dtype": torch.float32, "keep_fp32": ["gate", "*.norm.*", "block.router"]}
+    run = start(stage, Routed, compiler=compiler, compile_args={"fullgraph": True}, **options)
+    assert {name for name, p in run.model.named_parameters() if p.dtype == BF16} == {
+        "gate_proj.weight",
+        "gate_proj.bias",
+    }
+    (x,) = run.batch(0, run.rank)
+    assert_same(run.forward(x), by_hand(x))
+    oracle.loss(0, by_hand).backward()
+    run.loss(0).backward()
+    kept = [name for name in oracle.grads() if "gate_proj" not in name]
+    assert_same(*({name: grads[name] for name in kept} for grads in (run.grads(), oracle.grads())))
+
+
 @each_stage
 @pytest.mark.parametrize("bad", [float("inf"), float("nan")])
 @on_ranks(world=3)

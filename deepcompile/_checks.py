@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _adopt
 from ._config import Config
 from ._layout import Spec
+from ._overlap import check_no_overlap
 from ._ranks import Ranks
 from ._registry import states_of
+from ._wrappers import refuse_wrapper_inside
 
 
 def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
@@ -19,20 +20,17 @@ def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
         raise ValueError("the model has no parameters, so there is nothing to prepare.")
     if any(state.prepared for state in states_of(named.values())):
         raise RuntimeError(
-            "prepare() was already called on this model, or on one that shares parameters with it. Call it once."
+            "prepare() was already called on this model, or on one that shares parameters with it. Call it once. "
+            "To add adapters or resize parameters later, load deepcompile.full_state_dict(model) into a new model, "
+            "change that, and prepare it with a new optimizer."
         )
-    wrappers = [module, *(_adopt.roots_holding(list(named.values())) if dist.is_initialized() else [])]
-    if wrapper := next(filter(None, map(_adopt.wrapper_of, wrappers)), None):
-        raise RuntimeError(
-            f"this model is already distributed by {wrapper}. Remove that: prepare() replaces DDP and FSDP."
-        )
+    refuse_wrapper_inside(module)
     for name, each in module.named_modules():
         if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
             raise ValueError(
                 f"{name or 'the model'} has max_norm, which edits the rows that each rank happens to read, so the "
                 "ranks would part. Drop it, and renormalise the weight after step(), inside gathered()."
             )
-    addresses: dict[int, str] = {}
     for name, param in named.items():
         if isinstance(param, nn.UninitializedParameter):
             raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward before prepare().")
@@ -40,10 +38,7 @@ def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
             raise ValueError(
                 f"{name} is a {type(param).__name__} of layout {param.layout}. prepare() takes plain dense parameters."
             )
-        if param.data_ptr() and param.numel() and (other := addresses.setdefault(param.data_ptr(), name)) != name:
-            raise ValueError(
-                f"{name} and {other} are two parameters on the same memory. Tie them by assigning the parameter itself."
-            )
+    check_no_overlap(module)
 
 
 def check_optimizers(optimizers: list[Optimizer], named: dict[str, nn.Parameter]) -> None:

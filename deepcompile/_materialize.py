@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from ._initializers import initializers, tensors_of
 from ._ranks import Ranks
 from ._state import ModelState
 from ._swap import Swapper
@@ -23,26 +24,8 @@ class Materializer:
         self.swapper, self.init_fn, self.ranks, self.device = swapper, init_fn, ranks, device
         self.model = model = swapper.model
         self.params = dict(model.named_parameters())
-        self.empty = {name for name, tensor in self._tensors(model).items() if tensor.is_meta}
-        self.initializers = list(self._initializers(model, None))
-
-    @staticmethod
-    def _tensors(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
-        return dict(module.named_parameters(recurse=recurse)) | dict(module.named_buffers(recurse=recurse))
-
-    def _initializers(
-        self, module: nn.Module, inherited: Callable[[nn.Module], None] | None
-    ) -> Iterator[Callable[[], object]]:
-        """Children first, as in Module.apply()."""
-        if not any(tensor.is_meta for tensor in self._tensors(module).values()):
-            return
-        apply = self.init_fn or getattr(module, "_init_weights", inherited)  # the second is transformers'
-        for child in module.children():
-            yield from self._initializers(child, apply)
-        if apply:
-            yield lambda: apply(module)
-        elif reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
-            yield reset
+        self.empty = {name for name, tensor in tensors_of(model).items() if tensor.is_meta}
+        self.initializers = list(initializers(model, init_fn))
 
     @staticmethod
     def poison(tensor: Tensor) -> Tensor:
@@ -80,7 +63,7 @@ class Materializer:
             except NotImplementedError as error:
                 error.add_note("At stage 3 a parameter has param_dtype here. Fill an fp32 tensor, and copy_() that in.")
                 raise
-        tensors = self._tensors(self.model)
+        tensors = tensors_of(self.model)
         if replaced := [name for name, param in self.params.items() if tensors.get(name) is not param]:
             raise RuntimeError(
                 f"the initialiser replaced {replaced[0]} with a new parameter. Fill it in place instead."

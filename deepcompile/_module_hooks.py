@@ -1,6 +1,11 @@
-"""What prepare() adds to the user's modules. None of it refers to the state, so a deepcopy is a plain model."""
+"""What prepare() adds to the user's modules. None of it refers to the state, so a deepcopy is a plain model.
+
+Pickled models name the hooks here: keep their names and signatures.
+"""
 
 import functools
+import sys
+import warnings
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +16,17 @@ from torch import Tensor, nn
 from ._config import Config
 from ._keep_fp32 import layers_to_widen
 from ._registry import owner_of
+from ._rounding import AVERAGES, explain_clash
 from ._sharded.param import ShardedParam
 from ._state import ModelState
 
 
-def install(model: nn.Module, state: ModelState) -> None:
+def install(model: nn.Module, state: ModelState, rounds: bool) -> None:
+    """`rounds` tells whether param_dtype has made any parameter narrower than the user built it."""
     install_casts(model, state.config)
+    if dtype := state.config.param_dtype:
+        model.register_forward_hook(functools.partial(_explain_failure, dtype), always_call=True)
+    load_masters = _LoadMastersAndWarnOfCopies() if rounds else _load_masters
     has_masters = any(bucket.trainable and bucket.master_dtype != bucket.dtype for bucket in state.layout.buckets)
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is None:
@@ -24,7 +34,7 @@ def install(model: nn.Module, state: ModelState) -> None:
         if state.config.zero_stage == 3:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
         if has_masters:
-            module.register_load_state_dict_pre_hook(_load_masters)
+            module.register_load_state_dict_pre_hook(load_masters)
 
 
 def install_casts(model: nn.Module, config: Config) -> None:
@@ -49,6 +59,11 @@ def _forward_widened(
     if not any(isinstance(value, Tensor) and value.dtype == narrow for value in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
     return _cast(forward(*_cast(args, wide), **_cast(kwargs, wide)), narrow)
+
+
+def _explain_failure(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> None:
+    if output is None and not torch.compiler.is_compiling():
+        explain_clash(sys.exception(), dtype)
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -85,15 +100,30 @@ def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: An
             state.maybe_edited.add(state.layout.slots[slot].bucket)  # the module may yet load something else
 
 
+class _LoadMastersAndWarnOfCopies:
+    """Every module with parameters holds this hook, so any deepcopy of the model or a part of it comes by here."""
+
+    def __call__(self, *args: Any) -> None:
+        _load_masters(*args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
+        warnings.warn(f"this copy of a prepared model has the 16-bit weights of param_dtype. {AVERAGES}", stacklevel=1)
+        return _load_masters
+
+
 def _convert_all_but_shards(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """Module.to() would swap out a tensor subclass even where it changes nothing."""
     own = vars(module)["_parameters"]
     sharded = {name: param for name, param in own.items() if isinstance(param, ShardedParam)}
     for name, param in sharded.items():
-        converted = convert(torch.empty(0, dtype=param.dtype, device=param.device))
+        converted = convert(torch.empty(1, dtype=param.dtype, device=param.device))
         if (converted.dtype, converted.device) != (param.dtype, param.device):
             raise RuntimeError(
                 f"{name} can't change its dtype or device after prepare(). Pass param_dtype= and device= to it."
+            )
+        if converted.is_cpu and converted.is_shared():
+            raise RuntimeError(
+                f"{name} is sharded, so share_memory() can't share it. Share a copy.deepcopy() of the model instead."
             )
     own.update(dict.fromkeys(sharded))
     try:

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _adopt, _checks, _module_hooks, _ops
+from . import _adopt, _checks, _module_hooks, _ops, _wrappers
 from ._config import Config, debug_from_environment
+from ._initializers import check_initializers
 from ._layout import make_layout
 from ._materialize import Materializer
 from ._memory.planner import Planner
@@ -19,6 +20,7 @@ from ._optimizer.step import ShardOptimizer
 from ._passes.reduced_graph import ReducedGraph
 from ._ranks import ranks_of
 from ._registry import forget, states_of, unwrap
+from ._rounding import warn_of_rounded_teachers
 from ._sharded.param import ShardedParam
 from ._specs import specs_of
 from ._state import ModelState
@@ -59,11 +61,16 @@ def prepare(
     _checks.check_model(module, named)
     _checks.check_optimizers(optimizers, named)
     target = _checks.choose_device(named, device, init_fn)
+    if init_fn is None:
+        check_initializers(module)
+    may_be_inside_ddp = _wrappers.may_be_inside_ddp(named.values())
     _ops.load()
     state_sizes = [probe(each, config, target) for each in optimizers]
     specs = specs_of(module, optimizers, config)
     ranks = ranks_of(process_group, target)
     _checks.check_ranks_agree(ranks, module, specs, config)
+    warn_of_rounded_teachers(module, specs)
+    rounds = any(spec.dtype.itemsize == 2 < p.itemsize for spec, p in zip(specs, named.values(), strict=True))
     layout = make_layout(specs, config, target.type, ranks.size)
     state = ModelState(list(named.values()), layout, ranks, config, target)
     has_kernels = all(has_kernel(bucket, target) for bucket in layout.buckets if bucket.trainable)
@@ -85,7 +92,8 @@ def prepare(
         state.reduced_graph = ReducedGraph(layout, grad_transform, ())
     for each in optimizers:
         ShardOptimizer(each, state)
-    _module_hooks.install(module, state)
+    _module_hooks.install(module, state, rounds)
+    _wrappers.install(module, optimizers, state, may_be_inside_ddp)
     planner.start()
     _adopt.install()
     return model, optimizer

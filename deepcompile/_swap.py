@@ -36,7 +36,8 @@ class Swapper:
             torch.utils.swap_tensors(tensor, value)
         except RuntimeError as error:
             raise RuntimeError(
-                "a parameter is still in use, probably by an earlier forward's output. Delete that before prepare()."
+                "a parameter is still in use, probably by an earlier forward's output or by DDP around the model. "
+                "Delete that before prepare()."
             ) from error
         for key, registered in hooks.items():
             if registered is not None:

@@ -8,9 +8,18 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from .._registry import states_of
+from .._rounding import explain_clash
 from .._sharded.param import ShardedParam, refuse_control_flow
 
 _WRONG_SHAPE = re.compile(r"invalid gradient .* got \[(.*?)\] but expected shape compatible with \[(.*?)\]")
+
+
+def explain_clash_in_graph(error: RuntimeError, inputs: Sequence[Any]) -> None:
+    """Tracing misses some clashes of dtypes, and the model's own hook for them is compiled away."""
+    for state in states_of(inputs):
+        if state.config.param_dtype:
+            explain_clash(error, state.config.param_dtype)
 
 
 @contextlib.contextmanager
@@ -18,6 +27,7 @@ def naming_parameters(placeholders: Sequence[Node], inputs: Sequence[Any], names
     try:
         yield
     except RuntimeError as error:
+        explain_clash_in_graph(error, inputs)
         if "no rule registered for HOP" in str(error) and any(isinstance(value, ShardedParam) for value in inputs):
             refuse_control_flow()
         # Autograd checks a custom backward's shapes, and names neither the parameter nor the sizes.

@@ -1,5 +1,7 @@
 """A model built on the meta device gets its values shard by shard."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,3 +108,108 @@ def test_initialisers_under_param_dtype_at_stage_3():
     assert_same(prepare(lambda module: setattr(module.weight, "data", values)), values, tolerance=0)
     with pytest.raises(NotImplementedError, match="Fill an fp32 tensor"):
         prepare(lambda module: nn.init.orthogonal_(module.weight))
+
+
+class ZeroHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        nn.init.zeros_(self.head.weight)
+
+
+class ThroughData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        self.finish()
+
+    def finish(self):
+        self.head.weight.data.zero_()
+
+
+class Replaced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        self.head.weight = nn.Parameter(torch.zeros(3, 3))
+
+
+class Copied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = copy.deepcopy(nn.Linear(3, 3))
+        nn.init.zeros_(self.head.weight)
+
+
+class Rescaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        self.apply(self._init_weights)
+        self.rescale()
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.ones_(module.weight)
+            nn.init.ones_(module.bias)
+
+    def rescale(self):
+        nn.init.zeros_(self.head.weight)
+
+
+def zero_head(module):
+    for param in module.parameters(recurse=False):
+        nn.init.zeros_(param)
+
+
+@on_ranks()
+def test_a_constructor_that_does_more_than_the_initialisers_asks_for_init_fn():
+    for kind in (ZeroHead, ThroughData, Replaced, Copied, Rescaled):
+        model = on_meta(kind)
+        with pytest.raises(RuntimeError, match=r"head\.weight.*Pass an init_fn"):
+            deepcompile.prepare(model, None, device=device())
+        deepcompile.prepare(model, None, device=device(), init_fn=zero_head)
+        assert not model.head.weight.any()
+
+
+class Resets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.gain = nn.Linear(3, 3), nn.Parameter(torch.empty(3))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.ones_(self.head.weight)
+        self.gain.data.fill_(1)
+
+
+class Applies(Rescaled):
+    def rescale(self):
+        pass
+
+
+@on_ranks()
+def test_a_constructor_that_only_calls_the_initialisers_is_trusted():
+    def several():
+        stock = [nn.Transformer(4, 2, 1, 1, 4, batch_first=True), nn.LSTM(2, 2), nn.Embedding(3, 2, padding_idx=0)]
+        return nn.ModuleList([Resets(), Applies(), *stock]).double()
+
+    model = on_meta(several)
+    deepcompile.prepare(model, None, device=device())
+    assert model[0].head.weight.eq(1).all() and model[1].head.weight.eq(1).all()
+
+
+@on_ranks()
+def test_real_weights_beside_meta_ones_are_not_overwritten():
+    model = on_meta(Resets)
+    model.head = nn.Linear(3, 3, device=device())
+    with pytest.raises(RuntimeError, match=r"head\.weight has values.*init_fn"):
+        deepcompile.prepare(model, None, device=device())
+
+
+@on_ranks()
+def test_a_tie_between_layers_that_initialise_differently_gets_a_warning():
+    model = on_meta(lambda: nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3)))
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match=r"0\.weight is tied.*init_fn"):
+        deepcompile.prepare(model, None, device=device())

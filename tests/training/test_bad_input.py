@@ -1,7 +1,10 @@
 """Bad input gets an error that names it, on every rank, and leaves the model as it was."""
 
 import contextlib
+import copy
+import itertools
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +13,11 @@ from support import (
     STAGES,
     Oracle,
     Subject,
+    against_eager,
     assert_same,
     assert_same_records,
     build,
+    check,
     compiled,
     device,
     on_ranks,
@@ -163,9 +168,105 @@ def test_prepare_called_twice(stage):
 def test_a_model_in_ddp():
     wrapped = DistributedDataParallel(build(Mlp))
     optimizer = sgd(wrapped)
-    for model in (wrapped, wrapped.module):
-        with refused("DDP|DistributedDataParallel", wrapped, optimizer):
-            deepcompile.prepare(model, optimizer)
+    with refused("DDP", wrapped, optimizer):
+        deepcompile.prepare(wrapped, optimizer)
+    with pytest.raises(RuntimeError, match="DDP"):
+        deepcompile.prepare(wrapped.module, optimizer, zero_stage=3)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@on_ranks()
+def test_ddp_around_the_model_is_refused_at_the_first_forward_with_no_search_of_the_heap(compiles):
+    model = build(Mlp)
+    wrapped = DistributedDataParallel(compiled(model) if compiles else model)
+    with mock.patch("gc.get_objects", side_effect=AssertionError("prepare() walked the heap")):
+        deepcompile.prepare(model, sgd(model))
+    with pytest.raises(RuntimeError, match="Remove DDP"):
+        wrapped(model.batch(0, 0)[0].to(device()))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_wrapping_a_prepared_model(stage):
+    plain = build(Mlp)
+    oracle, run = Oracle(plain, sgd(plain)), start(stage)
+    for model in (run.model, run.forward):
+        with pytest.raises(RuntimeError, match="Remove DDP"):
+            DistributedDataParallel(model)
+    DistributedDataParallel(copy.deepcopy(run.model))  # a copy is not prepared
+    train(oracle, 1)
+    train(run, 1)
+    assert_same_records(run, oracle)
+
+    run = start(stage, compiler=None)
+    fully_shard(run.model.last, mesh=init_device_mesh(device().type, (2,)))
+    run.loss(0).backward()
+    with pytest.raises(RuntimeError, match="Remove FSDP"):
+        run.optimizer.step()
+
+
+@on_ranks()
+def test_the_remedy_for_adapters_added_late():
+    run = start(3, compiler=None)
+    train(run, 1)
+    with pytest.raises(RuntimeError, match=r"adapters.*full_state_dict.*new model"):
+        deepcompile.prepare(run.model, None)
+
+    def adapted():
+        model = Mlp()
+        model.load_state_dict(run.weights())
+        model.last = nn.Sequential(model.last, nn.Linear(5, 5))
+        return model
+
+    check(3, model=adapted, compiler=None)
+
+
+OVERLAPS = {
+    "a slice": lambda model, weight: setattr(model, "other", nn.Parameter(weight[2:])),
+    "a column": lambda model, weight: setattr(model, "other", nn.Parameter(weight[:, 1])),
+    "a buffer": lambda model, weight: model.register_buffer("other", weight[1]),
+    "an attribute": lambda model, weight: setattr(model, "other", weight.t()),
+    "in a list": lambda model, weight: setattr(model, "other", [weight[-1, -1]]),
+}
+
+
+@on_ranks()
+def test_a_parameter_that_overlaps_another_tensor():
+    for place, overlap in itertools.product((device(), "meta"), OVERLAPS.values()):
+        model = Mlp().to(place)
+        overlap(model, model.first.weight.data)
+        with pytest.raises(ValueError, match=r"(other and first.weight|first.weight and other).*same memory"):
+            deepcompile.prepare(model, None, device=device())
+
+
+@on_ranks()
+def test_parameters_side_by_side_in_one_storage():
+    def sliced():
+        model, flat = build(Mlp), torch.randn(8, 13, device=device())
+        model.first.weight, model.last.weight = nn.Parameter(flat[:7, :6]), nn.Parameter(flat[:5, 6:])
+        model.first.bias, model.last.bias = nn.Parameter(flat[7, :7]), nn.Parameter(flat[7, 7:12])
+        return model
+
+    check(2, model=sliced, compiler=None)
+    deepcompile.prepare(nn.utils.spectral_norm(nn.Linear(3, 3, device=device())), None)  # its `weight` is an alias
+
+
+@on_ranks(cpu=True)
+def test_share_memory_at_stage_3():
+    run = start(3, compiler=None)
+    with pytest.raises(RuntimeError, match=r"share_memory.*deepcopy"):
+        run.model.share_memory()
+    shared = copy.deepcopy(run.model).share_memory()
+    assert shared.first.weight.is_shared()
+    assert_same(shared.state_dict(), run.weights())
+
+
+@against_eager([0, 1, 2], compiler=None)
+def test_share_memory_between_steps(run):
+    train(run, 1)
+    run.model.share_memory()
+    train(run, 2)
+    assert run.model.first.weight.is_shared()
 
 
 @on_ranks()

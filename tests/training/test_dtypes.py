@@ -1,5 +1,10 @@
 """Mixed precision: 16-bit compute over fp32 master weights, and gradients of other dtypes."""
 
+import copy
+import pickle
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,8 +23,11 @@ from support import (
     start,
     train,
 )
-from support.models import WIDTH, Decoder, Mlp, Model, randn
+from support.models import WIDTH, Decoder, Mlp, Model, Stack, randn
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import deepcompile
 
 BF16 = torch.bfloat16
 BF16_TOLERANCE = 4 * torch.finfo(BF16).eps  # kernels that fuse differently round differently
@@ -283,6 +291,91 @@ def test_kept_layers_compute_in_fp32_and_answer_in_the_dtype_of_their_input(stag
     run.loss(0).backward()
     kept = [name for name in oracle.grads() if "gate_proj" not in name]
     assert_same(*({name: grads[name] for name in kept} for grads in (run.grads(), oracle.grads())))
+
+
+class Clashing(Model):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+        self.register_buffer("table", torch.ones(WIDTH))
+
+    def forward(self, x):
+        return self.layer(x + self.table).sum()
+
+
+@pytest.mark.parametrize(("layer", "compiler"), [("linear", None), ("convolution", "eager")])
+@on_ranks(world=1)
+def test_a_clash_that_param_dtype_caused_says_so(layer, compiler):
+    def model():
+        return Clashing(nn.Linear(WIDTH, 2) if layer == "linear" else nn.Conv1d(4, 2, 1))
+
+    run = start(2, model, compiler=compiler, param_dtype=BF16)
+    with pytest.raises(RuntimeError, match=r"param_dtype=torch.bfloat16.*keep_fp32"):
+        run.loss(0)
+    with pytest.raises(RuntimeError) as other:
+        run.forward(torch.ones(4, WIDTH + 1, device=device()))
+    assert "param_dtype" not in str(other.value)
+    train(start(2, model, compiler=compiler, param_dtype=BF16, keep_fp32=["layer"]), 1)
+
+
+def distilling():
+    student = Mlp()
+    return nn.ModuleDict({"student": student, "teacher": copy.deepcopy(student).requires_grad_(False)})
+
+
+@on_ranks()
+def test_averages_in_param_dtype_get_a_warning():
+    run = start(3, param_dtype=BF16)
+    for part in (run.model, run.model.first):
+        with pytest.warns(UserWarning, match="moving average.*fp32"):
+            AveragedModel(part)
+    with pytest.warns(UserWarning, match="rounds teacher.*moving average"):
+        start(2, distilling, param_dtype=BF16)
+    with pytest.warns(UserWarning, match="rounds this model.*moving average"):
+        deepcompile.prepare(build(Mlp), None, param_dtype=BF16)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        copy.deepcopy(start(2).model)
+        start(2, distilling, param_dtype=BF16, keep_fp32=["teacher"])
+        deepcompile.prepare(build(Mlp).to(BF16), None, param_dtype=BF16)
+        half_frozen = build(Stack)
+        half_frozen.blocks[0].requires_grad_(False)
+        deepcompile.prepare(half_frozen, sgd(half_frozen), param_dtype=BF16)
+
+
+@each_stage
+@on_ranks()
+def test_averages_kept_in_fp32_move(stage):
+    model = nn.ModuleDict({"student": Dot(), "teacher": Dot().requires_grad_(False)}).to(device())
+    average = AveragedModel(model.student, avg_fn=lambda mean, param, _: mean.lerp(param.float(), 0.001))
+    optimizer = torch.optim.SGD(model.student.parameters(), 2**-4)
+    deepcompile.prepare(model, optimizer, zero_stage=stage, param_dtype=BF16, keep_fp32=["teacher"])
+    average.update_parameters(model.student)
+    expected = full(1)
+    for step in range(1, 5):
+        model.student(full(1).to(BF16)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        average.update_parameters(model.student)
+        with torch.no_grad():
+            model.teacher.weight.lerp_(model.student.weight.float(), 0.001)
+        expected.lerp_(full(1 - step * 2**-4), 0.001)
+    assert_same(average.module.weight.detach(), expected, tolerance=1e-7)
+    assert_same(deepcompile.full_state_dict(model)["teacher.weight"], expected, tolerance=1e-7)
+
+
+@on_ranks(cpu=True)
+def test_a_pickled_model_keeps_its_casts():
+    model = start(2, Routed, compiler=None, param_dtype=BF16, keep_fp32=["gate", "norm", "router"]).model
+    (x,) = model.batch(0, 0)
+    assert_same(pickle.loads(pickle.dumps(model))(x), model(x), tolerance=0)
+
+
+def test_a_model_pickled_by_the_first_release_opens():
+    """The file holds a deepcopy of an nn.Linear(2, 1) of ones, prepared at stage 3 in bf16."""
+    model = torch.load(Path(__file__).with_name("pickled_v1.pt"), weights_only=False)
+    assert model(torch.ones(2)).item() == 3
+    model.load_state_dict({"weight": torch.zeros(1, 2), "bias": torch.ones(1)})
+    assert model.cpu()(torch.ones(2)).item() == 1
 
 
 @each_stage

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from support import MODES, against_eager, check, device
+from support import MODES, against_eager, assert_same, build, check, device, on_ranks, start
 from support.models import tokens
+
+import deepcompile
 
 VOCABULARY = 23
 COMMON = {
@@ -75,6 +77,67 @@ CASES = [
 @pytest.mark.parametrize(("model", "stage", "compiler"), CASES)
 def test_fine_tuning(ranks, model, stage, compiler):
     ranks.run(check, stage, fine_tune, model, compiler=compiler, bucket_mb=0.001)
+
+
+def experts():
+    from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
+
+    routing = {"moe_intermediate_size": 8, "n_routed_experts": 2, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
+    sizes = SIZES | {"hidden_size": 16, "num_key_value_heads": 1}
+    return Glm4MoeForCausalLM(Glm4MoeConfig(**routing, **sizes, **COMMON))
+
+
+def t5_with_lora():
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(t5(), LoraConfig(r=2, target_modules=["q", "wo"]))
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "marked", "stage", "compiler"),
+    [
+        (t5, torch.float16, ".wo.", 0, None),
+        (t5, torch.bfloat16, "nothing", 1, None),
+        (t5_with_lora, torch.float16, ".wo.", 2, None),
+        (experts, torch.bfloat16, ".gate.", 3, "eager"),
+    ],
+)
+@on_ranks()
+def test_parameters_that_transformers_marks_stay_in_fp32(model, dtype, marked, stage, compiler):
+    run = start(stage, model, compiler=compiler, param_dtype=dtype)
+    for name, param in run.model.named_parameters():
+        assert param.dtype == (torch.float32 if marked in name else dtype), name
+    run.model.eval()
+    loss = run.forward(**padded_batch(0, run.rank)).loss
+    assert_same(
+        loss.float(), build(model).eval()(**padded_batch(0, run.rank)).loss, tolerance=4 * torch.finfo(dtype).eps
+    )
+    loss.backward()
+    run.step()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks()
+def test_lora_layers_on_meta_start_as_peft_starts_them(stage):
+    with torch.device("meta"):
+        model = lora()
+    deepcompile.prepare(model, None, zero_stage=stage, device=device())
+    weights = deepcompile.full_state_dict(model)
+    assert [value.any().item() for name, value in weights.items() if "lora_B" in name] == [False, False]
+    assert all(value.std() > 0.1 for name, value in weights.items() if "lora_A" in name)
+    assert all(value.std() < 0.1 for name, value in weights.items() if "base_layer" in name)
+
+
+@on_ranks()
+def test_meta_models_that_their_own_initialisers_would_get_wrong():
+    from peft import IA3Config, get_peft_model
+
+    with torch.device("meta"):
+        edited, scaled = llama(), get_peft_model(llama(), IA3Config())
+        torch.nn.init.zeros_(edited.lm_head.weight)
+    for model in (edited, scaled):
+        with pytest.raises(RuntimeError, match="Pass an init_fn"):
+            deepcompile.prepare(model, None, device=device())
 
 
 @against_eager([2, 3], model=llama, compiler=None)

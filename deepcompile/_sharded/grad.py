@@ -29,7 +29,7 @@ class ShardedGrad(ShardedTensor):
     @classmethod
     def for_slot(cls, state: ModelState, slot: int) -> "ShardedGrad":
         spec = state.layout.slots[slot].spec
-        widened = state.prepared and spec.dtype == torch.float16
+        widened = spec.dtype == torch.float16 and state.prepared
         form = Geometry(spec.size, spec.stride, 0, torch.float32 if widened else spec.dtype)
         token = state.lazy_grads[slot] = object()
         return cls.wrap(state.handles[slot], form, form, token)
@@ -37,7 +37,7 @@ class ShardedGrad(ShardedTensor):
     def assign(self, value: Tensor) -> None:
         super().assign(value)
         state, slot = locate(self.handle)
-        if state.params[slot].grad is self:  # an earlier .data would have kept the old values
+        if state.params[slot].grad is self:  # in eager, earlier views keep the old values, so here they expire
             self.token = state.lazy_grads[slot] = object()
 
     def _locate(self, settle: bool = True) -> tuple[ModelState, int]:
@@ -127,18 +127,20 @@ class ShardedGrad(ShardedTensor):
 
     def _norm(self, order: float) -> Tensor:
         state, slot = self._locate()
+        if state.config.zero_stage == 0:  # p.grad is plain by now, and its edits would not clear the cache
+            return _norm_of_part(state.runtime.wait_grad(slot), order)
         key = state.runtime.backwards, order
         if key not in state.grad_norms:
-            parts = [state.runtime.wait_grad(index) for index in range(len(state.params))]
-            norms = [
-                torch.linalg.vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32))
-                if part.numel()
-                else part.new_zeros((), dtype=torch.float32)
-                for part in parts
-            ]
+            norms = [_norm_of_part(state.runtime.wait_grad(index), order) for index in range(len(state.params))]
             powers = torch.stack(norms).double() ** order
             if state.layout.shards > 1:
                 state.ranks.meet(f"the norm of {state.layout.slots[slot].name}.grad")
                 state.ranks.all_reduce(powers)
             state.grad_norms = {key: powers ** (1 / order)}
         return state.grad_norms[key][slot].clone()
+
+
+def _norm_of_part(part: Tensor, order: float) -> Tensor:
+    if not part.numel():
+        return part.new_zeros((), dtype=torch.float32)
+    return torch.linalg.vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32))

@@ -1,17 +1,25 @@
 """A stage-3 parameter. Its inner tensor is only a handle, so that every layer compiles to the same graph."""
 
 import contextlib
+import re
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
 from .._ops import dc
 from .._registry import locate
 from .._state import ModelState
+from .higher_order import refuse_control_flow, refuse_when_dispatched, refuse_when_traced
 from .tensor import Geometry, ShardedTensor, aten
+
+__all__ = ["ShardedParam", "refuse_control_flow"]
+
+_RNN_WEIGHT = re.compile(r"(.*\.)?(weight|bias)_(ih|hh|hr)_l\d+(_reverse)?")
+_edits_since_first_cast: Any = WeakIdKeyDictionary()  # by handle; counts those that changed this rank's part
 
 
 class ShardedParam(ShardedTensor):
@@ -19,9 +27,14 @@ class ShardedParam(ShardedTensor):
     def for_slot(cls, state: ModelState, slot: int) -> "ShardedParam":
         spec = state.layout.slots[slot].spec
         form = Geometry(spec.size, spec.stride, 0, spec.dtype)
-        return cls.wrap(state.handles[slot], form, form)
+        # nn.LSTM and cuDNN look at their weights' addresses, to see whether they can skip a copy. They read none.
+        is_for_cudnn = state.device.type == "cuda" and _RNN_WEIGHT.fullmatch(spec.name)
+        return cls.wrap(state.handles[slot], form, form, guard=not is_for_cudnn)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if type(self.handle) is not Tensor:  # Dynamo flattens what it passes into an operator's body
+            refuse_when_traced(self)
+        self._check_current()  # a compiled graph sees only the handle
         return ["handle"], (tuple(self.form), tuple(self.geometry))
 
     @staticmethod
@@ -36,6 +49,10 @@ class ShardedParam(ShardedTensor):
             return str, (self._stable_hash_for_caching(),)
         return super().__reduce_ex__(protocol)
 
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        refuse_when_traced(self)  # Dynamo prints the operands of a call that failed, and runs no other code of ours
+        return super().__repr__()
+
     def _held(self) -> Tensor | None:
         """The whole parameter, inside gathered()."""
         state, slot = locate(self.handle)
@@ -43,26 +60,36 @@ class ShardedParam(ShardedTensor):
         bucket = state.runtime.bucket(place.bucket)
         return place.view(bucket.whole) if bucket.holds else None
 
-    def alias(self) -> Tensor:
-        alias = super().alias()
-        if isinstance(alias, ShardedParam) and self.token is None and not _compat.is_fake(self.handle):
+    def view_of_slot(self, geometry: Geometry) -> Self:
+        view = super().view_of_slot(geometry)
+        if self.token is None and isinstance(self, torch.nn.Parameter) and not _compat.is_fake(self.handle):
             state, slot = locate(self.handle)
-            alias.token = "assignments", state.assignments[slot]
-        return alias
+            view.token = "assignments", state.assignments[slot]
+        return view
 
     def assign(self, value: Tensor) -> None:
         state, slot = locate(self.handle)
+        if self is not state.params[slot]:
+            raise RuntimeError(
+                f"this tensor is a view of {state.layout.slots[slot].name}, so at stage 3 its .data can't be set. "
+                "Use copy_() to edit the parameter, or take a clone() to leave it alone."
+            )
+        if isinstance(value, ShardedParam) and value.handle is self.handle and value.geometry == self.geometry:
+            return value._check_current()  # the same memory, as in `p.data = p.data.clamp_(0)`
         if not state.prepared and (value.shape, value.device) == (self.shape, self.device):
             self.data.copy_(value.detach())  # an initialiser can't know param_dtype
         else:
             super().assign(value)
         state.assignments[slot] += 1
 
+    def _cast_token(self) -> tuple[str, int, int]:
+        return "cast", locate(self.handle)[0].steps, _edits_since_first_cast.get(self.handle, 0)
+
     def _check_current(self) -> None:
-        """A cast, or a .data that has been replaced, would have kept its old values. A handle can't."""
+        """In eager, a cast keeps its values when the parameter changes, and so does a view when .data is set."""
         if self.token is not None:
             state, slot = locate(self.handle)
-            if self.token not in (("steps", state.steps), ("assignments", state.assignments[slot])):
+            if self.token not in (self._cast_token(), ("assignments", state.assignments[slot])):
                 raise RuntimeError(
                     f"this tensor stands for values of {state.layout.slots[slot].name} that have been "
                     "replaced since. To keep a stage-3 parameter's values, clone() it."
@@ -96,15 +123,19 @@ class ShardedParam(ShardedTensor):
         state, slot = locate(self.handle)
         place = state.layout.slots[slot]
         precise = state.precise_shard(place.bucket)
-        before = precise[state.parts[slot]].clone() if rounded and precise.dtype != self.dtype else None
+        keeps_master = rounded and precise.dtype != self.dtype
+        has_casts = self.handle in _edits_since_first_cast
+        before = precise[state.parts[slot]].clone() if keeps_master or has_casts else precise
         if overwrite:
             whole = self.form.empty(self.device, precise.dtype)
         else:
             whole = place.view(state.gather(precise, place.bucket, f"an edit of {place.name}"))
         yield whole
         part = state.own_part(slot, whole)
-        if before is not None:  # a value that was only read and written back keeps its master
+        if keeps_master:  # a value that was only read and written back keeps its master
             part = torch.where(before.to(self.dtype) == part, before, part)
+        if has_casts and not torch.equal(before, part):
+            _edits_since_first_cast[self.handle] += 1
         state.write_part(slot, part)
         state.runtime.wait_allgather(place.bucket)
         if (gathered := state.runtime.bucket(place.bucket).whole) is not None:
@@ -119,7 +150,8 @@ class ShardedParam(ShardedTensor):
             if op is aten._to_copy.default and self._is_autocast(kwargs):
                 # Autograd saves this cast for backward. Left lazy, it is gathered again there.
                 cast = self.geometry._replace(dtype=kwargs["dtype"])
-                return self.wrap(self.handle, self.form, cast, ("steps", locate(self.handle)[0].steps))
+                _edits_since_first_cast.setdefault(self.handle, 0)
+                return self.wrap(self.handle, self.form, cast, self._cast_token())
         return super().run_without_gather(op, args, kwargs)
 
     def _is_autocast(self, kwargs: dict[str, Any]) -> bool:
@@ -128,12 +160,4 @@ class ShardedParam(ShardedTensor):
         return to_low_precision and is_weight and torch.is_grad_enabled()
 
 
-def refuse_control_flow(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
-        "torch.cond and torch.while_loop can't take a stage-3 parameter. "
-        "Take a clone() of it before the call, and use that inside."
-    )
-
-
-for _op in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
-    _op.py_impl(ShardedParam)(refuse_control_flow)
+refuse_when_dispatched(ShardedParam)

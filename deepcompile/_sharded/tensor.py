@@ -5,17 +5,26 @@ Subclasses say how to read and write, and which operators need no gather.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .. import _compat
+from .storage import AbsentStorage, forbid_memory_access, refuse_memory_access
 
 aten = torch.ops.aten
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
 _UNDECLARED_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes)
+# Views that change what the elements mean, each as a function of the whole slot, flat.
+_REINTERPRETATIONS: dict[Any, Callable[[Tensor], Tensor]] = {
+    aten._conj.default: torch.conj_physical,
+    aten._neg_view.default: torch.neg,
+    aten.view_as_real.default: lambda flat: torch.view_as_real(flat).flatten(),
+    aten.view_as_complex.default: lambda flat: torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2)),
+}
 
 
 class Geometry(NamedTuple):
@@ -40,10 +49,12 @@ class ShardedTensor(Tensor):
     __torch_function__ = _compat.no_torch_function
 
     @classmethod
-    def wrap(cls, handle: Tensor, form: Geometry, geometry: Geometry, token: Any = None) -> Self:
+    def wrap(cls, handle: Tensor, form: Geometry, geometry: Geometry, token: Any = None, guard: bool = True) -> Self:
         size, stride, offset, dtype = geometry
         tensor = _compat.make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=handle.device)
         tensor.handle, tensor.form, tensor.geometry, tensor.token = handle, form, geometry, token
+        if guard and type(handle) is Tensor:  # the compiler's fake ones need their storage
+            forbid_memory_access(tensor)
         return tensor
 
     def reading(self) -> contextlib.AbstractContextManager[Tensor]:
@@ -57,12 +68,15 @@ class ShardedTensor(Tensor):
         """
         raise NotImplementedError
 
+    def view_of_slot(self, geometry: Geometry) -> Self:
+        return self.wrap(self.handle, self.form, geometry, self.token)
+
     def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if name.endswith("_like") or name.startswith("new_"):
             return op(self.geometry.empty(self.device), *args[1:], **kwargs)
         if op in (aten.detach.default, aten.alias.default):
-            return self.wrap(self.handle, self.form, self.geometry, self.token)
+            return self.view_of_slot(self.geometry)
         if not (op.is_view or op.overloadpacket in _UNDECLARED_VIEWS) or _compat.is_fake(self.handle):
             return NotImplemented
         if op is aten.view.dtype:
@@ -71,7 +85,9 @@ class ShardedTensor(Tensor):
 
         def sharded(view: Tensor) -> Tensor:
             geometry = Geometry(tuple(view.shape), view.stride(), int(view.storage_offset()), view.dtype)
-            return self.wrap(self.handle, self.form, geometry, self.token)
+            if op in _REINTERPRETATIONS:
+                return Reinterpreted.of(self, _REINTERPRETATIONS[op], geometry)
+            return self.view_of_slot(geometry)
 
         return _compat.tree_map_only(Tensor, sharded, views)
 
@@ -84,6 +100,8 @@ class ShardedTensor(Tensor):
                 f"{op} got a sharded tensor. Gradients are already averaged and weights already agree, so remove "
                 "the call, or pass it a clone()."
             )
+        if op.overloadpacket is aten.set_:
+            raise RuntimeError("set_() can't share a sharded tensor's memory, nor replace it. Use copy_() or clone().")
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
             raise RuntimeError(f"{op} would reshape a sharded tensor in place. Use the form without the underscore.")
         # Under inference_mode, operators such as reshape and linear arrive undecomposed.
@@ -101,17 +119,13 @@ class ShardedTensor(Tensor):
         with self.reading() as whole:
             return self.geometry.of(whole).clone()
 
-    def alias(self) -> Tensor:
-        """What .data returns."""
-        return super().data
-
     def assign(self, value: Tensor) -> None:
         """What setting .data does."""
         if (value.shape, value.device) != (self.shape, self.device) or value.dtype != self.dtype:
             raise RuntimeError("a sharded tensor can't change shape, dtype or device. Do that before prepare().")
         self.data.copy_(value.detach())
 
-    data = property(lambda self: self.alias(), lambda self, value: self.assign(value))  # type: ignore[assignment]
+    data = property(Tensor.data.__get__, lambda self, value: self.assign(value))  # type: ignore[assignment]
 
     def tolist(self) -> Any:
         return self.gathered_copy().tolist()
@@ -126,14 +140,59 @@ class ShardedTensor(Tensor):
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise RuntimeError(
-            "a sharded tensor can't be pickled, since this rank holds only a part of it. "
-            "Use deepcompile.save(), deepcompile.full_state_dict() or deepcompile.full_grads()."
-        )
+        refuse_memory_access()
+
+    # torch.distributed.checkpoint calls this while it plans, before it overwrites any file.
+    __create_write_items__ = refuse_memory_access
+    __dlpack__ = refuse_memory_access
+
+    def data_ptr(self) -> int:
+        try:
+            return super().data_ptr()
+        except RuntimeError:  # torch's message is about fake tensors
+            refuse_memory_access()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._absent_storage if type(self.handle) is Tensor else super().untyped_storage()
+
+    @functools.cached_property
+    def _absent_storage(self) -> AbsentStorage:
+        return AbsentStorage.of(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.dim() == 0 else super().__format__(spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Printing never communicates.
         return f"{type(self).__name__}(size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+class Reinterpreted(ShardedTensor):
+    """A view such as conj() or view_as_real(). Its token holds the tensor that it views, and the conversion."""
+
+    @classmethod
+    def of(cls, base: ShardedTensor, convert: Callable[[Tensor], Tensor], geometry: Geometry) -> Self:
+        flat = convert(_flat(base.form.empty("meta", base.dtype)))
+        source = base.view_of_slot(base.geometry), convert
+        return cls.wrap(base.handle, Geometry((len(flat),), (1,), 0, flat.dtype), geometry, source)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Tensor]:
+        base, convert = self.token
+        with base.reading() as whole:
+            yield convert(_flat(whole))
+
+    @contextlib.contextmanager
+    def editing(self, overwrite: bool, rounded: bool) -> Iterator[Tensor]:
+        base, convert = self.token
+        with base.editing(overwrite=False, rounded=rounded) as whole:
+            yield (converted := convert(_flat(whole)))
+            if converted.dtype == whole.dtype:  # conjugating and negating make a copy, and undo themselves
+                _flat(whole).copy_(convert(converted))
+
+
+def _flat(whole: Tensor) -> Tensor:
+    return whole.as_strided((whole.numel(),), (1,))
 
 
 def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

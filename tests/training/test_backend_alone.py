@@ -48,17 +48,16 @@ def test_one_process_with_no_group():
 def test_ranks_that_start_from_different_weights():
     model = build(Mlp, seed=dist.get_rank())
     run = Oracle(model, sgd(model))
-    with pytest.raises(RuntimeError, match="prepare"):
+    with pytest.raises(RuntimeError, match=r"(?s)the ranks start from different models.*first\.weight.*prepare"):
         compiled(model)(*run.batch(0, run.rank)).backward()
-        run.step()
 
 
 @on_ranks(fresh=True)
 def test_ranks_that_use_different_parameters_match_or_are_sent_to_prepare():
-    try:
-        check(ALONE, model=Heads)
-    except RuntimeError as error:
-        assert "prepare" in str(error)
+    check(ALONE, model=Heads)  # one module holds them all
+    own_head = [build(Mlp, seed) for seed in range(2)][dist.get_rank()]  # no module holds both
+    with pytest.raises(RuntimeError, match=r"(?s)the ranks start from different models.*deepcompile\.prepare\(\)"):
+        compiled(own_head)(torch.ones(2, 6, device=device())).backward()
 
 
 def ddp_inside(model):

@@ -1,5 +1,7 @@
 """Ranks may compile other graphs, take other branches and use other parameters."""
 
+import re
+
 import pytest
 import torch
 from support import ALONE, STAGES, TINY_BUCKET_MB, against_eager, on_ranks, start, train
@@ -102,7 +104,11 @@ def test_one_rank_has_an_empty_batch(run):
 def test_unequal_numbers_of_backwards_raise_on_every_rank(stage):
     run = start(stage)
     train(run, 2)
-    with pytest.raises(RuntimeError, match="rank"):
+    with pytest.raises(RuntimeError, match="the ranks are at different collective calls") as caught:
         for _ in range(1 + run.rank):
             run.loss(0).backward()
         run.step()
+    assert str(caught.value).startswith(f"rank {run.rank}: ")
+    assert re.search(r"rank 0: full_grads\(\).*\n *rank 1: .*(backward|all-gather|reduc)", str(caught.value)), (
+        caught.value
+    )

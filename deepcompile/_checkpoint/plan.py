@@ -29,8 +29,9 @@ def plan_save(shards: dict[str, Shard], offers: list[numpy.ndarray]) -> Plan:
     """`shards` are any rank's, for their shapes; `offers` are by rank. Every rank gets the same plan."""
     plan = Plan(dcp.Metadata({}, planner_data={}), [[] for _ in offers])
     known_chunks: dict[tuple, list[dcp.ChunkStorageMetadata]] = {}  # most layers are cut alike
-    for key, ranges in zip(sorted(shards), numpy.stack(offers, axis=1), strict=True):
-        shard, holders = shards[key], _holders(ranges)
+    ranges, load = dict(zip(sorted(shards), numpy.stack(offers, axis=1), strict=True)), [0] * len(offers)
+    for key in sorted(ranges, key=lambda key: -shards[key].shape.numel()):  # the small ones even out the load
+        shard, holders = shards[key], _holders(ranges[key])
         cut = shard.shape, tuple(shard.order), *holders
         if cut not in known_chunks:
             places = [place for start, stop in holders for place in block_places(shard.shape, shard.order, start, stop)]
@@ -42,8 +43,10 @@ def plan_save(shards: dict[str, Shard], offers: list[numpy.ndarray]) -> Plan:
             known_chunks[cut] = [dcp.ChunkStorageMetadata(torch.Size(at), torch.Size(size)) for at, size in places]
         stored = dcp.TensorStorageMetadata(TensorProperties(shard.values.dtype), shard.shape, known_chunks[cut])
         plan.index.state_dict_metadata[key] = stored
-        for ranks in holders.values():
-            plan.keys[min(ranks, key=lambda rank: len(plan.keys[rank]))].append(key)
+        for (start, stop), ranks in holders.items():
+            writer = min(ranks, key=load.__getitem__)
+            plan.keys[writer].append(key)
+            load[writer] += (stop - start) * stored.properties.dtype.itemsize
     return plan
 
 

@@ -88,6 +88,26 @@ def test_parts_on_different_groups(tmp_path):
     assert_same(other[0].state_dict(), model[0].state_dict(), tolerance=0)
 
 
+@on_ranks(4, cpu=True)
+def test_replicas_of_a_shard_share_the_writing(tmp_path):
+    pair, _ = dist.new_subgroups(2)
+    half = make(
+        3, model=lambda: nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))), optimizer=None, process_group=pair
+    )[0]
+    model = nn.ModuleList([half, make(0, model=lambda: nn.Linear(2, 2), optimizer=None)[0]])
+    deepcompile.save(tmp_path, model, None)
+    sizes = [file.stat().st_size for file in tmp_path.rglob("*.distcp")]
+    assert len(sizes) == 4 and max(sizes) < 1.5 * min(sizes)
+    export(tmp_path, out := tmp_path / f"{dist.get_rank()}.pt")  # which refuses a block that is there twice
+    assert_same(torch.load(out), deepcompile.full_state_dict(model), tolerance=0)
+    index = pickle.loads(next(tmp_path.rglob(".metadata")).read_bytes())
+    assert sum(place.length for place in index.storage_data.values()) == sum(sizes)
+    across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    crossed = nn.ModuleList([half, make(3, process_group=across)[0]])
+    with pytest.raises(RuntimeError, match=r"don't hold each element of model\.1\..*one process group"):
+        deepcompile.save(tmp_path / "crossed", crossed, None)
+
+
 @on_ranks(cpu=True)
 def test_buffers_with_equal_bytes_keep_their_own_shapes(tmp_path):
     model = nn.Linear(2, 2)

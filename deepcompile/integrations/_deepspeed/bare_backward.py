@@ -31,8 +31,9 @@ def watch(outputs: Any, on_backward: Callable[[bool], int]) -> None:
     """
     hook = functools.partial(_divide, call := object(), on_backward)
     for output in _tensors_in(outputs):
-        if output.grad_fn is not None and _mark(output.output_nr) not in output.grad_fn.metadata:
-            output.grad_fn.metadata[_mark(output.output_nr)] = call
+        node: Any = output.grad_fn
+        if node is not None and _mark(output.output_nr) not in node.metadata:
+            node.metadata[_mark(output.output_nr)] = call
             output.register_hook(hook)
 
 

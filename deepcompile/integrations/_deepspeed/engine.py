@@ -249,7 +249,7 @@ class Engine(torch.nn.Module):
         path = save_dir / tag
         deepcompile.save(path, self.module, self.optimizer, {"engine": state}, trainable_only=exclude_frozen_parameters)
         latest = save_dir / "latest"
-        on_rank_0(lambda: save_latest and replace_file(latest, lambda file: file.write_text(tag, "utf-8")))
+        on_rank_0(lambda: replace_file(latest, lambda file: file.write_text(tag, "utf-8")) if save_latest else None)
         return True
 
     def load_checkpoint(

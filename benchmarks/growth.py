@@ -22,12 +22,12 @@ from contenders import CONTENDERS
 from settings import SETTINGS
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from deepcompile import _ops
-from deepcompile._compile import rewriter
-from deepcompile._config import Config
-from deepcompile._layout import make_layout
-from deepcompile._memory.model import GatherCost, MemoryModel
-from deepcompile._specs import specs_of
+from deepcompile._base import ops
+from deepcompile._base.config import Config
+from deepcompile._graph import rewriter
+from deepcompile._layout.buckets import make_layout
+from deepcompile._layout.memory import GatherCost, MemoryModel
+from deepcompile._layout.specs import specs_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -89,7 +89,7 @@ def plan(ranks: int) -> None:
         budget = memory.peak(memory.leanest()) + 20 * 2**30
         chosen = memory.spend(budget, 0, dict.fromkeys(order, 2), GatherCost())
         sizes = [bucket.nbytes for bucket in layout.buckets]
-        _ops.load().make_plan([2 * bucket for bucket in order], sizes, chosen.prefetch_bytes)
+        ops.load().make_plan([2 * bucket for bucket in order], sizes, chosen.prefetch_bytes)
 
     seconds = min(timeit.repeat(make, timer=time.process_time, number=1))
     print(f"layout and plans of a 70B model for {ranks} ranks: {seconds * 1e3:.0f} ms")

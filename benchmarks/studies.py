@@ -17,8 +17,8 @@ import models
 from driver import GIB, Driver, Row, print_table
 from settings import SETTINGS, STAGES, Job, Setting
 
-from deepcompile import _extension
-from deepcompile._config import parse_size
+from deepcompile._base import build
+from deepcompile._base.config import parse_size
 
 MIB = 2**20
 
@@ -84,7 +84,7 @@ def overlap(bench: Driver) -> None:
 def startup(bench: Driver) -> None:
     """All compile at once, each with its own cache and share of the cores."""
     setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", "inductor", *STAGES), rounds=1, steps=1))
-    _extension.load()  # built before the clock starts
+    build.load()  # built before the clock starts
     with tempfile.TemporaryDirectory() as folder:
         for cache in ("cold", "warm-1", "warm-2", "warm-3"):  # a warm start is short, and so noisy
             batch = jobs(replace(setting, name=f"startup-{cache}"))

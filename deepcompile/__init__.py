@@ -1,11 +1,12 @@
 """A minimal ZeRO backend for torch.compile. The names in __all__ are the whole public interface."""
 
-from . import _backend, _step_guard, experimental
-from ._api import clip_grad_norm_, full_grads, full_state_dict, gathered, no_sync
+from . import _backend, experimental
+from ._api.alone import step_guard
+from ._api.loop import clip_grad_norm_, full_grads, full_state_dict, gathered, no_sync
+from ._api.prepare import prepare
 from ._checkpoint import load, save
-from ._distributed import init_distributed
-from ._explain import explain
-from ._prepare import prepare
+from ._comm.start import init_distributed
+from ._tools.explain import explain
 
 # isort: split
 # The integrations are built on the names above.
@@ -33,4 +34,4 @@ __all__ = [
 ]
 
 _backend.register_if_not_installed()
-_step_guard.install()
+step_guard.install()

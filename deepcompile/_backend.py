@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from . import _adopt, _compat, _ops
-from ._compile.compilers import compile_eagerly, compile_with_inductor, with_gathers_in_order
-from ._compile.records import GraphRecord
-from ._compile.rewriter import Rewriter, source_digest
-from ._compile.runner import Runner, wrapping
-from ._compile.trace_errors import naming_parameters
-from ._passes import OPTIONAL_PASSES
-from ._registry import owner_of, states_of
-from ._sharded.param import ShardedParam
+from ._api.alone import adopt
+from ._api.runner import Runner, wrapping
+from ._api.trace_errors import naming_parameters
+from ._base import compat, ops
+from ._graph.compilers import compile_eagerly, compile_with_inductor, with_gathers_in_order
+from ._graph.passes import OPTIONAL_PASSES
+from ._graph.records import GraphRecord
+from ._graph.rewriter import Rewriter, source_digest
+from ._model.registry import owner_of, states_of
+from ._model.sharded.param import ShardedParam
 
 
 def backend(
@@ -34,8 +35,8 @@ def backend(
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if any(tensor.is_meta for tensor in tensors):
         return graph.forward  # there is nothing to compute or reduce, and eager gets the shapes right
-    _ops.load()
-    _adopt.install()
+    ops.load()
+    adopt.install()
 
     params = {index: value for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
     placeholders = graph.graph.find_nodes(op="placeholder")
@@ -47,16 +48,16 @@ def backend(
     for index, param in params.items():
         record.params[param] = True
         if not param.requires_grad:
-            _compat.recompile_when_unfrozen(placeholders[index])
+            compat.recompile_when_unfrozen(placeholders[index])
 
-    own_partitioner = settings.get("custom_partitioner_fn", _compat.inductor_config.custom_partitioner_fn)
+    own_partitioner = settings.get("custom_partitioner_fn", compat.inductor_config.custom_partitioner_fn)
     rewriter = Rewriter(names, identity, record, passes, disabled, own_partitioner)
     if sharded := [placeholders[index] for index, value in enumerate(inputs) if isinstance(value, ShardedParam)]:
-        _compat.detach_inputs_without_grad(graph, sharded)
+        compat.detach_inputs_without_grad(graph, sharded)
         settings = with_gathers_in_order(settings)
     # No key can cover what a user's pass depends on. Inductor's own cache, keyed on the result, still works.
     uncached = {"enable_autograd_cache": False} if passes else {}
-    with naming_parameters(placeholders, inputs, names), _compat.functorch_config.patch(uncached):
+    with naming_parameters(placeholders, inputs, names), compat.functorch_config.patch(uncached):
         if compiler == "eager":
             compiled = compile_eagerly(graph, inputs, rewriter)
         else:
@@ -69,7 +70,7 @@ def backend(
 def register_if_not_installed() -> None:
     """An installed package is found through its entry point; a checkout has none."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="deepcompile"):
-        _compat.register_backend(backend, name="deepcompile")
+        compat.register_backend(backend, name="deepcompile")
 
 
 def _inductor_settings(compiler: str, disabled: Any, mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +80,8 @@ def _inductor_settings(compiler: str, disabled: Any, mode: str | None, options: 
         raise ValueError(
             f'the option "disable_passes" must be a list of names from {OPTIONAL_PASSES}, not {disabled!r}.'
         )
-    settings = _compat.inductor_settings(mode, options)
-    if settings.get("triton.cudagraphs", _compat.inductor_config.triton.cudagraphs):
+    settings = compat.inductor_settings(mode, options)
+    if settings.get("triton.cudagraphs", compat.inductor_config.triton.cudagraphs):
         culprit = f'mode="{mode}"' if mode else "the option triton.cudagraphs"
         raise ValueError(
             f"{culprit} replays CUDA graphs, which would skip the reduction of gradients. "

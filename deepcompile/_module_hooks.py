@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._config import Config
-from ._keep_fp32 import layers_to_widen
-from ._registry import owner_of
-from ._rounding import AVERAGES, explain_clash
-from ._sharded.param import ShardedParam
-from ._state import ModelState
+from ._base.config import Config
+from ._layout.keep_fp32 import layers_to_widen
+from ._layout.rounding import AVERAGES, explain_clash
+from ._model.registry import owner_of
+from ._model.sharded.param import ShardedParam
+from ._model.state import ModelState
 
 
 def install(model: nn.Module, state: ModelState, rounds: bool) -> None:

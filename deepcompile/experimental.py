@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from ._compile.records import any_compiled as _any_compiled
-from ._passes import Pass as _Pass
-from ._passes.reduced_graph import ReducedGraph as _ReducedGraph
-from ._registry import prepared_state as _prepared_state
+from ._graph.passes import Pass as _Pass
+from ._graph.passes.reduced_graph import ReducedGraph as _ReducedGraph
+from ._graph.records import any_compiled as _any_compiled
+from ._model.registry import prepared_state as _prepared_state
 
 __all__ = ["register_pass"]
 

@@ -16,14 +16,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import _compat
-from .._prepare import optimizer_list
-from .._registry import states_of, unwrap
+from .._api.prepare import optimizer_list
+from .._base import compat
+from .._comm.peers import Peers
+from .._model.registry import states_of, unwrap
 from .files import local_path, write_weights
 from .folder import locked
 from .manifest import MANIFEST
 from .optimizer_state import OptimizerEntries
-from .peers import Peers
 from .weights import Weights
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -173,7 +173,7 @@ def _serialize(local: dict[str, Any]) -> bytes:
     stream = io.BytesIO()
     try:
         # Schedulers often leave numpy scalars, which torch doesn't load safely.
-        torch.save(_compat.tree_map_only(numpy.generic, lambda scalar: scalar.item(), local), stream)
+        torch.save(compat.tree_map_only(numpy.generic, lambda scalar: scalar.item(), local), stream)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(stream.getvalue())):
             raise pickle.PicklingError(", ".join(sorted(unsafe)))  # shorter than torch.load's message
         torch.load(io.BytesIO(stream.getvalue()), map_location="cpu", weights_only=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._optimizer.probe import inner_optimizers
-from .shard import Shard
+from .._layout.blocks import Shard
+from .._optim.probe import inner_optimizers
 from .weights import Weights, listed, shard_of, slot_of
 
 if TYPE_CHECKING:

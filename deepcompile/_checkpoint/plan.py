@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from .shard import Shard, block_places, covers
+from .._layout.blocks import Shard, block_places, covers
 
 
 @dataclasses.dataclass

@@ -12,8 +12,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from .._layout.blocks import Shard, covers
 from .manifest import MANIFEST, damaged, fingerprint, read_json, read_manifest
-from .shard import Shard, covers
 
 
 class _Properties:

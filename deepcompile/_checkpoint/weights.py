@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._registry import owner_of, plain_name
-from .._sharded.tensor import ShardedTensor
-from .._state import ModelState, checksum
-from .._state_dict import StateDict, has_master
-from .shard import Shard
+from .._layout.blocks import Shard
+from .._model.registry import owner_of, plain_name
+from .._model.sharded.tensor import ShardedTensor
+from .._model.state import ModelState, checksum
+from .._model.state_dict import StateDict, has_master
 
 if TYPE_CHECKING:
     from .reader import Checkpoint, Safetensors

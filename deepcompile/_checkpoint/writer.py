@@ -16,12 +16,12 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from .._comm.peers import Peers
+from .._layout.blocks import Shard
 from .files import sync
 from .folder import commit, new_data_folder
 from .manifest import VERSION, checksum_of, fingerprint, rank_files
-from .peers import Peers
 from .plan import offer, plan_save
-from .shard import Shard
 
 
 class _Planner(dcp.DefaultSavePlanner):

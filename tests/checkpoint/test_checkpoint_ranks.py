@@ -16,7 +16,7 @@ from support import assert_same, on_ranks
 from torch import nn
 
 import deepcompile
-from deepcompile._checkpoint import export, shard
+from deepcompile._checkpoint import export
 from deepcompile._checkpoint.manifest import MANIFEST, fingerprint
 
 
@@ -148,5 +148,5 @@ def test_coverage_agrees_with_counting_each_element(shape):
         for block in blocks:
             counts[tuple(slice(at, at + size) for at, size in zip(*block, strict=True))] += 1
         outcomes.add(expected := bool((counts == 1).all()))
-        assert shard.covers(shape, blocks) == expected
+        assert blocks.covers(shape, blocks) == expected
     assert outcomes == {False, True}

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import deepcompile
 from deepcompile._checkpoint import export
-from deepcompile._checkpoint.shard import Shard
+from deepcompile._layout.blocks import Shard
 
 SAMPLE = Path(__file__).parent / "sample_v1"
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from deepcompile._compile.activations import Activations
-from deepcompile._compile.records import GraphRecord
+from deepcompile._graph.activations import Activations
+from deepcompile._graph.records import GraphRecord
 
 
 @pytest.fixture(autouse=True)

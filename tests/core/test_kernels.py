@@ -12,7 +12,7 @@ from support import STAGES, assert_same, check, device, on_ranks, start
 from support.models import Heads
 
 import deepcompile
-from deepcompile import _kernels
+from deepcompile._base import kernels
 
 pytest.importorskip("triton")
 
@@ -25,7 +25,7 @@ def test_under_the_interpreter():
 
 
 def use_kernels():
-    if not _kernels.available(device()):
+    if not kernels.available(device()):
         pytest.skip("needs --device cuda; test_under_the_interpreter runs it on the CPU")
 
 
@@ -50,7 +50,7 @@ def clipped_steps(run):
 @on_ranks()
 def test_adam_and_the_norm_match_torch():
     """Without Triton, the same runs of slots go to torch's fused kernel."""
-    from deepcompile._kernels import adam
+    from deepcompile._base.kernels import adam
 
     launches, step = [], adam.step
     adam.step = lambda *args: launches.append(step(*args))
@@ -59,7 +59,7 @@ def test_adam_and_the_norm_match_torch():
         check(stage, clipped_steps, Heads, adam_of(kind), compiler=None)
     check(2, clipped_steps, Heads, adam_of(torch.optim.AdamW), compiler=None, offload_optimizer=True)
     adam.step = step
-    assert bool(launches) == _kernels.available(device())
+    assert bool(launches) == kernels.available(device())
 
 
 @on_ranks(world=1)
@@ -76,7 +76,7 @@ def test_adam_over_masters():
     untouched = master[4800:].clone()
 
     moments, scale = torch.zeros(2, 5008, device=device()), torch.tensor(0.5, device=device())
-    _kernels.adam_step(weights, master, grad, *moments, scale, 0, 4800, optimizer.param_groups[0], 1, True)
+    kernels.adam_step(weights, master, grad, *moments, scale, 0, 4800, optimizer.param_groups[0], 1, True)
     torch.testing.assert_close(master[:4800], expected.detach()[:4800], rtol=1e-5, atol=1e-6)
     assert torch.equal(master[4800:], untouched) and torch.equal(weights, master.half())
 
@@ -95,8 +95,8 @@ def test_adam_on_extreme_values():
         for count, expected.grad in enumerate(grads, 1):
             optimizer.step()
             rest = None, 0, 8, optimizer.param_groups[0], count, True
-            _kernels.adam_step(plain, plain, expected.grad, *moments[0], *rest)
-            _kernels.adam_step(rounded, master, expected.grad, *moments[1], *rest)
+            kernels.adam_step(plain, plain, expected.grad, *moments[0], *rest)
+            kernels.adam_step(rounded, master, expected.grad, *moments[1], *rest)
         for actual in (plain, master):
             torch.testing.assert_close(actual, expected.detach(), equal_nan=True)
 
@@ -105,10 +105,10 @@ def test_adam_on_extreme_values():
 def test_launches_go_to_the_models_device():
     """With one GPU or none, a mock stands for torch's switch of the current device."""
     use_kernels()
-    from deepcompile._kernels import adam, clip
+    from deepcompile._base.kernels import adam, clip
 
     with mock.patch("torch.cuda.device") as switch:
-        _kernels.on_device(torch.device("cuda:1"))
+        kernels.on_device(torch.device("cuda:1"))
     switch.assert_called_once_with(torch.device("cuda:1"))
     current, seen = [None], {}
 
@@ -124,7 +124,7 @@ def test_launches_go_to_the_models_device():
 
     run = start(0, optimizer=adam_of(torch.optim.Adam), compiler=None)
     with (
-        mock.patch.multiple(_kernels, on_device=on_device, _WORTH_A_LAUNCH=0),
+        mock.patch.multiple(kernels, on_device=on_device, _WORTH_A_LAUNCH=0),
         noting(adam, "step"),
         noting(clip, "scale"),
         noting(clip, "sum_of_squares"),
@@ -170,8 +170,8 @@ def test_the_passes_of_clipping():
         flats = [torch.randn(length, device=device()).half() for length in (0, 16, size)]
         for some in (flats, flats[2:]):
             exact = sum(flat.double().square().sum() for flat in some)
-            torch.testing.assert_close(_kernels.sum_of_squares(some, device()).double(), exact, rtol=1e-5, atol=0)
+            torch.testing.assert_close(kernels.sum_of_squares(some, device()).double(), exact, rtol=1e-5, atol=0)
         for factor in (1.0, 0.3):
             scaled = [flat.clone() for flat in flats]
-            _kernels.scale(scaled, torch.tensor(factor, device=device()))
+            kernels.scale(scaled, torch.tensor(factor, device=device()))
             assert all(torch.equal(new, (old.float() * factor).half()) for new, old in zip(scaled, flats, strict=True))

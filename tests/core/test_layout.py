@@ -4,9 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepcompile import _ops
-from deepcompile._config import MIB, Config
-from deepcompile._layout import ALIGNMENT, Spec, make_layout
+from deepcompile._base import ops
+from deepcompile._base.config import MIB, Config
+from deepcompile._layout.buckets import ALIGNMENT, Spec, make_layout
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -31,7 +31,7 @@ def test_the_ranks_parts_cover_each_parameter_once(sizes, ranks, bucket_bytes):
 
 def plan(trace, prefetch_bytes):
     events = [2 * int(event[1]) + (event[0] == "r") for event in trace.split()]
-    steps = _ops.load().make_plan(events, [100] * 6, prefetch_bytes)
+    steps = ops.load().make_plan(events, [100] * 6, prefetch_bytes)
     return " ".join(f"{'g' if step.gather else 'r'}{step.bucket}" for step in steps)
 
 

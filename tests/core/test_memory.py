@@ -9,7 +9,7 @@ from support.models import Model, randn
 from torch import nn
 
 import deepcompile
-from deepcompile._registry import prepared_state
+from deepcompile._model.registry import prepared_state
 
 WIDTH = 128
 LAYER = WIDTH * WIDTH  # elements

@@ -6,7 +6,7 @@ from support import STAGES, check, on_ranks, start, train
 from support.models import Mlp
 
 import deepcompile
-from deepcompile import _ops
+from deepcompile._base import ops
 from deepcompile.experimental import register_pass
 
 
@@ -40,7 +40,7 @@ def test_the_matmul_pass_can_be_switched_off():
 
 @on_ranks(world=1)
 def test_reduce_grad_returns_a_valid_alias_from_both_kernels():
-    _ops.load()
+    ops.load()
     seen = []
 
     def compare(grad):
@@ -61,7 +61,7 @@ def test_reduce_grad_returns_a_valid_alias_from_both_kernels():
 
 @on_ranks(world=1)
 def test_reduce_grad_outside_a_backward_is_an_error():
-    _ops.load()
+    ops.load()
     with pytest.raises(RuntimeError, match="outside its graph's backward"):
         torch.ops.dc.reduce_grad(torch.ones(1), 0)
 

@@ -6,8 +6,8 @@ from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
-from deepcompile import _ops
-from deepcompile._compile.activations import estimate
+from deepcompile._base import ops
+from deepcompile._graph.activations import estimate
 
 ROWS, WIDTH = 64, 8
 UNIT = ROWS * WIDTH * 4  # the bytes of one activation
@@ -15,7 +15,7 @@ UNIT = ROWS * WIDTH * 4  # the bytes of one activation
 
 def estimate_of(function, weights=1, train=True):
     """The function takes a batch, then square weights."""
-    _ops.load()
+    ops.load()
     found = []
 
     def partition(*args, **kwargs):

@@ -10,8 +10,8 @@ import torch
 from support import assert_same, start
 
 import deepcompile
-from deepcompile import _ops
-from deepcompile._cli import main
+from deepcompile._base import ops
+from deepcompile._tools.cli import main
 
 
 def assert_one_line(capsys, arguments, expected):
@@ -38,7 +38,7 @@ def assert_one_line(capsys, arguments, expected):
     ],
 )
 def test_a_bad_function(capsys, command, target, expected):
-    _ops.load()  # a first build announces itself
+    ops.load()  # a first build announces itself
     capsys.readouterr()
     assert_one_line(capsys, [*command, target.format(jobs.__file__)], expected)
 
@@ -85,7 +85,7 @@ def test_doctor_reports_each_part(capsys):
 def test_doctor_gives_the_remedy_for_what_is_missing(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    monkeypatch.setattr(_ops, "load", _ops._extension.load.__wrapped__)  # as if not loaded yet
+    monkeypatch.setattr(ops, "load", ops._extension.load.__wrapped__)  # as if not loaded yet
     monkeypatch.setitem(sys.modules, "triton", None)
     status, rows = doctor(capsys)
     assert status == 1 and "pip install triton" in rows["Triton"]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import deepcompile
-from deepcompile._cli import main
-from deepcompile._registry import prepared_state
+from deepcompile._model.registry import prepared_state
+from deepcompile._tools.cli import main
 
 WEIGHTS = 5 * jobs.WIDTH**2
 

@@ -28,7 +28,7 @@ from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import deepcompile
-from deepcompile._optimizer.offload import Offload
+from deepcompile._optim.offload import Offload
 
 OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
 LATE = 5  # after the steps of prepare()'s trial

@@ -111,7 +111,7 @@ def test_a_control_group_that_cannot_connect_names_the_remedy_on_every_rank():
     # Rank 1 fails at once, as one that finds nobody at a loopback address does. Rank 0 is left waiting.
     with (
         mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="missing0" if dist.get_rank() else "lo"),
-        mock.patch.object(deepcompile._ranks, "_CONNECT_SECONDS", 1),
+        mock.patch.object(deepcompile._comm.ranks, "_CONNECT_SECONDS", 1),
         pytest.raises(RuntimeError, match=f"rank {dist.get_rank()}: can't connect.*set GLOO_SOCKET_IFNAME"),
     ):
         start(2, process_group=group)

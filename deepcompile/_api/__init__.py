@@ -1,0 +1,1 @@
+"""prepare(), what surrounds a compiled graph, and what a training loop calls."""

@@ -1,0 +1,1 @@
+"""The backend without prepare(). Only this folder searches the heap."""

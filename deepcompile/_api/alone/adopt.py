@@ -1,0 +1,164 @@
+"""The backend without prepare(): models are found at their first backward, and run at stage 0.
+
+A graph shows only some parameters, in an order that may differ by rank. The module that holds them gives
+all of them, with names, and tells whether DDP or FSDP already reduces them.
+"""
+
+import functools
+import gc
+import sys
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._base import compat, ops
+from ..._base.config import Config, debug_from_environment
+from ..._comm.ranks import ranks_of
+from ..._layout.buckets import make_layout
+from ..._layout.specs import spec_of
+from ..._model.registry import owner_of, plain_name
+from ..._model.state import ModelState, checksum
+
+Named = dict[str, nn.Parameter]
+
+paused: list[nn.Module] = []  # inside no_sync()
+_wrapped: Any = WeakIdKeyDictionary()  # parameters that a wrapper reduces
+strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
+_loose_states: list[ModelState] = []  # for parameters outside any module
+
+
+@functools.cache
+def install() -> None:
+    ops.load().set_adopter(torch.compiler.disable(_adopt))
+
+
+def is_paused(state: ModelState) -> bool:
+    return any(owner_of(param) is state for model in paused for param in compat.parameters(model))
+
+
+def is_unreduced(param: Tensor) -> bool:
+    """Whether the parameter has a gradient that is this rank's alone."""
+    if param.grad is None or owner_of(param) or not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    return not param.is_meta and param not in _wrapped and not compat.is_traceable_wrapper_subclass(param)
+
+
+def wrapper_of(model: nn.Module) -> str | None:
+    """The name of whatever already distributes the model."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            return "DDP"
+        if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+            return "FSDP"
+    tensor = sys.modules.get("torch.distributed.tensor")
+    return "DTensor" if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters()) else None
+
+
+def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
+    """DDP reduces only what it holds. What FSDP or DTensor covers can't be told, so they keep all around them."""
+    has_ddp = any(isinstance(each, DistributedDataParallel) for each in module.modules())
+    if isinstance(module, DistributedDataParallel) or not has_ddp:
+        return [module] if wrapper_of(module) else []
+    return [part for child in module.children() for part in _wrapped_parts(child)]
+
+
+def _live_roots() -> list[nn.Module]:
+    # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
+    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
+    return [module for module in modules if id(module) not in children]
+
+
+def roots_holding(params: list[Any]) -> list[nn.Module]:
+    """The outermost live modules with any of these parameters: wrappers first, then the largest."""
+    wanted = set(map(id, params))
+    roots = [root for root in _live_roots() if not wanted.isdisjoint(map(id, _named_parameters(root).values()))]
+    return sorted(roots, key=lambda root: (not wrapper_of(root), -len(_named_parameters(root))))
+
+
+def _named_parameters(root: nn.Module) -> Named:
+    return dict(nn.Module.named_parameters(root))
+
+
+def _adopt(leaves: list[Tensor]) -> None:
+    """`leaves` come in the order of their use in forward, which is all that tells equal ones apart."""
+    strays.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
+    unknown = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in _wrapped}
+    if not unknown:
+        return
+    for leaf in unknown.values():
+        if (state := owner_of(leaf)) and state.prepared:
+            raise RuntimeError(
+                f"{state.layout.slots[state.slot_of[id(leaf)]].name} changed its dtype or device after "
+                "prepare(). Pass param_dtype= and device= to prepare() instead."
+            )
+    found = _find_models(unknown)
+
+    def signature(named: Named) -> tuple[list[Any], int]:
+        own = set(map(id, named.values()))
+        first_use = next((position for position, key in enumerate(unknown) if key in own), -1)
+        return [(name, param.shape, checksum(param)) for name, param in named.items()], first_use
+
+    if len(found) > 1:  # every rank must start the models in the same order
+        found.sort(key=lambda entry: signature(entry[1]))
+    for holder, named in found:
+        for device in dict.fromkeys(param.device for param in named.values()):
+            _start(holder, {name: param for name, param in named.items() if param.device == device}, device)
+
+
+def _find_models(unknown: dict[int, nn.Parameter]) -> list[tuple[nn.Module | None, Named]]:
+    """The modules around these parameters, each with what is left to reduce. Loose parameters go under None."""
+    claimed: set[int] = set()
+    wrappers: set[str] = set()
+    found: list[tuple[nn.Module | None, Named]] = []
+    for root in roots_holding(list(unknown.values())):
+        named = {name: param for name, param in _named_parameters(root).items() if id(param) not in claimed}
+        claimed.update(map(id, named.values()))
+        if wrapper := wrapper_of(root):
+            for part in _wrapped_parts(root):
+                _wrapped.update({param: True for param in _named_parameters(part).values()})
+            wrappers.add(wrapper)
+            named = {name: param for name, param in named.items() if param not in _wrapped}
+        if named := {name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)}:
+            found.append((root, named))
+    loose = [leaf for key, leaf in unknown.items() if key not in claimed]
+    if loose and "FSDP" in map(wrapper_of, _live_roots()):  # it keeps unsharded parameters out of the model
+        _wrapped.update({leaf: True for leaf in loose})
+        wrappers.add("FSDP")
+    elif loose := [leaf for leaf in loose if not compat.is_traceable_wrapper_subclass(leaf)]:
+        loose.sort(key=lambda leaf: (leaf.shape, checksum(leaf)))
+        found.append((None, {f"loose parameter {index}": leaf for index, leaf in enumerate(loose)}))
+    for wrapper in wrappers:
+        warnings.warn(
+            f"deepcompile leaves the reduction of gradients to {wrapper}, which wraps this model.", stacklevel=1
+        )
+    return found
+
+
+def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
+    named = {name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter}
+    config = Config(zero_stage=0, debug=debug_from_environment())
+    layout = make_layout([spec_of(*entry) for entry in named.items()], config, device.type, ranks=1)
+    state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
+    if state.ranks.size > 1 and (difference := state.replica_difference()):
+        raise RuntimeError(
+            f"the ranks start from different models: {difference}. They were seeded differently, or have trained "
+            "apart in eager code. Call deepcompile.prepare(), which gives every rank rank 0's weights."
+        )
+    for name, param in named.items():
+        if state.ranks.size > 1 and param.grad is not None and compat.has_post_accumulate_hooks(param):
+            raise RuntimeError(
+                f"a hook on {plain_name(name)} has run on this rank's own gradient, before any compiled graph's "
+                "backward. Call deepcompile.prepare() on the model."
+            )
+    state.start_runtime()
+    state.attach(root.modules() if root is not None else [])
+    state.runtime.sync = not is_paused(state)
+    if root is None:
+        _loose_states.append(state)

@@ -1,0 +1,106 @@
+"""The one global hook: before the step of an optimizer that prepare() never got."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._base import compat
+from ..._graph.records import any_compiled, records_of
+from ..._model.registry import any_state, plain_name, states_of
+from ..._model.state import step_purpose
+from ..._optim.copies import inner_optimizers
+from ..._optim.step import TO_ADD_PARAMETERS
+from .adopt import is_unreduced, roots_holding, strays, wrapper_of
+
+_for_the_backend: Any = WeakIdKeyDictionary()  # by optimizer
+
+
+def install() -> None:
+    """At import, because Dynamo may run a whole model without ever calling the backend."""
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """No optimizer may use a gradient that is still local."""
+    if hasattr(optimizer, "_deepcompile"):
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    states = states_of(params)
+    # A wrapper such as SAM edits whole parameters, as any code may, and leaves the update to a prepared optimizer.
+    if any(hasattr(inner, "_deepcompile") for inner in inner_optimizers(optimizer)):
+        states = [state for state in states if not state.prepared]
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    for state in states:
+        if state.prepared and (state.config.zero_stage > 0 or state.masters):
+            raise RuntimeError(
+                f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
+                "prepare(). Pass it there, in a list if there are several, and in place of any optimizer that wraps "
+                "it. To change optimizers or add parameters in mid-run, build a new model, load this one's "
+                "deepcompile.full_state_dict() into it, and prepare that."
+            )
+        if not state.prepared and state.ranks.size != world:
+            raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
+        if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
+            raise RuntimeError("LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer.")
+        state.settle(step_purpose(optimizer))
+        if state.config.debug:
+            state.check_replicas()
+        state.steps += 1
+    for number, group in enumerate(optimizer.param_groups):
+        for position, param in enumerate(group["params"]):
+            if is_unreduced(param) and (states or param in strays or _is_for_the_backend(optimizer, params)):
+                name = _describe(param, f"tensor {position} of parameter group {number}")
+                remedy = "Call deepcompile.prepare() on the model, of which it must be an nn.Parameter."
+                if _is_prepared(roots_holding([param])):
+                    remedy = f"It was not the model's at prepare(). {TO_ADD_PARAMETERS}"
+                raise RuntimeError(
+                    f"the gradient of {name} was not averaged over the ranks, since no compiled graph took it. {remedy}"
+                )
+
+
+def _is_for_the_backend(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
+    """Decided at the optimizer's first step, with a warning if that can't be told."""
+    if optimizer not in _for_the_backend:
+        in_use = any_compiled() or any_state() or "deepcompile" in compat.requested_backends()
+        trained = [param for param in params if isinstance(param, nn.Parameter) and param.grad is not None]
+        compiled = _compiled_with_backend(trained) if in_use and trained else False
+        if compiled is None:  # it may be compiled through a function, be averaged by hand, or be meant to differ
+            warnings.warn(
+                f"the gradient of {_describe(trained[0], 'a parameter')} is this rank's own: no compiled graph holds "
+                "any part of its model. To have it averaged, call deepcompile.prepare() on that model.",
+                stacklevel=1,
+            )
+        _for_the_backend[optimizer] = bool(compiled)
+    return _for_the_backend[optimizer]
+
+
+def _compiled_with_backend(params: list[Any]) -> bool | None:
+    """Whether any of the parameters' model is compiled so, or prepared. None if nothing has compiled or wrapped it."""
+    roots = roots_holding(params)
+    if any(map(wrapper_of, roots)):
+        return False
+    if _is_prepared(roots):
+        return True
+    backends = {compat.backend_of(module) for root in roots for module in root.modules()} - {None}
+    if "deepcompile" in backends or any(records_of(compat.parameters(root)) for root in roots):
+        return True
+    return False if backends else None
+
+
+def _is_prepared(roots: list[nn.Module]) -> bool:
+    return any(state.prepared for root in roots for state in states_of(compat.parameters(root)))
+
+
+def _describe(param: Tensor, otherwise: str) -> str:
+    names = [
+        plain_name(name)
+        for root in roots_holding([param])
+        for name, other in nn.Module.named_parameters(root)
+        if other is param
+    ]
+    return f"{names[0] if names else otherwise}, of shape {tuple(param.shape)},"

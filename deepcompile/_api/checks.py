@@ -1,0 +1,96 @@
+"""What prepare() refuses, before it changes anything."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base.config import Config
+from .._comm.ranks import Ranks
+from .._layout.buckets import Spec
+from .._model.registry import states_of
+from .overlap import check_no_overlap
+from .wrappers import refuse_wrapper_inside
+
+
+def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
+    if not named:
+        raise ValueError("the model has no parameters, so there is nothing to prepare.")
+    if any(state.prepared for state in states_of(named.values())):
+        raise RuntimeError(
+            "prepare() was already called on this model, or on one that shares parameters with it. Call it once. "
+            "To add adapters or resize parameters later, load deepcompile.full_state_dict(model) into a new model, "
+            "change that, and prepare it with a new optimizer."
+        )
+    refuse_wrapper_inside(module)
+    for name, each in module.named_modules():
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
+            raise ValueError(
+                f"{name or 'the model'} has max_norm, which edits the rows that each rank happens to read, so the "
+                "ranks would part. Drop it, and renormalise the weight after step(), inside gathered()."
+            )
+    for name, param in named.items():
+        if isinstance(param, nn.UninitializedParameter):
+            raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward before prepare().")
+        if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ or param.layout != torch.strided:
+            raise ValueError(
+                f"{name} is a {type(param).__name__} of layout {param.layout}. prepare() takes plain dense parameters."
+            )
+    check_no_overlap(module)
+
+
+def check_optimizers(optimizers: list[Optimizer], named: dict[str, nn.Parameter]) -> None:
+    names, seen = {id(param): name for name, param in named.items()}, set()
+    for optimizer in optimizers:
+        kind = type(optimizer).__name__
+        if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+            raise ValueError(f"this {kind}'s step() has been replaced. Call prepare() first, and wrap it afterwards.")
+        for number, group in enumerate(optimizer.param_groups):
+            for param in group["params"]:
+                if id(param) not in names:
+                    raise ValueError(
+                        f"group {number} of the optimizer ({kind}) holds a parameter of shape {tuple(param.shape)} "
+                        "that is not the model's. Register it in the model, or take it out of the optimizer."
+                    )
+                if id(param) in seen:
+                    raise ValueError(f"{names[id(param)]} is in the optimizers twice. Give it to one group only.")
+                seen.add(id(param))
+
+
+def choose_device(named: dict[str, nn.Parameter], device: Any, init_fn: Any) -> torch.device:
+    devices = {param.device for param in named.values()}
+    if init_fn is not None and not (callable(init_fn) and torch.device("meta") in devices):
+        raise ValueError('init_fn must be a function, for a model built under torch.device("meta").')
+    if device is None and len(real := devices - {torch.device("meta")}) == 1:
+        return real.pop()
+    if device is None and init_fn is not None and len(devices) == 1:
+        device = "cuda" if dist.is_initialized() and "nccl" in dist.get_backend() else "cpu"
+    if device is None or torch.device(device).type == "meta":
+        raise ValueError(
+            f"the parameters are on {' and '.join(sorted(map(str, devices)))}. Pass the device to train on as device=."
+        )
+    return torch.empty(0, device=device).device  # with its index
+
+
+def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config: Config) -> None:
+    ranks.meet("prepare()")
+    options = [
+        f"{key}={value}" for key, value in vars(config).items() if key not in ("grad_transform", "memory_budget")
+    ]
+    options += [
+        f"{key} {'unset' if getattr(config, key) is None else 'set'}" for key in ("grad_transform", "memory_budget")
+    ]
+    params = [
+        f"{spec.name} of shape {spec.size} and strides {spec.stride}, {param.dtype}, "
+        f"requires_grad={spec.trainable}, in optimizer {spec.optimizer}, group {spec.param_group}"
+        for spec, param in zip(specs, module.parameters(), strict=True)
+    ]
+    buffers = [
+        f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}" for name, buffer in module.named_buffers()
+    ]
+    if difference := ranks.first_difference([*options, *params, *buffers], "prepare()"):
+        raise RuntimeError(
+            f"the models differ between ranks: {difference}. Build and prepare the same model on every rank."
+        )

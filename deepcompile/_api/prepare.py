@@ -1,0 +1,158 @@
+"""prepare(): checks everything first, then moves the weights into buckets."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _module_hooks
+from .._base import ops
+from .._base.config import Config, debug_from_environment
+from .._budget.planner import Planner
+from .._comm.ranks import ranks_of
+from .._graph.passes.reduced_graph import ReducedGraph
+from .._layout.buckets import make_layout
+from .._layout.rounding import warn_of_rounded_teachers
+from .._layout.specs import specs_of
+from .._model.registry import forget, states_of, unwrap
+from .._model.sharded.param import ShardedParam
+from .._model.state import ModelState
+from .._optim.fused_adam import has_kernel, is_plain_adam
+from .._optim.probe import probe
+from .._optim.step import ShardOptimizer
+from . import checks, wrappers
+from .alone import adopt
+from .initializers import check_initializers
+from .materialize import Materializer
+from .swap import Swapper
+
+Model = TypeVar("Model", bound=nn.Module)
+Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
+
+
+def prepare(
+    model: Model,
+    optimizer: Optimizers,
+    *,
+    zero_stage: int = 2,
+    param_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
+    keep_fp32: Collection[str] = (),
+    reduce_dtype: torch.dtype | None = None,
+    bucket_mb: float | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    grad_transform: Callable[[Tensor], Tensor] | None = None,
+    memory_budget: int | str | None = None,
+    offload_optimizer: bool | Literal["auto"] = False,
+    device: torch.device | str | None = None,
+    init_fn: Callable[[nn.Module], None] | None = None,
+    debug: bool = False,
+) -> tuple[Model, Optimizers]:
+    """Sets up ZeRO for a model and its optimizers, and returns the same objects. Collective.
+
+    Every rank gets rank 0's weights and buffers. See docs/api.md for the keywords.
+    """
+    config = Config(
+        zero_stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, memory_budget, offload_optimizer,
+        debug or debug_from_environment(), cast_inputs, keep_fp32,
+    )  # fmt: skip
+    module, optimizers = unwrap(model), optimizer_list(optimizer)
+    named = dict(module.named_parameters())
+    checks.check_model(module, named)
+    checks.check_optimizers(optimizers, named)
+    target = checks.choose_device(named, device, init_fn)
+    if init_fn is None:
+        check_initializers(module)
+    may_be_inside_ddp = wrappers.may_be_inside_ddp(named.values())
+    ops.load()
+    state_sizes = [probe(each, config, target) for each in optimizers]
+    specs = specs_of(module, optimizers, config)
+    ranks = ranks_of(process_group, target)
+    checks.check_ranks_agree(ranks, module, specs, config)
+    warn_of_rounded_teachers(module, specs)
+    rounds = any(spec.dtype.itemsize == 2 < p.itemsize for spec, p in zip(specs, named.values(), strict=True))
+    layout = make_layout(specs, config, target.type, ranks.size)
+    state = ModelState(list(named.values()), layout, ranks, config, target)
+    has_kernels = all(has_kernel(bucket, target) for bucket in layout.buckets if bucket.trainable)
+    planner = Planner(state, state_sizes, one_pass_step=has_kernels and all(map(is_plain_adam, optimizers)))
+
+    grads = [param.grad for param in state.params]
+    for earlier in states_of(state.params):
+        forget(earlier)
+    with torch.no_grad():
+        _install(state, planner, module, init_fn)
+    state.planner = planner
+    state.attach(module.modules())
+    for param, grad in zip(state.params, grads, strict=True):
+        if param.is_floating_point() and param.itemsize == 2:
+            param.grad_dtype = None  # it accumulates in fp32
+        if type(grad) is Tensor:
+            param.grad = grad.to(param.device, param.dtype)
+    if grad_transform:
+        state.reduced_graph = ReducedGraph(layout, grad_transform, ())
+    for each in optimizers:
+        ShardOptimizer(each, state)
+    _module_hooks.install(module, state, rounds)
+    wrappers.install(module, optimizers, state, may_be_inside_ddp)
+    planner.start()
+    adopt.install()
+    return model, optimizer
+
+
+def optimizer_list(optimizer: Any) -> list[Optimizer]:
+    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                f"optimizer must be a torch.optim.Optimizer, a list of them or None, not a {type(each).__name__}."
+            )
+    return optimizers
+
+
+def _install(
+    state: ModelState, planner: Planner, module: nn.Module, init_fn: Callable[[nn.Module], None] | None
+) -> None:
+    sharded, swapper = state.config.zero_stage == 3, Swapper(module)
+    materializer = Materializer(swapper, init_fn, state.ranks, state.device)
+    with swapper.replacing():
+        if sharded:
+            swapper.make_replaceable()
+        else:
+            materializer.allocate_params()
+            materializer.initialize()
+        sources = [param.detach() for param in state.params]
+        for index in range(len(state.layout.buckets)):
+            _fill_bucket(state, planner, index, sources)
+        state.start_runtime()
+        if sharded:
+            for slot, param in enumerate(state.params):
+                swapper.replace(param, ShardedParam.for_slot(state, slot))
+            materializer.initialize(state)
+    for buffer in module.buffers():
+        buffer.data = buffer.to(state.device)
+        state.ranks.broadcast(buffer)
+
+
+def _fill_bucket(state: ModelState, planner: Planner, index: int, sources: list[Any]) -> None:
+    bucket, sharded = state.layout.buckets[index], state.config.zero_stage == 3
+    precise_dtype = bucket.master_dtype if bucket.trainable else bucket.dtype
+    whole = torch.zeros(bucket.numel, dtype=precise_dtype, device=state.device)
+    for slot in bucket.slots:
+        if not sources[slot].is_meta:
+            state.layout.slots[slot].view(whole).copy_(sources[slot])
+        else:
+            Materializer.poison(state.layout.slots[slot].view(whole))
+    if not all(sources[slot].is_meta for slot in bucket.slots):
+        state.ranks.broadcast(whole)
+    shard = state.own_shard(whole)
+    if precise_dtype != bucket.stored_dtype:
+        state.masters[index] = planner.offload.place(shard, index)
+    state.weights.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
+    for slot in bucket.slots:
+        sources[slot] = None
+        if not sharded:
+            state.params[slot].grad = None
+            state.params[slot].data = state.layout.slots[slot].view(state.weights[index])

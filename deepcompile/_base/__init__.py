@@ -1,0 +1,1 @@
+"""Options, torch's private APIs, the kernels, and building and loading the C++."""

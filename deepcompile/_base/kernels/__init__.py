@@ -1,0 +1,69 @@
+"""The passes over the shards that a step makes: clipping, and Adam. Triton on CUDA."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+
+_WORTH_A_LAUNCH = 2**25  # bytes; the host takes longer to launch a Triton kernel than a GPU to read fewer
+_ROW = 4096  # elements; one long sum loses digits on a CPU
+
+
+@functools.cache
+def available(device: torch.device) -> bool:
+    wanted = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    return wanted and importlib.util.find_spec("triton") is not None
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches, events and pinned memory go to the current device, whichever one the tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def can_clip(flats: list[Tensor], device: torch.device) -> bool:
+    """Whether clipping's kernels can take these tensors, and are faster than torch's."""
+    large = device.type != "cuda" or sum(flat.nbytes for flat in flats) >= len(flats) * _WORTH_A_LAUNCH
+    return available(device) and _fit_fp32(flats) and large
+
+
+def _fit_fp32(flats: list[Tensor]) -> bool:
+    return all(flat.is_floating_point() and flat.itemsize <= 4 for flat in flats)
+
+
+def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
+    """In fp32 at least, without waiting for the device."""
+    if not flats:
+        return torch.zeros((), device=device, dtype=torch.float32)
+    if can_clip(flats, device):
+        from . import clip
+
+        with on_device(device):
+            return clip.sum_of_squares(flats)
+    if device.type == "cuda" and _fit_fp32(flats):
+        return torch.stack(compat.foreach_norm(flats, 2, dtype=torch.float32)).square().sum()
+    norms = []
+    for flat in flats:
+        rows, rest = flat.tensor_split([flat.numel() - flat.numel() % _ROW])
+        dtype = torch.promote_types(flat.dtype, torch.float32)
+        norms += [torch.linalg.vector_norm(each, dim=1, dtype=dtype) for each in (rows.view(-1, _ROW), rest[None])]
+    return torch.cat(norms).square().sum()
+
+
+def scale(flats: list[Tensor], factor: Tensor) -> None:
+    """Only where can_clip(). A factor of one costs no pass over them."""
+    from . import clip
+
+    with on_device(factor.device):
+        clip.scale(flats, factor)
+
+
+def adam_step(*args: Any) -> None:
+    from . import adam
+
+    adam.step(*args)

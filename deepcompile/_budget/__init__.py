@@ -1,0 +1,1 @@
+"""Spends a memory budget, in a run or ahead of one."""

@@ -1,1 +1,0 @@
-"""From a Dynamo graph to the function that runs it."""

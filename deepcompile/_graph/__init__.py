@@ -1,0 +1,1 @@
+"""Compile time. Nothing here knows a model."""

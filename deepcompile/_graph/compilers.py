@@ -1,0 +1,62 @@
+"""What runs a rewritten graph: Inductor, or the graph itself."""
+
+import functools
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .._base import compat
+from .._base.ops import dc
+from .lowerings import register_lowerings
+from .passes.gather_params import ReleaseAfterLastUse
+from .passes.graphs import calls
+from .rewriter import Rewriter
+
+
+def compile_eagerly(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, decompositions: Any = None) -> Any:
+    def compile_as(kind: str, module: GraphModule, _: Any) -> Any:
+        rewriter.rewrite(module, kind)
+        return compat.boxed(module)
+
+    compilers = {"fw_compiler": "forward", "bw_compiler": "backward", "inference_compiler": "inference"}
+    return compat.aot_autograd(
+        **{key: functools.partial(compile_as, kind) for key, kind in compilers.items()},
+        partition_fn=rewriter,
+        decompositions=decompositions,
+        keep_inference_input_mutations=True,
+    )(graph, inputs)
+
+
+def compile_with_inductor(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, settings: dict[str, Any]) -> Any:
+    inductor = compat.inductor()
+    register_lowerings()
+
+    def inner_compile(part: GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
+        kind = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
+        if calls(part.graph, dc.read_param):
+            inductor.remove_noop_ops(part.graph)  # later, it would turn a copy of a weight into a use after release
+        rewriter.rewrite(part, kind)
+        # reduce_grad checks such a length itself, and names the parameter; Inductor's assertions would come first.
+        unchecked = {"size_asserts": False, "scalar_asserts": False}
+        with compat.inductor_config.patch(unchecked if _reduces_data_dependent_length(part) else {}):
+            return inductor.compile_fx_inner(part, part_inputs, **kwargs)
+
+    settings = settings | {"custom_partitioner_fn": rewriter}
+    return inductor.compile_fx(graph, inputs, inner_compile=inner_compile, config_patches=settings)
+
+
+def with_gathers_in_order(settings: dict[str, Any]) -> dict[str, Any]:
+    """Inductor's settings for a stage-3 graph."""
+    last_pass = settings.get("post_grad_custom_post_pass", compat.inductor_config.post_grad_custom_post_pass)
+    return settings | {
+        "reorder_for_peak_memory": False,  # would move gathers away from their uses
+        "reorder_for_locality": False,  # would move uses past a release
+        "post_grad_custom_post_pass": ReleaseAfterLastUse(last_pass),
+    }
+
+
+def _reduces_data_dependent_length(module: GraphModule) -> bool:
+    """Whether the graph has just one data-dependent size, and that is a gradient's."""
+    gradients = [reduce.all_input_nodes[0] for reduce in calls(module.graph, dc.reduce_grad)]
+    in_gradients = compat.data_dependent_sizes(gradients)
+    return bool(in_gradients) and len(compat.data_dependent_sizes(list(module.graph.nodes))) == 1

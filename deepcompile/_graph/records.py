@@ -1,0 +1,98 @@
+"""What explain() and the planner know of each compiled graph.
+
+A cache hit skips the passes, so a record is kept on disk beside Inductor's cache.
+"""
+
+import contextlib
+import hashlib
+import json
+import secrets
+import warnings
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._base import compat
+from .activations import Activations
+
+
+@dataclass(eq=False)
+class GraphRecord:
+    key: str
+    graph_break: str | None  # why Dynamo ended the graph early, and where
+    params: Any = field(default_factory=WeakIdKeyDictionary)  # parameters that the graph has run on, not all
+    listings: dict[str, dict[str, str]] = field(default_factory=dict)  # by kind of graph, then by pass
+    activations: Activations = field(default_factory=Activations)
+
+    def __post_init__(self) -> None:
+        _live[self] = None
+
+    @classmethod
+    def of(cls, graph: GraphModule, tensors: Iterable[Tensor], *settings: object) -> Self:
+        """`settings` are all else that shapes the rewritten graphs."""
+        examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+        shapes = [getattr(example, "shape", None) for example in examples]
+        kinds = [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors]
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        facts = repr((graph.code, shapes, kinds, modes, settings, torch.__version__))
+        return cls(hashlib.sha256(facts.encode()).hexdigest()[:32], _graph_break(graph))
+
+    def _path(self) -> Path:
+        return Path(compat.cache_dir(), "deepcompile", f"{self.key}.json")
+
+    def save(self) -> None:
+        path = self._path()
+        temporary = path.with_suffix(f".{secrets.token_hex(8)}")  # nodes that share the cache may share a process id
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(json.dumps({"listings": self.listings, "activations": vars(self.activations)}))
+            temporary.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+            _warn(f"can't write to {path.parent} ({error.strerror})")
+
+    def restore(self) -> None:
+        try:
+            stored = json.loads(self._path().read_text())
+            self.listings, self.activations = dict(stored["listings"]), Activations(**stored["activations"])
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            _warn(f"can't read {self._path()} ({error})")
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(
+        f"deepcompile {problem}. Training is unaffected, but when this graph comes from the cache, explain() and "
+        "memory_budget miss its activations. Set TORCHINDUCTOR_CACHE_DIR to an empty folder that you can write to.",
+        stacklevel=1,
+    )
+
+
+_live: weakref.WeakKeyDictionary[GraphRecord, None] = weakref.WeakKeyDictionary()
+
+
+def records_of(params: Iterable[object]) -> list[GraphRecord]:
+    """The graphs that have run on any of these parameters, in the order of their compilation."""
+    params = list(params)
+    return [record for record in _live if any(param in record.params for param in params)]
+
+
+def _graph_break(graph: GraphModule) -> str | None:
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    place = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
+    return reason.reason.strip().splitlines()[0] + place
+
+
+def any_compiled() -> bool:
+    return bool(_live)

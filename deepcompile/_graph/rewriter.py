@@ -1,0 +1,115 @@
+"""Takes one Dynamo graph through AOTAutograd, the passes and the verifier."""
+
+import functools
+import hashlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .._base import compat
+from .activations import estimate
+from .passes import Gradient, Pass, PassContext, run_passes
+from .passes.gather_params import gather_again_in_backward
+from .records import GraphRecord
+
+_descriptors = compat.descriptors
+
+
+class Rewriter(compat.CustomPartitionerFn):
+    """Stands in as the partitioner, which sees both graphs and whose uuid() is part of every cache key."""
+
+    def __init__(
+        self,
+        names: dict[int, str],
+        identity: str,
+        record: GraphRecord,
+        passes: Sequence[Pass],
+        disabled: Collection[str],
+        partitioner: Any = None,
+    ) -> None:
+        self._names = names  # of the parameters, by their place among Dynamo's inputs
+        self._identity, self._record, self._passes, self._disabled = identity, record, passes, disabled
+        self._partitioner = partitioner  # the user's own
+        self._gradients: tuple[Gradient, ...] = ()
+        self._placeholders: dict[str, str] = {}
+
+    def uuid(self) -> str | None:
+        inner = self._partitioner.uuid() if self._partitioner else ""
+        return None if inner is None else f"deepcompile {source_digest()} {self._identity} {inner}"
+
+    def __reduce__(self) -> Any:
+        return str, (self.uuid(),)  # caches pickle Inductor's settings
+
+    def __deepcopy__(self, memo: Any) -> "Rewriter":
+        return self
+
+    def __call__(
+        self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        gather_again_in_backward(gm)
+        edges = _number_edges(gm)
+        self._placeholders = self._name_placeholders(gm)
+        partition = self._partitioner or compat.min_cut_rematerialization_partition
+        forward, backward = partition(gm, joint_inputs, **kwargs)
+        output: Any = backward.graph.output_node()
+        gradients = []
+        for index, (node, description) in enumerate(zip(output.args[0], output.meta.get("desc") or (), strict=False)):
+            # The gradient of a tensor subclass has another description, and takes the eager path.
+            is_plain = isinstance(node, Node) and isinstance(description, _descriptors.GradAOTOutput)
+            if is_plain and (name := self._name_of(description.grad_of)):
+                gradients.append(Gradient(name, index, edges[description.grad_of]))
+        self._gradients = tuple(gradients)
+        self._record.activations = estimate(forward, backward, {gradient.output for gradient in gradients})
+        return forward, backward
+
+    def rewrite(self, module: GraphModule, kind: str) -> None:
+        if kind == "forward":
+            compat.keep_saved_tensors_intact()
+        elif kind == "inference":
+            self._placeholders = self._name_placeholders(module)
+            self._record.activations = estimate(module, None)
+        context = PassContext(kind, self._gradients if kind == "backward" else (), self._placeholders)
+        self._record.listings[kind] = run_passes(module, context, self._passes, self._disabled)
+        self._record.save()
+
+    def _name_of(self, description: Any) -> str | None:
+        return self._names.get(description.idx) if isinstance(description, _descriptors.PlainAOTInput) else None
+
+    def _name_placeholders(self, module: GraphModule) -> dict[str, str]:
+        named = {node.name: self._name_of(_outermost(node)) for node in module.graph.find_nodes(op="placeholder")}
+        return {placeholder: name for placeholder, name in named.items() if name}
+
+
+def _outermost(placeholder: Node) -> Any:
+    """The input that a placeholder is, or is an inner tensor of."""
+    description = placeholder.meta.get("desc")
+    while isinstance(description, _descriptors.SubclassGetAttrAOTInput):
+        description = description.base
+    return description
+
+
+def _number_edges(joint: GraphModule) -> dict[Any, int]:
+    """The autograd node has one edge per tensor input. Dynamo's inputs would miscount merged aliases."""
+    edges: dict[Any, int] = {}
+    kinds = (
+        _descriptors.PlainAOTInput,
+        _descriptors.ParamAOTInput,
+        _descriptors.BufferAOTInput,
+        _descriptors.ViewBaseAOTInput,
+        _descriptors.SyntheticBaseAOTInput,
+    )
+    for node in joint.graph.find_nodes(op="placeholder"):
+        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(description := _outermost(node), kinds):
+            edges.setdefault(description, len(edges))
+    return edges
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of everything that shapes a compiled graph."""
+    patterns = ("compat.py", "_ops.py", "_compile/*.py", "_passes/*.py", "_sharded/*.py")
+    files = [file for pattern in patterns for file in sorted(Path(__file__).parents[1].glob(pattern))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

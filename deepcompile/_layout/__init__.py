@@ -1,0 +1,1 @@
+"""Pure data and arithmetic: where each parameter lives, and what a rank holds."""

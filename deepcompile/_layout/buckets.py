@@ -1,0 +1,128 @@
+"""Where each parameter lives: slots, buckets and shards. Pure arithmetic, the same on every rank.
+
+A bucket is one flat range of elements, cut into equal shards. A slot is a parameter's place in it, in the
+parameter's own memory order. A rank's *part* of a slot is what falls into its shard, and may be empty.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .._base.config import Config
+
+ALIGNMENT = 16  # elements; matmuls and Inductor's kernels want aligned pointers
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the layout needs to know of a parameter."""
+
+    name: str
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    trainable: bool = True
+    optimizer: int = -1
+    param_group: int = -1
+    block: str = ""  # parameters of different blocks don't share a bucket
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.size)
+
+
+@dataclass(frozen=True)
+class Slot:
+    spec: Spec
+    bucket: int
+    offset: int
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def view(self, flat: torch.Tensor) -> torch.Tensor:
+        """The parameter's place in a whole bucket."""
+        return flat.as_strided(self.spec.size, self.spec.stride, flat.storage_offset() + self.offset)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    label: str
+    slots: tuple[int, ...]  # by offset
+    numel: int
+    dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    trainable: bool  # when the layout was made
+    master_only: bool  # no 16-bit shard is kept: each gather casts the master afresh
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return torch.float32 if self.dtype in (torch.float16, torch.bfloat16) else self.dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.master_dtype if self.master_only else self.dtype
+
+
+@dataclass(frozen=True)
+class Layout:
+    slots: tuple[Slot, ...]  # in the order of the specs
+    buckets: tuple[Bucket, ...]  # last parameters first, as backward tends to reach them
+    shards: int
+
+    def shard_numel(self, bucket: int) -> int:
+        return self.buckets[bucket].numel // self.shards
+
+    def part(self, slot: int, shard: int) -> tuple[slice, slice]:
+        """The same elements twice: as a range of the shard, and of the flattened parameter."""
+        place = self.slots[slot]
+        length, numel = self.shard_numel(place.bucket), place.spec.numel
+        begin = place.offset - shard * length
+        in_shard = slice(min(max(begin, 0), length), min(max(begin + numel, 0), length))
+        return in_shard, slice(min(max(-begin, 0), numel), min(max(length - begin, 0), numel))
+
+
+def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: int) -> Layout:
+    bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in specs))
+    shards = ranks if config.zero_stage > 0 else 1
+    members: list[list[int]] = []
+    filling: dict[tuple[object, ...], tuple[list[int], int]] = {}
+    for index, spec in reversed(list(enumerate(specs))):
+        kind, nbytes = ((spec.dtype, spec.trainable, spec.optimizer, spec.block), spec.numel * spec.dtype.itemsize)
+        current, filled = filling.get(kind, ([], 0))
+        if not current or filled + nbytes > bucket_bytes:
+            current, filled = [], 0
+            members.append(current)
+        current.append(index)
+        filling[kind] = current, filled + nbytes
+
+    # With one shard a gather is free, and an offloaded master is out of its reach.
+    master_only = config.zero_stage == 3 and shards > 1 and not config.offload_optimizer
+    slots: dict[int, Slot] = {}
+    buckets = []
+    for number, indices in enumerate(members):
+        indices.sort(key=lambda index: specs[index].param_group)  # so that one kernel updates a whole group
+        offset = 0
+        for index in indices:
+            slots[index] = Slot(specs[index], number, offset)
+            offset += round_up(specs[index].numel, ALIGNMENT)
+        names = [specs[index].name for index in indices]
+        shown = names if len(names) <= 4 else [*names[:2], f"{len(names) - 3} more", names[-1]]
+        first = specs[indices[0]]
+        numel = round_up(max(offset, 1), ALIGNMENT * shards)
+        label = f"bucket {number} ({', '.join(shown)})"
+        dtype, trainable = first.dtype, first.trainable
+        reduce_dtype = (dtype.is_floating_point and config.reduce_dtype) or dtype
+        buckets.append(Bucket(label, tuple(indices), numel, dtype, reduce_dtype, trainable, master_only and trainable))
+    return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

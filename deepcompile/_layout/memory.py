@@ -1,0 +1,137 @@
+"""What a rank's memory holds, and how a budget is spent. Pure arithmetic on a layout."""
+
+import bisect
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from .._base.config import Config, format_size
+from .._optim.offload import STAGED_BUCKETS
+from .buckets import Layout
+
+_SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    prefetch_bytes: int = 0  # as in csrc/compile/plan.h
+    resident: frozenset[int] = frozenset()  # buckets that stay gathered until the weights change
+    offloaded: frozenset[int] = frozenset()  # buckets whose optimizer state lives on the host
+
+
+@dataclass(frozen=True)
+class GatherCost:
+    seconds: float = 30e-6
+    seconds_per_byte: float = 1 / 50e9
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    layout: Layout
+    config: Config
+    state_sizes: Sequence[int]  # by optimizer, the state tensors that it keeps per weight
+    one_pass_step: bool  # a fused kernel does the update, with no temporaries
+    accumulates: bool = False  # several backwards a step
+
+    def state_bytes(self, index: int) -> int:
+        """Master weights and optimizer state of one bucket."""
+        bucket = self.layout.buckets[index]
+        optimizer = self.layout.slots[bucket.slots[0]].spec.optimizer
+        tensors = (bucket.master_dtype != bucket.stored_dtype) + (self.state_sizes[optimizer] if optimizer >= 0 else 0)
+        return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
+
+    def leanest(self) -> MemoryPlan:
+        """One gather ahead, nothing resident, and as much offloaded as the options allow."""
+        offloaded = range(len(self.layout.buckets)) if self.config.offload_optimizer else ()
+        return MemoryPlan(
+            statistics.median_high(bucket.nbytes for bucket in self.layout.buckets), offloaded=frozenset(offloaded)
+        )
+
+    def usage(self, plan: MemoryPlan, activations: int = 0) -> dict[str, int]:
+        """Bytes by kind at the peak of a step. `activations` is everything else that the device holds then."""
+        layout, stage, shards = self.layout, self.config.zero_stage, self.layout.shards
+        everything = range(len(layout.buckets))
+        trainable = [bucket for bucket in layout.buckets if bucket.trainable]
+        local = [bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable]
+        widened = sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable) // shards
+        grads = sum(local) // (shards if stage >= 2 else 1)
+        if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):
+            grads = widened + (grads if stage < 2 else 0)
+        # Two buckets on the wire, and the one being filled.
+        in_flight = sum(sorted(local)[-3:]) if (stage >= 2 and shards > 1) or self.accumulates else 0
+        gathered = 0
+        if stage == 3 and shards > 1:
+            transient = sorted(layout.buckets[index].nbytes for index in everything if index not in plan.resident)
+            gathered = min(sum(transient), sum(transient[-2:]) + plan.prefetch_bytes)
+            gathered += sum(layout.buckets[index].nbytes for index in plan.resident)
+        resident_state = sum(self.state_bytes(index) for index in everything if index not in plan.offloaded)
+        staging = STAGED_BUCKETS * max(map(self.state_bytes, plan.offloaded), default=0)
+        stepped = [
+            layout.shard_numel(index)
+            for index in everything
+            if layout.buckets[index].trainable and index not in plan.offloaded
+        ]
+        staged = max(map(layout.shard_numel, plan.offloaded), default=0)
+        temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
+        weights = sum(bucket.numel * bucket.stored_dtype.itemsize for bucket in layout.buckets)
+        return {
+            "weights": weights // (shards if stage == 3 else 1),
+            "gradients": grads,
+            "optimizer state": resident_state,
+            "gathered weights": gathered,
+            "buckets in flight": in_flight,
+            "activations": activations,
+            "optimizer workspace": max(0, staging + temporaries - activations - in_flight),
+        }
+
+    def peak(self, plan: MemoryPlan, activations: int = 0) -> int:
+        return sum(self.usage(plan, activations).values())
+
+    def spend(self, budget: int, activations: int, gathers: Mapping[int, int], cost: GatherCost) -> MemoryPlan:
+        """The budget goes to prefetch, then to optimizer state, then to the weights that save most time.
+
+        `gathers` counts each bucket's gathers in a step. Raises if the leanest plan doesn't fit.
+        """
+        lean = self.leanest()
+        self.require(budget, self.usage(lean, activations))
+        budget = max(int(budget / _SAFETY), self.peak(lean, activations))
+        buckets = self.layout.buckets
+
+        def most(count: int, plan_for: Callable[[int], MemoryPlan]) -> MemoryPlan:
+            taken = bisect.bisect_right(range(1, count + 1), budget, key=lambda n: self.peak(plan_for(n), activations))
+            return plan_for(taken)
+
+        plan = lean
+        gathering = self.config.zero_stage == 3
+        if gathering:
+            step = max(bucket.nbytes for bucket in buckets)
+            plan = most(2, lambda n: replace(lean, prefetch_bytes=lean.prefetch_bytes + n * step))
+        if self.config.offload_optimizer == "auto":
+            # Large buckets first, which also shrinks the staging buffers.
+            order, base = sorted(plan.offloaded, key=self.state_bytes, reverse=True), plan
+            plan = most(len(order), lambda n: replace(base, offloaded=frozenset(order[n:])))
+        if gathering:
+
+            def saving(index: int) -> float:
+                size = buckets[index].nbytes
+                avoided = gathers.get(index, 0) - buckets[index].trainable
+                return avoided * (cost.seconds + size * cost.seconds_per_byte) / size
+
+            ranked, before = sorted(range(len(buckets)), key=saving, reverse=True), plan
+            plan = most(len(ranked), lambda n: replace(before, resident=frozenset(ranked[:n])))
+        return plan
+
+    def require(self, budget: int, usage: Mapping[str, int]) -> None:
+        if (least := sum(usage.values())) > budget:
+            parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in usage.items() if size)
+            unknown = "" if usage["activations"] else " Activations come on top."
+            raise BudgetError(
+                f"memory_budget is {format_size(budget)}, but the least that can work is "
+                f"{format_size(least, math.ceil)} ({least} bytes): {parts}.{unknown} Raise the budget or zero_stage, "
+                "lower bucket_mb or the batch, or use offload_optimizer, activation checkpointing or more ranks."
+            )
+
+
+class BudgetError(RuntimeError, ValueError):
+    """A wrong option when prepare() finds it, and a run-time error when a step does."""

@@ -1,1 +1,0 @@
-"""What a rank holds, and how a memory budget is spent."""

@@ -1,0 +1,88 @@
+"""Stands in for Adam's and AdamW's own step, with one kernel launch for each run of like slots."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.adam import adam
+
+from .._base import kernels
+from .._layout.buckets import ALIGNMENT, Bucket, round_up
+from .state import MASTER, OptimizerState, Work
+
+
+def is_plain_adam(optimizer: Optimizer) -> bool:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    groups = optimizer.param_groups
+    flagged = any(group[flag] for group in groups for flag in ("amsgrad", "maximize", "differentiable"))
+    return not flagged and not any(
+        isinstance(value, Tensor) for group in groups for value in (group["lr"], *group["betas"])
+    )
+
+
+def has_kernel(bucket: Bucket, device: torch.device) -> bool:
+    if kernels.available(device):
+        return bucket.master_dtype == torch.float32
+    return device.type == "cpu" and bucket.dtype == torch.float32
+
+
+class FusedAdam:
+    def __init__(self, held: OptimizerState) -> None:
+        self._held = weakref.proxy(held)
+        # Each parameter's "step" is a view of one array, because a tensor operation apiece costs too much.
+        self._counters = torch.zeros(len(held.state.params), dtype=torch.float32, device="cpu")
+        self._counts: Any = self._counters.numpy().data
+
+    def update(self, bucket: int, work: Work) -> None:
+        held = self._held
+        state, optimizer = held.state, held.optimizer
+        runs: list[list[int]] = []  # group, step count, start and stop in the shard
+        for slot, group in work:
+            entry = optimizer.state[state.params[slot]]
+            if not entry:
+                entry.update({key: held.start_at_zero(slot, key) for key in ("exp_avg", "exp_avg_sq")})
+            if not held.is_joined(slot, "step", step := entry.get("step", 0.0)):
+                entry["step"] = held.join(slot, "step", torch.as_tensor(step, device="cpu"), self._counters[slot])
+            self._counts[slot] += 1
+            count, part = int(self._counts[slot]), state.parts[slot]
+            if not (runs and runs[-1][:2] == [group, count] and runs[-1][3] == part.start):
+                runs.append([group, count, part.start, part.start])
+            runs[-1][3] = round_up(part.stop, ALIGNMENT)
+
+        flats, weights = held.joined(bucket, state.device), state.weight_shard(bucket)
+        grads = state.runtime.bucket(bucket).reduced
+        tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
+        for group, count, start, stop in runs:
+            if stop == start:
+                continue
+            settings, find_edits = optimizer.param_groups[group], bucket in state.maybe_edited
+            if kernels.available(state.device):
+                kernels.adam_step(*tensors, state.runtime.scale, start, stop, settings, count, find_edits)
+            else:
+                state.runtime.apply_scale()
+                _step_on_cpu([tensor[start:stop] for tensor in tensors[1:]], settings, count)
+
+
+def _step_on_cpu(tensors: list[Tensor], group: dict[str, Any], count: int) -> None:
+    """Torch's own fused kernel, which knows no masters."""
+    weights, grads, means, squares = tensors
+    steps_so_far = weights.new_tensor(count - 1)
+    settings = {
+        key: group[key] for key in ("lr", "weight_decay", "eps", "decoupled_weight_decay", "amsgrad", "maximize")
+    }
+    beta1, beta2 = group["betas"]
+    adam(
+        [weights],
+        [grads],
+        [means],
+        [squares],
+        [],
+        [steps_so_far],
+        fused=True,
+        beta1=beta1,
+        beta2=beta2,
+        **settings,
+    )

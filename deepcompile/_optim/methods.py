@@ -1,0 +1,155 @@
+"""The methods that prepare() puts on an optimizer object, in front of those of its class."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._base import compat, kernels
+from .._model.state import step_purpose
+from .copies import inner_optimizers, unhooked_step
+from .probe import refusal_of_closure
+
+if TYPE_CHECKING:
+    from .step import ShardOptimizer
+
+
+def take_over(optimizer: Any, held: ShardOptimizer) -> None:
+    sharded = held.state.config.zero_stage > 0
+    optimizer._deepcompile = held
+    optimizer._step_supports_amp_scaling = False  # GradScaler then unscales and skips by itself
+    step: Any = Optimizer.profile_hook_step(_step)
+    if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        step._wrapped_by_lr_sched = True
+    methods = {"step": torch.compiler.disable(step), "zero_grad": _zero_grad}
+    for name, method in inspect.getmembers_static(type(optimizer), inspect.isfunction):
+        if name in ("train", "eval") and (sharded or held.state.masters):
+            methods[name] = _on_parts(method, name)
+        elif sharded and not (hasattr(Optimizer, name) or held.is_known) and _names_state(method):
+            methods[name] = _watched(method, name)
+    if held.state.masters:
+        methods["load_state_dict"] = _load_state_dict
+    for name, method in methods.items():
+        setattr(optimizer, name, types.MethodType(method, optimizer))
+    if sharded:
+        _refuse_copies(optimizer)
+
+
+def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    held = optimizer._deepcompile
+    _refuse_stream_capture("step")
+    closure = kwargs.pop("closure", None)
+    if args and (args[0] is None or callable(args[0])):
+        closure, args = args[0], (None, *args[1:]) if args[1:] else ()
+    if closure and held.needs_closure:
+        raise RuntimeError(refusal_of_closure(optimizer))
+    purpose = ""
+    if args or kwargs:
+        inspect.signature(unhooked_step(optimizer)).bind(optimizer, *args, **kwargs)  # the fused step ignores them
+        # The ranks compare this text, and so notice an argument such as each one's own loss.
+        values = [
+            each.tolist() if isinstance(each, Tensor) and each.numel() == 1 else each
+            for each in (*args, *kwargs.values())
+        ]
+        purpose = f" with the arguments {[each for each in values if isinstance(each, int | float | str | list)]}"
+    optimizer._opt_called = True  # for schedulers
+    with torch.enable_grad():
+        loss = closure() if closure else None
+    with compat.no_autocast(), kernels.on_device(held.state.device):
+        held.step(lambda: unhooked_step(optimizer)(optimizer, *args, **kwargs), step_purpose(optimizer) + purpose)
+    return loss
+
+
+def _refuse_stream_capture(name: str) -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"a prepared optimizer's {name}() can't be recorded in a CUDA graph: its step count and its rate are kept "
+            "on the host, so a replay would repeat this one's. Call it outside torch.cuda.graph()."
+        )
+
+
+def _on_parts(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A schedule-free optimizer's train() and eval() move the weights, so they run as its step does."""
+
+    @functools.wraps(method)
+    def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        held, results = optimizer._deepcompile, []
+        if held.is_holding or not any(any(each.state.values()) for each in (optimizer, *inner_optimizers(optimizer))):
+            return method(optimizer, *args, **kwargs)
+        _refuse_stream_capture(name)
+        with torch.inference_mode(False), compat.no_autocast(), kernels.on_device(held.state.device):
+            held.move_weights(lambda: results.append(method(optimizer, *args, **kwargs)), name)
+        return results[-1]
+
+    return torch.compiler.disable(run)
+
+
+def _names_state(method: Callable[..., Any]) -> bool:
+    def names_it(code: types.CodeType) -> bool:
+        return "state" in code.co_names or any(map(names_it, filter(inspect.iscode, code.co_consts)))
+
+    return names_it(getattr(inspect.unwrap(method), "__code__", method.__code__))
+
+
+def _watched(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Any other method sees whole parameters, beside state that is only this rank's part."""
+
+    @functools.wraps(method)
+    def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        held = optimizer._deepcompile
+        if held.is_holding:
+            return method(optimizer, *args, **kwargs)
+        with held.watching(name):
+            return method(optimizer, *args, **kwargs)
+
+    return torch.compiler.disable(run)
+
+
+@torch.compiler.disable
+def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    type(optimizer).zero_grad(optimizer, *args, **kwargs)
+    optimizer._deepcompile.state.runtime.notice_user_changes()  # frees the gradients now
+
+
+def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """Loading casts state to each parameter's dtype, so it is shown fp32 ones."""
+    held = optimizer._deepcompile
+    stand_ins = {
+        held.state.slot_of[id(param)]: param.new_empty(0, dtype=torch.promote_types(param.dtype, torch.float32))
+        for group in optimizer.param_groups
+        for param in group["params"]
+    }
+    with held.holding(stand_ins):
+        type(optimizer).load_state_dict(optimizer, state_dict)
+
+
+def _refuse_copies(optimizer: Optimizer) -> None:
+    optimizer.register_state_dict_pre_hook(_refuse_copy)  # for calls through the class
+    optimizer.register_load_state_dict_pre_hook(_refuse_copy)
+    for each in (optimizer, *inner_optimizers(optimizer)):
+        vars(each).update(
+            dict.fromkeys(["state_dict", "load_state_dict", "__getstate__", "__reduce_ex__"], _refuse_copy)
+        )
+        if isinstance(each.state, collections.defaultdict):
+            each.state.default_factory = _Unpicklable(each.state.default_factory or dict)
+
+
+def _refuse_copy(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "at stages 1 to 3 an optimizer's state_dict(), and a copy or pickle of it or of its state, would hold only "
+        "this rank's parts. Use deepcompile.save() and deepcompile.load()."
+    )
+
+
+class _Unpicklable(functools.partial):
+    """A defaultdict is pickled with its factory. So optimizer.state can refuse that, and stay the same object."""
+
+    __reduce_ex__ = _refuse_copy

@@ -1,0 +1,260 @@
+"""Runs the user's optimizer on this rank's shards.
+
+Outside step() the optimizer holds the model's own parameters, so schedulers, zero_grad() and GradScaler
+see what they expect.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._model.state import ModelState, adopt_edits
+from .copies import as_one_step
+from .fused_adam import FusedAdam, has_kernel, is_plain_adam
+from .methods import take_over
+from .probe import KNOWN_ELEMENTWISE, needs_closure, with_own_kernels
+from .state import OptimizerState, Work
+from .watch import NotElementwise, Watch, mark, refusal
+
+TO_ADD_PARAMETERS = (
+    "Add it before that call. In mid-run, build a new model that has it, load this one's "
+    "deepcompile.full_state_dict() into that, and prepare it with a new optimizer."
+)
+Update = Callable[[dict[int, Work]], None]  # changes the shards of these buckets
+
+
+class ShardOptimizer(OptimizerState):
+    def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
+        super().__init__(optimizer, state)
+        self._adam = FusedAdam(self)
+        self._pieces: dict[int, Tensor] = {}  # by slot; the same objects each step, as a wrapped optimizer's keys
+        self._placeholders: dict[int, Tensor] = {}  # by slot; empty, to keep the others' positions in their group
+        self._watch: Watch | None = None
+        self.is_known = type(optimizer) in KNOWN_ELEMENTWISE  # so its code needs no watching
+        self.is_holding = False
+        state.optimizers.add(self)
+        take_over(optimizer, self)
+
+    @functools.cached_property
+    def needs_closure(self) -> bool:
+        return not self.is_known and needs_closure(self.optimizer, self.state.device)
+
+    @torch.no_grad()
+    def step(self, own_step: Callable[[], object], purpose: str) -> None:
+        state, runtime = self.state, self.state.runtime
+        assert state.planner
+        if self._watch:  # a method of the optimizer's has called step()
+            self._watch.paused = True
+        if state.settle(purpose, state.planner.wants_replan()):
+            state.planner.replan()
+        state.refuse_inside_gathered("optimizer.step()")
+        state.reclaim_weights()
+        runtime.note("step", -1)
+        work = self._find_work()
+        is_adam = is_plain_adam(self.optimizer)
+        if is_adam and all(has_kernel(state.layout.buckets[bucket], state.device) for bucket in work):
+            self._update(work, self._run_fused_adam, by_bucket=True)
+        else:
+            runtime.apply_scale()
+            self._update_with_own_code(work, own_step, "step", by_bucket=is_adam)
+        state.grad_norms.clear()
+        state.steps += 1
+        runtime.note("step done", -1)
+        if state.config.debug:
+            state.check_replicas()
+
+    @torch.no_grad()
+    def move_weights(self, method: Callable[[], object], name: str) -> None:
+        """Runs a method other than step() on the shards. Collective above stage 0."""
+        if self.state.config.zero_stage > 0:
+            self.state.ranks.meet(f"optimizer.{name}()")
+        self.state.refuse_inside_gathered(f"optimizer.{name}()")
+        self.state.reclaim_weights()
+        self._update_with_own_code(self._find_work(), method, name, by_bucket=False)
+
+    def _find_work(self) -> dict[int, Work]:
+        state, groups = self.state, {}
+        for number, group in enumerate(self.optimizer.param_groups):
+            for param in group["params"]:
+                if id(param) not in state.slot_of:
+                    raise RuntimeError(
+                        f"parameter group {number} holds a parameter of shape {tuple(param.shape)} that was not the "
+                        f"model's at prepare(). {TO_ADD_PARAMETERS}"
+                    )
+                groups[state.slot_of[id(param)]] = number
+        wanted = state.runtime.has_grads()
+        if not self.is_known:  # it may also move weights that have no gradient this time, as Lookahead does
+            wanted = [
+                has_grad or param.requires_grad or bool(self.optimizer.state.get(param))
+                for has_grad, param in zip(wanted, state.params, strict=True)
+            ]
+        work = {
+            index: [(slot, groups[slot]) for slot in bucket.slots if wanted[slot] and slot in groups]
+            for index, bucket in reversed(list(enumerate(state.layout.buckets)))
+        }
+        return {bucket: slots for bucket, slots in work.items() if slots}
+
+    def _update(self, work: dict[int, Work], update: Update, by_bucket: bool) -> None:
+        """With `by_bucket`, each bucket's all-gather starts while the next is updated."""
+        state = self.state
+
+        def update_and_publish(batch: dict[int, Work]) -> None:
+            update(batch)
+            for bucket in batch:
+                state.runtime.publish(bucket)
+
+        for bucket in work:
+            state.ensure_master(bucket)
+        resident = {bucket: slots for bucket, slots in work.items() if bucket not in self.offload.buckets}
+        for batch in [{bucket: slots} for bucket, slots in resident.items()] if by_bucket else [resident]:
+            if batch or not work:
+                update_and_publish(batch)
+        self._update_offloaded({bucket: work[bucket] for bucket in work if bucket not in resident}, update_and_publish)
+        for bucket in work:
+            state.runtime.wait_allgather(bucket)
+        updated = [slot for slots in work.values() for slot, _ in slots]
+        # Autograd can then tell that a graph from before the step is out of date.
+        torch.autograd.graph.increment_version(
+            [tensors[slot] for tensors in (state.params, state.handles) for slot in updated]
+        )
+
+    def _update_offloaded(self, work: dict[int, Work], update: Update) -> None:
+        order = list(work)
+        homes = {bucket: self.joined(bucket) for bucket in order}
+        arriving = self.offload.fetch(homes[order[0]]) if order else None
+        for position, bucket in enumerate(order):
+            assert arriving
+            self.rebind(bucket, self.offload.arrive(arriving))
+            arriving = self.offload.fetch(homes[order[position + 1]]) if order[position + 1 :] else None
+            update({bucket: work[bucket]})
+            staged, home = self.joined(bucket, self.state.device), homes[bucket]
+            home |= {key: self.offload.place(flat, bucket) for key, flat in staged.items() if key not in home}
+            self.offload.send_home(staged, home)
+            self.rebind(bucket, home)
+        self.offload.finish_step()
+
+    def _run_fused_adam(self, work: dict[int, Work]) -> None:
+        for bucket, slots in work.items():
+            self._adam.update(bucket, slots)
+
+    def _update_with_own_code(
+        self, work: dict[int, Work], method: Callable[[], object], name: str, by_bucket: bool
+    ) -> None:
+        with as_one_step(self.optimizer) as rewind:
+
+            def update(batch: dict[int, Work]) -> None:
+                rewind()
+                self._run_own_code(batch, method, name)
+
+            self._update(work, update, by_bucket)
+
+    def _run_own_code(self, work: dict[int, Work], method: Callable[[], object], name: str) -> None:
+        state, optimizer = self.state, self.optimizer
+        watched = state.config.zero_stage > 0 and not self.is_known
+        has_grads = state.runtime.has_grads() if name == "step" else [False] * len(state.params)
+        pieces: dict[int, Tensor] = {}
+        homes: dict[int, Tensor] = {}
+        backups: list[tuple[Tensor, Tensor]] = []
+        for bucket, slots in work.items():
+            shard = state.weight_shard(bucket)
+            if bucket in state.masters:
+                shard = state.masters[bucket].copy_(adopt_edits(state.masters[bucket], shard))
+            if watched:
+                backups.append((shard, shard.clone()))
+            if any(has_grads[slot] for slot, _ in slots):
+                grads = state.runtime.bucket(bucket).reduced.to(shard.dtype)
+            for slot, group in slots:
+                homes[slot] = self.piece(slot, shard)
+                pieces[slot] = self._stand_in(self._pieces, slot, homes[slot])
+                pieces[slot].grad = self.piece(slot, grads) if has_grads[slot] else None
+                entry = optimizer.state.get(state.params[slot], {})
+                if "step" in entry and any(optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")):
+                    entry["step"] = entry["step"].to(state.device)
+        try:
+            with self.watching(name, pieces) if watched else contextlib.nullcontext(), self.holding(pieces):
+                method()
+        except Exception:
+            for shard, backup in backups:  # a refusal may come halfway through the parameters
+                shard.copy_(backup)
+            raise
+        for slot, home in homes.items():
+            piece = pieces[slot]
+            if piece.data_ptr() != home.data_ptr():  # the optimizer has assigned to .data
+                home.copy_(piece)
+            piece.grad, piece.data = None, home.new_empty(0)
+        for bucket in work.keys() & state.masters.keys():
+            state.weight_shard(bucket).copy_(state.masters[bucket])
+
+    def _stand_in(self, made: dict[int, Tensor], slot: int, values: Tensor) -> Tensor:
+        """What the optimizer gets in place of a parameter, with the attributes that the user gave that."""
+        if slot not in made:
+            made[slot] = values.new_empty(0).requires_grad_(values.is_floating_point() or values.is_complex())
+        piece = made[slot]
+        vars(piece).update(vars(self.state.params[slot]), _is_param=False)
+        piece.data = values
+        return piece
+
+    @contextlib.contextmanager
+    def watching(self, method: str, pieces: dict[int, Tensor] | None = None) -> Iterator[None]:
+        """Inside, the optimizer's code is refused at the first call that is not elementwise on its parts."""
+        state, optimizer = self.state, self.optimizer
+        for slot, place in enumerate(state.layout.slots):
+            entry = optimizer.state.get(state.params[slot], {})
+            parts = [
+                value
+                for key, value in entry.items()
+                # A part of one element can't be told from a counter.
+                if isinstance(value, Tensor) and value.numel() != 1 and self.is_per_weight(slot, key, value)
+            ]
+            if pieces and slot in pieces:
+                parts += [each for each in (pieces[slot], pieces[slot].grad) if each is not None]
+            for part in parts:
+                mark(part, place.name, place.spec.size)
+        outer, uncut = self._watch, state.layout.shards == 1 and not state.config.offload_optimizer
+        self._watch = Watch(optimizer in with_own_kernels, uncut)
+        try:
+            with self._watch.running():
+                yield
+        except NotElementwise as error:
+            raise RuntimeError(refusal(f"{type(optimizer).__name__}.{method}()", error.couples, error)) from error
+        finally:
+            self._watch = outer
+
+    @contextlib.contextmanager
+    def holding(self, pieces: dict[int, Tensor]) -> Iterator[None]:
+        """Inside, the parameter groups hold these tensors, by slot, in place of their parameters."""
+        optimizer, state = self.optimizer, self.state
+        originals = [group["params"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            slots = [state.slot_of[id(param)] for param in group["params"]]
+            # Unknown code may pair the parameters with a list of its own, such as param_names.
+            group["params"] = [
+                pieces[slot] if slot in pieces else self._placeholder(slot)
+                for slot in slots
+                if slot in pieces or not self.is_known
+            ]
+        for slot, piece in pieces.items():
+            if state.params[slot] in optimizer.state:
+                optimizer.state[piece] = optimizer.state.pop(state.params[slot])
+        self.is_holding = True
+        try:
+            yield
+        finally:
+            self.is_holding = False
+            for group, original in zip(optimizer.param_groups, originals, strict=True):
+                group["params"] = original
+            for slot, piece in pieces.items():
+                if piece in optimizer.state:
+                    optimizer.state[state.params[slot]] = optimizer.state.pop(piece)
+            for placeholder in self._placeholders.values():
+                optimizer.state.pop(placeholder, None)
+
+    def _placeholder(self, slot: int) -> Tensor:
+        dtype = self.state.layout.buckets[self.state.layout.slots[slot].bucket].master_dtype
+        if slot not in self._placeholders:
+            self._stand_in(self._placeholders, slot, torch.empty(0, dtype=dtype, device=self.state.device))
+        return self._placeholders[slot].requires_grad_(self.state.params[slot].requires_grad)

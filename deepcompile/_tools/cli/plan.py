@@ -1,0 +1,81 @@
+"""Predict each stage's memory and traffic per GPU, with no GPU and no weights."""
+
+import argparse
+import json
+from typing import Any
+
+import torch
+
+from ..._base import ops
+from ..._base.config import Config, format_size, parse_size
+from ..._budget.dry_run import DryRun
+from ..._budget.prediction import predict
+from ..._layout.buckets import make_layout
+from ..._layout.memory import MemoryModel
+from ..._layout.specs import specs_of
+from ..explain.text import table
+from .inputs import BadInput, Job, positive_integer, summary
+
+_DTYPES = {
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+    **dict.fromkeys(["float16", "fp16"], torch.float16),
+    **dict.fromkeys(["float32", "fp32"], torch.float32),
+    **dict.fromkeys(["float64", "fp64"], torch.float64),
+}
+_NO_VALUES = "Note that plan runs it on tensors that have shapes but no values."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
+    parser.add_argument("--world-size", type=positive_integer, required=True, metavar="N", help="ranks in all")
+    parser.add_argument("--zero-stage", type=int, choices=range(4), help="default: all four")
+    parser.add_argument("--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's")
+    parser.add_argument("--memory-budget", type=_size, metavar="B", help="per rank, such as 60GiB")
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number of bytes or a size such as 60GiB, not {text!r}") from None
+
+
+def run(options: argparse.Namespace) -> int:
+    job, dtype = Job(options.job), _DTYPES.get(options.param_dtype)
+    with torch.device("meta"):
+        model, args = job.build(0, _NO_VALUES)
+    optimizer = torch.optim.AdamW(model.parameters())
+    memories = []
+    for stage in range(4) if options.zero_stage is None else [options.zero_stage]:
+        config = Config(stage, dtype)
+        layout = make_layout(specs_of(model, [optimizer], config), config, "cuda", options.world_size)
+        memories.append(MemoryModel(layout, config, state_sizes=[2], one_pass_step=True))
+    try:
+        ops.load()
+    except (RuntimeError, OSError) as error:
+        raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
+    dry_run, specs = DryRun(), [slot.spec for slot in memories[0].layout.slots]
+    with job.running("the model", _NO_VALUES):
+        dry_run.train(model, args, specs, dtype)
+    result = {
+        "parameters": sum(spec.numel for spec in specs),
+        "world_size": options.world_size,
+        "param_dtype": dtype and str(dtype).removeprefix("torch."),
+        "memory_budget": options.memory_budget,
+        "stages": [predict(memory, dry_run, options.world_size, options.memory_budget) for memory in memories],
+    }
+    print(json.dumps(result, indent=2) if options.json else _format(result))
+    return 0
+
+
+def _format(result: dict[str, Any]) -> str:
+    stages, budget = result["stages"], result["memory_budget"]
+    rows = [["per rank", *(f"stage {stage['zero_stage']}" for stage in stages)]]
+    for key in [*stages[0]["memory"], "peak", "least_budget", "sent_per_step"]:
+        rows.append([key.replace("_", " "), *(format_size((each | each["memory"])[key]) for each in stages)])
+    if budget:
+        rows.append([f"fits {format_size(budget)}", *("yes" if stage["fits"] else "no" for stage in stages)])
+    dtype = result["param_dtype"] or "their own dtype"
+    title = f"{result['parameters']:,} parameters in {dtype}, AdamW, world size {result['world_size']:,}"
+    return f"{title}\n{table(rows, '<' + '>' * len(stages))}"

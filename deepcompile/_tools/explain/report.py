@@ -1,0 +1,148 @@
+"""Reads this rank's state into a report. Nothing here communicates."""
+
+import os
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import nn
+
+from ..._base.config import format_size
+from ..._graph.records import GraphRecord, records_of
+from ..._model.registry import states_of, unwrap
+from ..._model.state import ModelState
+from . import charts
+from .text import table
+
+
+class Section(NamedTuple):
+    title: str
+    text: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    title: str
+    sections: list[Section]
+    graphs: list[Section]
+    timeline: str  # SVG, like the next
+    memory_curve: str
+
+    def __repr__(self) -> str:
+        parts = (f"== {title} ==\n{text}" for title, text in [*self.sections, *self.graphs])
+        return "\n\n".join([self.title, *parts])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs no other file, no script and no network."""
+        template = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+        no_step = "<p><em>No step has run yet.</em></p>"
+        page = template.substitute(
+            title=escape(self.title),
+            timeline=self.timeline or no_step,
+            memory=self.memory_curve or no_step,
+            sections=_markup("<h2>{}</h2><pre>{}</pre>", self.sections),
+            graphs=_markup("<details><summary>{}</summary><pre>{}</pre></details>", self.graphs),
+        )
+        Path(path).write_text(page, encoding="utf-8")
+
+
+def explain(model: nn.Module) -> Report:
+    """The buckets, schedule, memory plan and graphs of a model, as this rank knows them now."""
+    module = unwrap(model)
+    params = list(module.parameters())
+    states, records = states_of(params), records_of(params)
+    sections = [section for state in states for section in _describe(state, records)]
+    if not states:
+        reason = "This model is not prepared, and either has run no compiled backward or is left to DDP or FSDP."
+        sections.append(Section("Buckets", f"None. {reason}"))
+    breaks = [f"graph {number}: {each.graph_break}" for number, each in enumerate(records) if each.graph_break]
+    sections.append(Section("Graph breaks", f"compiled graphs: {len(records)}, breaks: {len(breaks)}" + _lines(breaks)))
+    steps = [(state, events) for state in states if (events := charts.last_step(state))]
+    return Report(
+        f"deepcompile: {type(module).__name__}",
+        sections,
+        list(_graphs(states, records)),
+        "".join(charts.timeline(*step) for step in steps),
+        "".join(charts.memory_curve(*step) for step in steps),
+    )
+
+
+def _describe(state: ModelState, records: Sequence[GraphRecord]) -> list[Section]:
+    mode = f"stage {state.config.zero_stage}" if state.prepared else "stage 0, without prepare()"
+    setup = f"{mode}, rank {state.ranks.rank} of {state.ranks.size}, on {state.device}, after {state.steps} steps"
+    slots = state.layout.slots
+    eager = [slot.name for index, slot in enumerate(slots) if state.runtime.slot(index).took_eager_path]
+    return [
+        Section("Setup", setup + (", in debug mode" if state.config.debug else "")),
+        Section("Buckets", _buckets(state)),
+        Section("Schedule", _schedule(state)),
+        Section("Memory plan", _memory(state, records)),
+        Section("Eager path", f"{len(eager)} of {len(slots)} parameters took the eager path" + _lines(eager)),
+    ]
+
+
+def _buckets(state: ModelState) -> str:
+    rows: list[Sequence[object]] = [("bucket", "size", "dtype", "reduces", "gathers", "slots")]
+    for index, bucket in enumerate(state.layout.buckets):
+        counts, dtype = state.runtime.bucket(index), str(bucket.dtype).removeprefix("torch.")
+        columns = (index, format_size(bucket.nbytes), dtype, counts.reduces, counts.gathers)
+        for slot in bucket.slots:
+            spec, frozen = (state.layout.slots[slot].spec, "" if state.params[slot].requires_grad else ", frozen")
+            shown = columns if slot == bucket.slots[0] else [""] * len(columns)
+            rows.append((*shown, f"{spec.name} {list(spec.size)}{frozen}"))
+    return table(rows, ">><>><")
+
+
+def _schedule(state: ModelState) -> str:
+    stage, rows = state.config.zero_stage, [("phase", "collective", "starts", "of")]
+    for phase in ("forward", "backward"):
+        plan = state.runtime.agreed_plan(backward=phase == "backward")
+        needed = {step.number: step.bucket for step in plan if step.gather}
+        for step in plan:
+            if step.gather:
+                kind, start = "all-gather", f"when bucket {needed[step.start]} is needed"
+            else:
+                kind, start = "reduce-scatter" if stage else "all-reduce", "when its gradients are complete"
+            rows.append((phase, kind, start, state.layout.buckets[step.bucket].label))
+    if stage in (1, 2):
+        trainable = [bucket for bucket in state.layout.buckets if bucket.trainable]
+        rows += [("step", "all-gather", "when its shard is updated", bucket.label) for bucket in trainable]
+    return table(rows, "<<<<") if rows[1:] else "None yet: the ranks agree on one during their second step."
+
+
+def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
+    if (planner := state.planner) is None:
+        return "None without prepare(): every rank holds all weights, gradients and optimizer state."
+    plan, budget = planner.plan, planner.budget
+    # Only under a budget does the planner watch which graphs are alive together.
+    activations = planner.activations or max((record.activations.peak for record in records), default=0)
+    usage = planner.model.usage(plan, activations)
+    sizes = [(kind, format_size(size)) for kind, size in [*usage.items(), ("in all", sum(usage.values()))]]
+    notes = [f"budget: {format_size(budget) if budget else 'none, so activations are those of the largest graph'}"]
+    if state.config.zero_stage == 3:
+        notes += [f"prefetch: {format_size(plan.prefetch_bytes)}", f"resident buckets: {sorted(plan.resident)}"]
+    if state.config.offload_optimizer:
+        notes.append(f"buckets with optimizer state on the host: {sorted(plan.offloaded)}")
+    return table(sizes, "<>") + _lines(notes)
+
+
+def _graphs(states: Sequence[ModelState], records: Sequence[GraphRecord]) -> Iterator[Section]:
+    graphs = [
+        (f"Graph {number}, {kind}", listings)
+        for number, record in enumerate(records)
+        for kind, listings in record.listings.items()
+    ]
+    graphs += [("Graph that ends backward", each.reduced_graph.listings) for each in states if each.reduced_graph]
+    for name, listings in graphs:
+        yield from (Section(f"{name}, {when}", text) for when, text in listings.items())
+
+
+def _lines(lines: Sequence[str]) -> str:
+    return "".join(f"\n{line}" for line in lines)
+
+
+def _markup(form: str, sections: Sequence[Section]) -> str:
+    return "\n".join(form.format(*map(escape, section)) for section in sections)

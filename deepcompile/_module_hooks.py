@@ -31,7 +31,7 @@ def install(model: nn.Module, state: ModelState, rounds: bool) -> None:
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is None:
             continue
-        if state.config.zero_stage == 3:
+        if state.config.shards_weights:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
         if has_masters:
             module.register_load_state_dict_pre_hook(load_masters)
@@ -96,8 +96,8 @@ def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: An
         is_whole = isinstance(value, Tensor) and not isinstance(value, ShardedParam) and value.shape == param.shape
         if is_whole and (state := owner_of(param)):
             slot = state.slot_of[id(param)]
-            state.write_master(slot, state.own_part(slot, value.detach()))
-            state.maybe_edited.add(state.layout.slots[slot].bucket)  # the module may yet load something else
+            state.weights.write_master(slot, state.shard.of_param(slot, value.detach()))
+            state.weights.maybe_edited.add(state.layout.slots[slot].bucket)  # the module may yet load something else
 
 
 class _LoadMastersAndWarnOfCopies:

@@ -1,33 +1,37 @@
 // What Python controls and reads.
+#include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "backward.h"
+#include "autograd/backward.h"
+#include "comm/gloo_channel.h"
 
 namespace py = pybind11;
+using namespace dc;
+using In = const Tensor&;
+using Text = const std::string&;
 
-// These may wait for other ranks, or for the engine's threads, so they let go of the GIL.
-template <class Result, class... Args>
-static auto inside(Result (dc::Runtime::*method)(Args...)) {
-  return [method](dc::Runtime& runtime, Args... args) {
+// A call that may wait for other ranks, or for the engine's threads, lets go of the GIL.
+using Blocking = py::call_guard<py::gil_scoped_release, CoreGuard>;
+
+template <class... Args, class Call>
+static auto guarded(Call call) {
+  return [call](Runtime& runtime, Args... args) {
     const py::gil_scoped_release release;
-    const dc::Inside guard(runtime);
-    return (runtime.*method)(args...);
+    const StreamGuard guard(runtime);
+    return std::invoke(call, runtime, args...);
   };
 }
 
-// For a collective that Python makes after a meeting.
-template <class... Args, class Call>
-static auto in_turn(Call call) {
-  return [call](dc::Channel& channel, Args... args) {
-    const py::gil_scoped_release release;
-    const std::lock_guard lock(dc::process_mutex);
-    const dc::PlainMode plain;
-    channel.check_turn();
-    call(channel, args...);
-  };
+static void check_turn(const Collectives& ranks) {
+  if (ranks.size > 1) check_same_thread_as_meeting();
+}
+
+template <class... Args>
+static auto waited(Transfer (Collectives::*start)(Args...) const) {
+  return [start](const Collectives& ranks, Args... args) { check_turn(ranks), (ranks.*start)(args...).wait(); };
 }
 
 // Calls an operator through the dispatcher, without the boxing that makes torch.ops several times dearer.
@@ -42,112 +46,140 @@ static void bind_operator(py::module_& module, const char* name) {
   });
 }
 
+// One bucket, as the scheduler and the two stores have it now.
+struct BucketStatus {
+  Tensor local, reduced, whole;
+  int64_t holds, gathers, reduces;
+};
+
+static void bind_ranks(py::module_& module) {
+  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
+      .def(py::init())
+      .def("maximum", &Channel::maximum, Blocking());
+  py::class_<GlooChannel, Channel, std::shared_ptr<GlooChannel>>(module, "GlooChannel")
+      .def(py::init<c10d::Backend&>())
+      .def("close", &GlooChannel::close, Blocking())
+      .def_readwrite("timeout", &GlooChannel::timeout);
+  py::class_<Coordinator, std::shared_ptr<Coordinator>>(module, "Coordinator")
+      .def(py::init<std::shared_ptr<Channel>>())
+      .def_readonly("channel", &Coordinator::channel)
+      .def("meet", [](Coordinator& self, Text purpose) { self.meet(purpose); }, Blocking());
+
+  py::class_<Collectives, std::shared_ptr<Collectives>>(module, "Collectives")
+      .def(py::init(&Collectives::create), py::arg("group").none(), py::arg("gloo"))
+      .def("sum", waited(&Collectives::sum), Blocking())
+      .def("broadcast", waited(&Collectives::broadcast), Blocking())
+      .def("all_gather", waited(&Collectives::all_gather), Blocking());
+}
+
+static void bind_data(py::module_& module) {
+  using Sizes = std::vector<int64_t>;
+  using Dtype = at::ScalarType;
+  py::class_<Slot>(module, "Slot").def(py::init<std::string, int, int64_t, Sizes, Sizes, int64_t, int64_t>());
+  py::class_<Bucket>(module, "Bucket")
+      .def(py::init<std::string, int64_t, Dtype, Dtype, Dtype, std::vector<int>, std::optional<Tensor>>());
+  py::class_<Model>(module, "Model")
+      .def(py::init<std::vector<Slot>, std::vector<Bucket>, bool, bool, bool, bool, at::Device,
+                    std::shared_ptr<Collectives>>());
+  py::class_<Callbacks>(module, "Callbacks")
+      .def(py::init<MakeStandIns, std::function<void()>, std::function<void()>, std::function<void(int)>>());
+
+  py::class_<BucketStatus>(module, "BucketStatus")
+      .def_readonly("local", &BucketStatus::local)
+      .def_readonly("reduced", &BucketStatus::reduced)
+      .def_readonly("whole", &BucketStatus::whole)
+      .def_readonly("holds", &BucketStatus::holds)
+      .def_readonly("gathers", &BucketStatus::gathers)
+      .def_readonly("reduces", &BucketStatus::reduces);
+  py::class_<Step>(module, "Step")
+      .def_readonly("bucket", &Step::bucket)
+      .def_readonly("gather", &Step::gather)
+      .def_readonly("number", &Step::number)
+      .def_readonly("start", &Step::start);
+  py::class_<Event>(module, "Event")
+      .def_readonly("kind", &Event::kind)
+      .def_readonly("bucket", &Event::bucket)
+      .def_readonly("seconds", &Event::seconds)
+      .def_readonly("gathered_bytes", &Event::gathered_bytes);
+}
+
+static void bind_runtime(py::module_& module) {
+  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
+      .def(py::init([](std::shared_ptr<Coordinator> coordinator, Model model, Callbacks callbacks) {
+        const py::gil_scoped_release release;
+        const CoreGuard guard;
+        auto runtime = std::make_shared<Runtime>(coordinator, std::move(model), std::move(callbacks));
+        runtime->scheduler.enrol(runtime);
+        for (const int slot : c10::irange(runtime->model.slots.size()))
+          runtime->handles.push_back(new_handle(runtime, slot));
+        return runtime;
+      }))
+      .def("attach", &attach)
+      .def("flush", guarded<Text, bool>(&Runtime::flush))
+      .def("notice_cleared", guarded(&Runtime::notice_cleared))
+      .def("zero_grad", guarded<int>(&Runtime::zero_grad))
+      .def("wait_grad", guarded<int>(&Runtime::wait_grad))
+      .def("apply_scale", guarded([](Runtime& self) { self.gradients.apply_scale(); }))
+      .def("shard_changed",
+           guarded<int>([](Runtime& self, int bucket) { check_turn(*self.model.ranks), self.shard_changed(bucket); }))
+      .def("wait_allgather", guarded<int>([](Runtime& self, int bucket) { self.weights.wait(bucket); }))
+      .def("hold", guarded<int>([](Runtime& self, int bucket) {
+             check_turn(*self.model.ranks);
+             self.scheduler.hold(bucket);
+             self.weights.wait(bucket);
+             return self.weights[bucket].whole;
+           }))
+      .def("unhold", guarded<int>([](Runtime& self, int bucket) { self.scheduler.unhold(bucket); }))
+      .def("set_memory_plan",
+           guarded<int64_t, std::vector<int>>([](Runtime& self, int64_t prefetch, std::vector<int> resident) {
+             self.scheduler.set_memory_plan(prefetch, resident);
+           }))
+      .def(
+          "agreed_plan", [](Runtime& self, bool backward) { return self.scheduler.agreed_plan(backward); },
+          py::arg("backward"))
+      .def("note", [](Runtime& self, const char* kind) { self.model.note(kind); })
+      .def("bucket",
+           [](Runtime& self, int index) -> BucketStatus {
+             const auto& gradient = self.gradients[index];
+             return {gradient.local,
+                     gradient.reduced,
+                     self.weights[index].whole,
+                     self.scheduler.bucket(index).holds,
+                     self.weights[index].gathers,
+                     gradient.reduces};
+           })
+      .def("has_grads",
+           [](const Runtime& self) {
+             return c10::fmap(self.gradients.marks, [](const auto& marks) { return marks.has_grad; });
+           })
+      .def_property(
+          "scale", [](Runtime& self) { return self.gradients.scale; },
+          [](Runtime& self, In scale) { self.gradients.scale = scale; })
+      .def_property(
+          "peak_gathered_bytes", [](Runtime& self) { return self.model.peak_gathered_bytes; },
+          [](Runtime& self, int64_t bytes) { self.model.peak_gathered_bytes = bytes; })
+      .def_property_readonly("events", [](const Runtime& self) { return self.model.events; })
+      .def_readwrite("sync", &Runtime::sync)
+      .def_readonly("handles", &Runtime::handles)
+      .def_readonly("took_eager_path", &Runtime::took_eager_path)
+      .def_readonly("needs_flush", &Runtime::needs_flush)
+      .def_readonly("backwards", &Runtime::backwards);
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  using namespace dc;
-  using py::arg;
-  constexpr auto borrowed = py::return_value_policy::reference_internal;
-
-  module.def("set_adopter", &set_adopter);
-
-  using In = const Tensor&;
-  using Text = const std::string&;
   bind_operator<Tensor, In, int64_t>(module, "reduce_grad");
   bind_operator<void, In, In, int64_t>(module, "reduce_grad_mm");
   bind_operator<Tensor, In>(module, "sync_grad");
   bind_operator<Tensor, In, at::IntArrayRef, at::IntArrayRef, at::ScalarType>(module, "allgather_param");
   bind_operator<Tensor, In, In>(module, "wait_allgather");
   bind_operator<void, In, In>(module, "release_param");
-
-  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
-      .def(py::init<c10d::ProcessGroup*, bool, c10d::Backend*>(), arg("data").none(), arg("gloo"),
-           arg("control").none())
-      .def("meet",
-           [](Channel& self, Text purpose) {
-             const py::gil_scoped_release release;
-             const std::lock_guard lock(process_mutex);
-             self.meet(purpose);
-           })
-      .def("exchange", in_turn<In, Text>([](Channel& self, In values, Text name) { self.exchange(values, name); }))
-      .def("sum", in_turn<In, Text>([](Channel& self, In values, Text name) { self.group.sum(values, name).wait(); }))
-      .def("broadcast",
-           in_turn<In, Text>([](Channel& self, In values, Text name) { self.group.broadcast(values, name).wait(); }))
-      .def("all_gather", in_turn<In, In, Text>([](Channel& self, In whole, In shard, Text name) {
-             self.group.all_gather(whole, shard, name).wait();
-           }));
-
-  py::class_<Slot>(module, "Slot")
-      .def(py::init(
-          [](std::string name, int bucket, int64_t offset, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
-            return Slot{std::move(name), Tensor(), bucket, offset, std::move(sizes), std::move(strides)};
-          }))
-      .def_readonly("took_eager_path", &Slot::took_eager_path);
-
-  py::class_<Bucket>(module, "Bucket")
-      .def(py::init([](std::string label, int64_t numel, at::ScalarType dtype, at::ScalarType reduce_dtype,
-                       at::ScalarType accumulate_dtype, std::optional<Tensor> weights) {
-        return Bucket{std::move(label), numel, dtype, reduce_dtype, accumulate_dtype, weights.value_or(Tensor())};
-      }))
-      .def_readonly("local", &Bucket::local)
-      .def_readonly("reduced", &Bucket::reduced)
-      .def_readonly("whole", &Bucket::whole)
-      .def_readonly("holds", &Bucket::holds)
-      .def_readonly("gathers", &Bucket::gathers)
-      .def_readonly("reduces", &Bucket::reduces);
-
-  py::class_<Step>(module, "Step")
-      .def_readonly("bucket", &Step::bucket)
-      .def_readonly("gather", &Step::gather)
-      .def_readonly("number", &Step::number)
-      .def_readonly("start", &Step::start);
+  module.def("set_adopter", &set_adopter);
+  module.def("resolve", &resolve);
+  module.def("forbid_memory_access", [](In tensor, Text message) {
+    tensor.unsafeGetTensorImpl()->release_storage_and_set_meta_custom_data_ptr_error_msg_(message);
+  });
   module.def("make_plan", &make_plan);
-
-  py::class_<Event>(module, "Event")
-      .def_readonly("kind", &Event::kind)
-      .def_readonly("bucket", &Event::bucket)
-      .def_readonly("seconds", &Event::seconds)
-      .def_readonly("gathered_bytes", &Event::gathered_bytes);
-
-  py::class_<Callbacks>(module, "Callbacks")
-      .def(py::init<decltype(Callbacks::lazy_grads), decltype(Callbacks::before_backward),
-                    decltype(Callbacks::after_backward), decltype(Callbacks::check_finite)>());
-
-  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
-      .def(py::init(&Runtime::create))
-      .def("attach",
-           [](const std::shared_ptr<Runtime>& self, const std::vector<Tensor>& params) {
-             for (const int slot : c10::irange(params.size())) {
-               self->slots.at(slot).param = params[slot];
-               attach(self, slot);
-             }
-           })
-      .def(
-          "slot", [](Runtime& self, int index) -> Slot& { return self.slots.at(index); }, borrowed)
-      .def(
-          "bucket", [](Runtime& self, int index) -> Bucket& { return self.buckets.at(index); }, borrowed)
-      .def("has_grads",
-           [](const Runtime& self) {
-             std::vector<bool> marks;
-             for (const Slot& slot : self.slots) marks.push_back(slot.has_grad);
-             return marks;
-           })
-      .def("settle", inside(&Runtime::settle), arg("purpose"), arg("flag") = false)
-      .def("notice_user_changes", inside(&Runtime::notice_user_changes))
-      .def("zero_grad", inside(&Runtime::zero_grad))
-      .def("apply_scale", inside(&Runtime::apply_scale))
-      .def("wait_grad", inside(&Runtime::wait_grad))
-      .def("wait_allgather", inside(&Runtime::wait_allgather))
-      .def("hold", inside(&Runtime::hold))
-      .def("unhold", inside(&Runtime::unhold))
-      .def("publish", inside(&Runtime::publish))
-      .def("set_memory_plan", inside(&Runtime::set_memory_plan))
-      .def("agreed_plan", &Runtime::agreed_plan, arg("backward"))
-      .def("note", &Runtime::note)
-      .def_readwrite("sync", &Runtime::sync)
-      .def_readwrite("scale", &Runtime::scale)
-      .def_readwrite("peak_gathered_bytes", &Runtime::peak_gathered_bytes)
-      .def_readonly("gathered_bytes", &Runtime::gathered_bytes)
-      .def_readonly("handles", &Runtime::handles)
-      .def_readonly("unsettled", &Runtime::unsettled)
-      .def_readonly("backwards", &Runtime::backwards)
-      .def_property_readonly("events", [](const Runtime& self) { return self.events; });
+  bind_ranks(module);
+  bind_data(module);
+  bind_runtime(module);
 }

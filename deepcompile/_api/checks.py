@@ -90,7 +90,7 @@ def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config
     buffers = [
         f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}" for name, buffer in module.named_buffers()
     ]
-    if difference := ranks.first_difference([*options, *params, *buffers], "prepare()"):
+    if difference := ranks.first_difference([*options, *params, *buffers]):
         raise RuntimeError(
             f"the models differ between ranks: {difference}. Build and prepare the same model on every rank."
         )

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._base import compat, kernels
-from .._layout.buckets import ALIGNMENT, round_up
-from .._model.registry import owner_of, plain_name, states_of, unwrap
-from .._model.state import ModelState, adopt_edits
+from .._base import compat
+from .._base.modules import plain_name, unwrap
+from .._model.registry import owner_of, states_of
+from .._model.state import ModelState
 from .._model.state_dict import StateDict, has_master
+from .._model.weights import with_edits
 from .alone import adopt
 
 
@@ -42,35 +43,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     params = compat.parameters(unwrap(model))
     states = states_of(params)
     for state in states:
-        state.settle("clip_grad_norm_()")
+        state.gradients.flush("clip_grad_norm_()")
     if len(states) != 1 or states[0].slot_of.keys() != set(map(id, params)):
         return nn.utils.clip_grad_norm_(params, max_norm)
-
-    state, runtime = states[0], states[0].runtime
-    runtime.apply_scale()
-    shards = [
-        shard for index in range(len(state.layout.buckets)) if (shard := runtime.bucket(index).reduced) is not None
-    ]
-    total = kernels.sum_of_squares([_share_of_norm(state, shard) for shard in shards], state.device)
-    state.ranks.all_reduce(total)
-    norm = total.sqrt()
-    # A NaN factor would spoil the padding too, which zero_grad(set_to_none=False) does not clear.
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).nan_to_num(1.0)
-    if state.config.zero_stage == 0 and kernels.can_clip(shards, state.device):
-        kernels.scale(shards, factor)
-    else:
-        runtime.scale = factor  # the update applies it, unless a gradient is read first
-    if state.config.zero_stage == 0:  # nothing stands between the user and a plain param.grad
-        runtime.apply_scale()
-    return norm
-
-
-def _share_of_norm(state: ModelState, shard: Tensor) -> Tensor:
-    """At stage 0 each rank holds the whole gradient, but need not read all of it."""
-    if state.config.zero_stage > 0:
-        return shard
-    length = round_up(shard.numel(), ALIGNMENT * state.ranks.size) // state.ranks.size
-    return shard[state.ranks.rank * length :][:length]
+    return states[0].gradients.clip(max_norm)
 
 
 @torch.no_grad()
@@ -93,7 +69,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False, trainable_onl
     wanted = set(map(id, entries.values()))
     copies: dict[int, Tensor | None] = {}
     for state in states:
-        copies |= _whole_copies(state, wanted, state.precise_shard, "full_state_dict()", keep)
+        copies |= _whole_copies(state, wanted, state.weights.precise_shard, "full_state_dict()", keep)
     for value in entries.values():
         if isinstance(value, Tensor) and id(value) not in copies:
             copies[id(value)] = value.detach().to("cpu", copy=True)
@@ -111,7 +87,7 @@ def full_grads(model: nn.Module) -> dict[str, Tensor | None]:
     params = dict(unwrap(model).named_parameters())
     copies: dict[int, Tensor | None] = {}
     for state in states_of(params.values()):
-        state.settle("full_grads()")
+        state.gradients.flush("full_grads()")
         state.runtime.apply_scale()
         wanted = {id(param) for param in params.values() if param.grad is not None}
         copies |= _whole_copies(state, wanted, functools.partial(_reduced_shard, state), "full_grads()", keep=True)
@@ -155,7 +131,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for state in states_of(params):
             if state.prepared:
-                slots = [state.slot_of[id(param)] for param in params if id(param) in state.slot_of]
+                slots = sorted(state.slot_of[id(param)] for param in params if id(param) in state.slot_of)
                 stack.enter_context(_holding(state, slots))
         yield
 
@@ -164,8 +140,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
 def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
     buckets = sorted({state.layout.slots[slot].bucket for slot in slots})
     state.ranks.meet(f"gathered(), for buckets {buckets}")
-    held = {bucket: state.runtime.hold(bucket) for bucket in buckets if state.config.zero_stage == 3}
-    state.maybe_edited.update(held)
+    held = {bucket: state.runtime.hold(bucket) for bucket in buckets if state.config.shards_weights}
+    state.weights.maybe_edited.update(held)
     try:
         yield
         state.ranks.meet("the end of gathered()")
@@ -173,5 +149,5 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
             state.ranks.broadcast(whole)
     finally:
         for bucket, whole in held.items():
-            state.weights[bucket].copy_(adopt_edits(state.weights[bucket], state.own_shard(whole)))
+            state.weights.flats[bucket].copy_(with_edits(state.weights.flats[bucket], state.shard.of_bucket(whole)))
             state.runtime.unhold(bucket)

@@ -69,7 +69,7 @@ class Materializer:
                 f"the initialiser replaced {replaced[0]} with a new parameter. Fill it in place instead."
             )
         if sharded:
-            tensors |= {name: sharded.weight_part(slot) for slot, name in enumerate(self.params)}
+            tensors |= {name: sharded.weights.part(slot) for slot, name in enumerate(self.params)}
         names = sorted(self.empty & tensors.keys())
         self.ranks.meet("the check for uninitialised tensors")
         marks = self.ranks.maximum([self._is_poisoned(tensors[name]) for name in names], "prepare()")

@@ -11,16 +11,19 @@ from torch.optim import Optimizer
 from .. import _module_hooks
 from .._base import ops
 from .._base.config import Config, debug_from_environment
-from .._budget.planner import Planner
+from .._base.modules import unwrap
+from .._budget.planner import Planner, planners
 from .._comm.ranks import ranks_of
 from .._graph.passes.reduced_graph import ReducedGraph
 from .._layout.buckets import make_layout
 from .._layout.rounding import warn_of_rounded_teachers
 from .._layout.specs import specs_of
-from .._model.registry import forget, states_of, unwrap
+from .._model.registry import forget, states_of
+from .._model.runtime import attach, start_runtime
 from .._model.sharded.param import ShardedParam
 from .._model.state import ModelState
 from .._optim.fused_adam import has_kernel, is_plain_adam
+from .._optim.methods import take_over
 from .._optim.probe import probe
 from .._optim.step import ShardOptimizer
 from . import checks, wrappers
@@ -82,10 +85,11 @@ def prepare(
     grads = [param.grad for param in state.params]
     for earlier in states_of(state.params):
         forget(earlier)
+    state.weights.place_master = planner.offload.place
     with torch.no_grad():
-        _install(state, planner, module, init_fn)
-    state.planner = planner
-    state.attach(module.modules())
+        _install(state, module, init_fn)
+    state.prepared, planners[state] = True, planner
+    attach(state, module.modules())
     for param, grad in zip(state.params, grads, strict=True):
         if param.is_floating_point() and param.itemsize == 2:
             param.grad_dtype = None  # it accumulates in fp32
@@ -94,7 +98,9 @@ def prepare(
     if grad_transform:
         state.reduced_graph = ReducedGraph(layout, grad_transform, ())
     for each in optimizers:
-        ShardOptimizer(each, state)
+        held = ShardOptimizer(each, state, planner)
+        planner.optimizers.add(held)
+        take_over(each, held)
     _module_hooks.install(module, state, rounds)
     wrappers.install(module, optimizers, state, may_be_inside_ddp)
     planner.start()
@@ -112,10 +118,8 @@ def optimizer_list(optimizer: Any) -> list[Optimizer]:
     return optimizers
 
 
-def _install(
-    state: ModelState, planner: Planner, module: nn.Module, init_fn: Callable[[nn.Module], None] | None
-) -> None:
-    sharded, swapper = state.config.zero_stage == 3, Swapper(module)
+def _install(state: ModelState, module: nn.Module, init_fn: Callable[[nn.Module], None] | None) -> None:
+    sharded, swapper = state.config.shards_weights, Swapper(module)
     materializer = Materializer(swapper, init_fn, state.ranks, state.device)
     with swapper.replacing():
         if sharded:
@@ -125,8 +129,8 @@ def _install(
             materializer.initialize()
         sources = [param.detach() for param in state.params]
         for index in range(len(state.layout.buckets)):
-            _fill_bucket(state, planner, index, sources)
-        state.start_runtime()
+            _fill_bucket(state, index, sources)
+        start_runtime(state)
         if sharded:
             for slot, param in enumerate(state.params):
                 swapper.replace(param, ShardedParam.for_slot(state, slot))
@@ -136,8 +140,8 @@ def _install(
         state.ranks.broadcast(buffer)
 
 
-def _fill_bucket(state: ModelState, planner: Planner, index: int, sources: list[Any]) -> None:
-    bucket, sharded = state.layout.buckets[index], state.config.zero_stage == 3
+def _fill_bucket(state: ModelState, index: int, sources: list[Any]) -> None:
+    bucket, sharded = state.layout.buckets[index], state.config.shards_weights
     precise_dtype = bucket.master_dtype if bucket.trainable else bucket.dtype
     whole = torch.zeros(bucket.numel, dtype=precise_dtype, device=state.device)
     for slot in bucket.slots:
@@ -147,12 +151,12 @@ def _fill_bucket(state: ModelState, planner: Planner, index: int, sources: list[
             Materializer.poison(state.layout.slots[slot].view(whole))
     if not all(sources[slot].is_meta for slot in bucket.slots):
         state.ranks.broadcast(whole)
-    shard = state.own_shard(whole)
+    shard = state.shard.of_bucket(whole)
     if precise_dtype != bucket.stored_dtype:
-        state.masters[index] = planner.offload.place(shard, index)
-    state.weights.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
+        state.weights.masters[index] = state.weights.place_master(shard, index)
+    state.weights.flats.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
     for slot in bucket.slots:
         sources[slot] = None
         if not sharded:
             state.params[slot].grad = None
-            state.params[slot].data = state.layout.slots[slot].view(state.weights[index])
+            state.params[slot].data = state.layout.slots[slot].view(state.weights.flats[index])

@@ -33,7 +33,7 @@ class Runner:
             param = args[self._params[0]]
             self._record.params[param] = True
             if state := owner_of(param):
-                state.scales_loss |= self._fp16
+                state.gradients.scales_loss |= self._fp16
                 if set(state.passes) - self._passes or (self._passes and not state.passes):
                     raise RuntimeError(
                         "Dynamo reused a graph that was compiled for a model with other passes. "

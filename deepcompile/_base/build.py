@@ -23,7 +23,7 @@ _ABANDONED_SECONDS = 24 * 3600  # a younger build folder may be in use on anothe
 
 
 def source_folder() -> Path:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     shipped = package / "_csrc"
     return shipped if shipped.is_dir() else package.parent / "csrc" / "compile"
 

@@ -45,10 +45,24 @@ class Config:
         are_names = is_list and all(isinstance(pattern, str) for pattern in self.keep_fp32)
         self._require("keep_fp32", are_names, 'a list of name patterns, such as ["router"]')
         object.__setattr__(self, "keep_fp32", tuple(sorted(self.keep_fp32)))  # ranks compare it as text
-        if offload and self.zero_stage == 0:
+        if offload and not self.shards_state:
             raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
         if self.memory_budget not in (None, "auto"):
             parse_size(self.memory_budget)
+
+    @property
+    def shards_state(self) -> bool:
+        """Masters and optimizer state; and so the reduced gradients, which only the update needs."""
+        return self.zero_stage >= 1
+
+    @property
+    def shards_grads(self) -> bool:
+        """No whole gradient outlives its backward, not even inside no_sync()."""
+        return self.zero_stage >= 2
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero_stage == 3
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

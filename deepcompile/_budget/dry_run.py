@@ -23,7 +23,6 @@ from .._layout.buckets import Spec
 from .._model.sharded.param import ShardedParam
 from .._model.sharded.tensor import Geometry
 from .._module_hooks import install_casts
-from .._tools.cli.inputs import loss_of
 
 
 class DryRun(compat.FakeTensorMode):
@@ -39,7 +38,14 @@ class DryRun(compat.FakeTensorMode):
         self._slots: dict[torch.UntypedStorage, int] = {}  # by handle
         self._alive: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
-    def train(self, model: nn.Module, args: Any, specs: Sequence[Spec], dtype: torch.dtype | None) -> None:
+    def train(
+        self,
+        model: nn.Module,
+        args: Any,
+        specs: Sequence[Spec],
+        dtype: torch.dtype | None,
+        loss_of: Callable[[Any], Tensor],
+    ) -> None:
         """Takes a model and batch on the meta device, and uses the model up."""
         args = compat.tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, args)
         install_casts(model, Config(param_dtype=dtype, cast_inputs=False))

@@ -14,11 +14,14 @@ import torch
 
 from .._base import compat
 from .._base.config import parse_size
+from .._comm.launcher import ranks_per_node
 from .._layout.memory import GatherCost, MemoryModel
 from .._model.state import ModelState
 from .._optim.offload import Offload
+from .._optim.state import OptimizerState
 
 watching: "weakref.WeakSet[Planner]" = weakref.WeakSet()
+planners: "weakref.WeakKeyDictionary[ModelState, Planner]" = weakref.WeakKeyDictionary()  # of prepared models
 
 
 class Planner:
@@ -28,6 +31,7 @@ class Planner:
         self.plan = self.model.leanest()
         self.offload = Offload(device)
         self.offload.buckets = set(self.plan.offloaded)
+        self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
         self.activations = 0  # the most seen so far
         self._gathers: dict[int, int] = {}  # by bucket, in the first step
         self.cost: GatherCost | None = None
@@ -77,7 +81,9 @@ class Planner:
             self._device_peak, usage = peak, self.model.usage(self.plan)
             del usage["optimizer workspace"]
             if state.steps == 0:  # the optimizer has made no state yet
-                usage["optimizer state"] = sum(master.nbytes for master in state.masters.values() if master.is_cuda)
+                usage["optimizer state"] = sum(
+                    master.nbytes for master in state.weights.masters.values() if master.is_cuda
+                )
             self.activations = max(self.activations, peak - sum(usage.values()))
         return self._planned_for is None or self._planned_for != (self.activations, self.model.accumulates)
 
@@ -86,7 +92,7 @@ class Planner:
         state = self._state
         assert self.budget
         if self.cost is None:
-            self.cost = self._measure_gathers() if state.config.zero_stage == 3 else GatherCost()
+            self.cost = self._measure_gathers() if state.config.shards_weights else GatherCost()
         self.activations, accumulates = state.ranks.maximum([self.activations, self.model.accumulates], "a memory plan")
         self.model = replace(self.model, accumulates=bool(accumulates))
         self._planned_for = self.activations, bool(accumulates)
@@ -99,7 +105,7 @@ class Planner:
         leaving, arriving = plan.offloaded - self.plan.offloaded, self.plan.offloaded - plan.offloaded
         self.plan, self.offload.buckets = plan, set(plan.offloaded)
         for bucket in [*leaving, *arriving]:
-            for optimizer in state.optimizers:
+            for optimizer in self.optimizers:
                 optimizer.relocate(bucket)
 
     def _measure_gathers(self) -> GatherCost:
@@ -109,9 +115,10 @@ class Planner:
         synchronize = torch.get_device_module(state.device).synchronize
         for size in (sizes[0], *sizes):  # the first run takes up the ranks' skew
             whole = torch.empty(size, dtype=torch.uint8, device=state.device)
+            shard = whole[: size // state.layout.shards].clone()
             synchronize(state.device)
             started = time.perf_counter_ns()
-            state.ranks.channel.all_gather(whole, state.own_shard(whole), "a timing")
+            state.ranks.collectives.all_gather(whole, shard, "a timing")
             synchronize(state.device)
             nanoseconds.append(time.perf_counter_ns() - started)
         _, small, large = state.ranks.maximum(nanoseconds, "the cost of a gather")
@@ -127,5 +134,5 @@ def _available_memory(device: torch.device) -> int:
             free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
         )
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (ranks_per_node() or 1)
     return int(0.9 * room)

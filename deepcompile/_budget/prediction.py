@@ -11,31 +11,24 @@ from .dry_run import DryRun
 
 
 def predict(memory: MemoryModel, dry_run: DryRun, world: int, budget: int | None) -> dict[str, Any]:
-    layout, stage = memory.layout, memory.config.zero_stage
+    layout, config = memory.layout, memory.config
     moments = list(_moments(dry_run))
     activations = max(nbytes for _, nbytes in moments)
     plan = memory.leanest()
-    least = memory.peak(plan, activations)
+    least = memory.bound(plan, activations)
     if budget and least <= budget:
         plan = memory.spend(budget, activations, _gathers(layout, plan, dry_run), GatherCost())
     usage = memory.usage(plan, activations)
 
-    # Gradients pile up while activations are freed, so the peak is less than the sum of the kinds.
-    trainable = [bucket for bucket in layout.buckets if bucket.trainable]
-    elements, whole = sum(bucket.numel for bucket in trainable), sum(bucket.nbytes for bucket in trainable)
-    peak = usage["weights"] + usage["optimizer state"] + usage["gathered weights"] + max(
-        nbytes + share * usage["gradients"] + min(share * whole, usage["buckets in flight"])
-        for share, nbytes in [(1, 0), *((min(made / elements, 1), nbytes) for made, nbytes in moments)]
-    )  # fmt: skip
-
     # An all-reduce sends as much as a reduce-scatter and an all-gather do.
+    whole = sum(bucket.nbytes for bucket in layout.buckets if bucket.trainable)
     gathers = _gathers(layout, plan, dry_run).items()
-    gathered = sum(layout.buckets[index].nbytes * count for index, count in gathers) if stage == 3 else whole
+    gathered = sum(layout.buckets[index].nbytes * count for index, count in gathers) if config.shards_weights else whole
     return {
-        "zero_stage": stage,
+        "zero_stage": config.zero_stage,
         "buckets": len(layout.buckets),
         "memory": {kind.replace(" ", "_"): nbytes for kind, nbytes in usage.items()},
-        "peak": int(peak),
+        "peak": memory.peak(plan, moments),
         "least_budget": least,
         "sent_per_step": (whole + gathered) * (world - 1) // world,
         "fits": budget and least <= budget,
@@ -55,13 +48,13 @@ def _moments(dry_run: DryRun) -> Iterator[tuple[int, int]]:
 
 
 def _gathers(layout: Layout, plan: MemoryPlan, dry_run: DryRun) -> Counter[int]:
-    """By bucket, in one step at stage 3. See csrc/compile/plan.h."""
+    """By bucket, in one step at stage 3. See csrc/compile/schedule/plan.h."""
     sizes = [bucket.nbytes for bucket in layout.buckets]
     traces = [[2 * layout.slots[slot].bucket for slot in phase] for phase in dry_run.reads]  # needed(bucket)
     forward, backward = (
         [step.bucket for step in ops.load().make_plan(trace, sizes, plan.prefetch_bytes)] for trace in traces
     )
-    # Backward keeps the bucket that forward ended on, unless its plan opens with a reduction: see start_backward().
+    # Backward keeps the bucket that forward ended on, unless its plan opens with a reduction: see begin_backward().
     if backward and forward[-1:] == backward[:1] and dry_run.early_gradients < len(layout.buckets[backward[0]].slots):
         backward = backward[1:]
     counts = Counter(forward + backward)

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from .._api.prepare import optimizer_list
-from .._base import compat
+from .._base import compat, kernels
+from .._base.modules import unwrap
 from .._comm.peers import Peers
-from .._model.registry import states_of, unwrap
+from .._model.registry import states_of
 from .files import local_path, write_weights
 from .folder import locked
 from .manifest import MANIFEST
@@ -35,11 +37,13 @@ def _begin(
 ) -> Iterator[tuple[Peers, Weights, list[OptimizerEntries]]]:
     params, given = list(unwrap(model).parameters()), optimizer_list(optimizer)
     states = [state for state in states_of(params) if state.prepared]
-    peers = Peers.spanning([state.ranks for state in states])
+    device = next((param.device for param in params if param.is_cuda), torch.device("cpu"))
+    # The largest of the groups that the model's parts were prepared on, or else the default group.
+    groups = [state.ranks for state in states if state.ranks.size > 1 or state.ranks.has_group]
+    peers: Peers = max(groups, key=lambda ranks: ranks.size) if groups else Peers(dist.group.WORLD, device)
     for state in states:
         state.ranks.meet(purpose)
-    # NCCL's exchange of objects, torch's writer and the random state all use the current device.
-    with torch.cuda.device(next((param.device for param in params if param.is_cuda), -1)):
+    with kernels.on_device(device):  # torch's writer and the random state use the current one
         with peers.together():
             weights = Weights(unwrap(model), states)
             optimizers = [OptimizerEntries(each, number, weights) for number, each in enumerate(given)]
@@ -81,7 +85,7 @@ def save(
         lines += [f"{key} left out by trainable_only" for key in facts["omitted"]]
         lines += [f"{alias} tied to {key}" for alias, key in facts["tied"].items()]
         lines += [f"{key} as {shard.describe()}" for key, shard in shards.items()]
-        if difference := peers.difference(lines):
+        if difference := peers.first_difference([*lines[:1], *sorted(lines[1:])]):
             raise RuntimeError(
                 f"Nothing was saved: {difference}. Pass the same model, optimizers and options on every rank."
             )

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._layout.blocks import Shard
-from .._optim.probe import inner_optimizers
+from .._layout.blocks import FlatRange
+from .._optim.copies import inner_optimizers
 from .weights import Weights, listed, shard_of, slot_of
 
 if TYPE_CHECKING:
@@ -33,13 +33,13 @@ class OptimizerEntries:
         self._prepared = getattr(optimizer, "_deepcompile", None)
         if self._prepared is None and any(map(slot_of, self._params.values())):
             raise RuntimeError(f"optimizer {number} was not given to prepare() with this model.")
-        self._sharded = bool(self._prepared and self._prepared.state.config.zero_stage)
+        self._sharded = bool(self._prepared and self._prepared.state.config.shards_state)
 
-    def _shard(self, param: Tensor, values: Tensor | None = None) -> Shard:
+    def _shard(self, param: Tensor, values: Tensor | None = None) -> FlatRange:
         place = slot_of(param)
         assert place
         state, slot = place
-        part = state.parts[slot]
+        part = state.shard.parts[slot]
         return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
 
     def describe(self) -> list[str]:
@@ -47,7 +47,7 @@ class OptimizerEntries:
         kind = f"{self._prefix} ({type(self._optimizer).__name__})"
         return [f"{name} in group {number} of {kind}" for number, names in enumerate(self._groups) for name in names]
 
-    def collect(self) -> tuple[dict[str, Shard], dict[str, Any]]:
+    def collect(self) -> tuple[dict[str, FlatRange], dict[str, Any]]:
         for inner in inner_optimizers(self._optimizer):
             if inner.state is not self._optimizer.state and any(inner.state.values()):
                 raise RuntimeError(
@@ -60,7 +60,7 @@ class OptimizerEntries:
         for name, entry in entries.items():
             if self._sharded or self._params[name].dim():
                 counters |= {key for key, value in entry.items() if isinstance(value, Tensor) and not value.dim()}
-        shards: dict[str, Shard] = {}
+        shards: dict[str, FlatRange] = {}
         rest: dict[str, dict] = {name: {} for name in entries}
         per_weight: dict[str, list] = {name: [] for name in entries}
         for name, entry in entries.items():
@@ -68,7 +68,7 @@ class OptimizerEntries:
             shape = self._shard(param).values.shape if self._sharded else param.shape
             for key, value in entry.items():
                 if isinstance(value, Tensor) and value.shape == shape and key not in counters:
-                    shard = self._shard(param, value.contiguous()) if self._sharded else Shard.whole(value)
+                    shard = self._shard(param, value.contiguous()) if self._sharded else FlatRange.whole(value)
                     shards[f"{self._prefix}.{name}.{key}"] = shard
                     per_weight[name].append(key)
                 elif self._sharded and key not in counters and isinstance(value, Tensor | list | tuple | dict):
@@ -108,7 +108,7 @@ class OptimizerEntries:
         """A parameter with saved state was trained, though it may be frozen now."""
         for name in self._values:
             if place := slot_of(self._params[name]):
-                place[0].ensure_master(place[0].layout.slots[place[1]].bucket)
+                place[0].weights.ensure_master(place[0].layout.slots[place[1]].bucket)
 
     def restore(self) -> None:
         optimizer, buckets = self._optimizer, set()

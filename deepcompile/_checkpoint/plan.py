@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from .._layout.blocks import Shard, block_places, covers
+from .._layout.blocks import FlatRange, block_places, covers
 
 
 @dataclasses.dataclass
@@ -19,13 +19,13 @@ class Plan:
     keys: list[list[str]]  # by rank, the keys whose shards it writes
 
 
-def offer(shards: dict[str, Shard]) -> numpy.ndarray:
+def offer(shards: dict[str, FlatRange]) -> numpy.ndarray:
     """Where this rank's values start and stop in each tensor, by sorted key."""
     ranges = [(shard.start, shard.start + len(shard.values)) for _, shard in sorted(shards.items())]
     return numpy.array(ranges, dtype=numpy.int64).reshape(-1, 2)
 
 
-def plan_save(shards: dict[str, Shard], offers: list[numpy.ndarray]) -> Plan:
+def plan_save(shards: dict[str, FlatRange], offers: list[numpy.ndarray]) -> Plan:
     """`shards` are any rank's, for their shapes; `offers` are by rank. Every rank gets the same plan."""
     plan = Plan(dcp.Metadata({}, planner_data={}), [[] for _ in offers])
     known_chunks: dict[tuple, list[dcp.ChunkStorageMetadata]] = {}  # most layers are cut alike

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .._layout.blocks import Shard, covers
+from .._layout.blocks import FlatRange, covers
 from .manifest import MANIFEST, damaged, fingerprint, read_json, read_manifest
 
 
@@ -108,12 +108,12 @@ class Checkpoint:
         except pickle.UnpicklingError as error:
             raise RuntimeError(f"{file} holds an object that is not safe to load. {error}") from None
 
-    def read(self, key: str, shard: Shard | None = None) -> torch.Tensor:
+    def read(self, key: str, shard: FlatRange | None = None) -> torch.Tensor:
         """The flat values that `shard` covers, or the whole tensor, in the dtype that was saved."""
         if (stored := self._tensors.get(key)) is None:
             raise RuntimeError(f"{self._data} is incomplete: it lacks {key}. Use another checkpoint.")
         values = torch.empty(shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu")
-        blocks = list((shard.holding(values) if shard else Shard.whole(values)).blocks())
+        blocks = list((shard.holding(values) if shard else FlatRange.whole(values)).blocks())
         chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in blocks]
         files = dcp.FileSystemReader(self._data)
         files.set_up_storage_reader(self._metadata, False)
@@ -122,7 +122,7 @@ class Checkpoint:
             files.read_data(plan, _Planner({key: [block for _, block in blocks]})).wait()
         return values
 
-    def weight(self, key: str, shard: Shard | None = None) -> torch.Tensor:
+    def weight(self, key: str, shard: FlatRange | None = None) -> torch.Tensor:
         return self.read("model." + self.manifest["tied"].get(key, key), shard)
 
 
@@ -154,7 +154,7 @@ class Safetensors:
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
 
-    def weight(self, key: str, shard: Shard | None = None) -> torch.Tensor:
+    def weight(self, key: str, shard: FlatRange | None = None) -> torch.Tensor:
         whole = self._opened[self._files[key]].get_tensor(key)  # mapped, so only the pages that are copied get read
         if shard is None:
             return whole

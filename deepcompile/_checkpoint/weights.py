@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._layout.blocks import Shard
-from .._model.registry import owner_of, plain_name
+from .._base.modules import plain_name
+from .._layout.blocks import FlatRange
+from .._model.debug import checksum
+from .._model.registry import owner_of
 from .._model.sharded.tensor import ShardedTensor
-from .._model.state import ModelState, checksum
+from .._model.state import ModelState
 from .._model.state_dict import StateDict, has_master
 
 if TYPE_CHECKING:
@@ -24,10 +26,10 @@ def slot_of(param: Tensor) -> tuple[ModelState, int] | None:
     return (state, state.slot_of[id(param)]) if state and state.prepared else None
 
 
-def shard_of(state: ModelState, slot: int, values: Tensor) -> Shard:
+def shard_of(state: ModelState, slot: int, values: Tensor) -> FlatRange:
     spec = state.layout.slots[slot].spec
     order = sorted(range(len(spec.size)), key=lambda dim: -spec.stride[dim])
-    return Shard(values, state.layout.part(slot, state.shard)[1].start, torch.Size(spec.size), order)
+    return FlatRange(values, state.shard.in_params[slot].start, torch.Size(spec.size), order)
 
 
 def listed(keys: Any) -> str:
@@ -65,7 +67,7 @@ class Weights:
             if id(param) in ids:
                 raise RuntimeError(self._state_dict.blame(name, consequence))
 
-    def collect(self, trainable_only: bool) -> tuple[dict[str, Shard], dict[str, Any]]:
+    def collect(self, trainable_only: bool) -> tuple[dict[str, FlatRange], dict[str, Any]]:
         """This rank's shards of the parameters, and what the manifest says about them."""
         rounded = {id(param) for param in self._state_dict.hidden.values() if has_master(param)}
         self.refuse_hidden(rounded, "it can't be saved at master precision")
@@ -73,8 +75,8 @@ class Weights:
 
         @functools.cache
         def precise(state: ModelState, bucket: int) -> Tensor:
-            shard = state.precise_shard(bucket)
-            return shard.cpu() if bucket in state.masters else shard  # that is a copy: keep it off the device
+            shard = state.weights.precise_shard(bucket)
+            return shard.cpu() if bucket in state.weights.masters else shard  # that is a copy: keep it off the device
 
         tied: dict[str, str] = {}
         shards, omitted = {}, []
@@ -86,13 +88,13 @@ class Weights:
             tied |= dict.fromkeys(aliases, key)
             if place := slot_of(param):
                 state, slot = place
-                values = precise(state, state.layout.slots[slot].bucket)[state.parts[slot]]
+                values = precise(state, state.layout.slots[slot].bucket)[state.shard.parts[slot]]
                 shards[f"model.{key}"] = shard_of(state, slot, values)
             else:
-                shards[f"model.{key}"] = Shard.whole(param)
+                shards[f"model.{key}"] = FlatRange.whole(param)
         return shards, {"tied": tied, "omitted": omitted}
 
-    def checksums(self, shards: dict[str, Shard], world: int) -> dict[tuple[str, int], int]:
+    def checksums(self, shards: dict[str, FlatRange], world: int) -> dict[tuple[str, int], int]:
         """By key and start, for the parameters that nothing keeps equal on all `world` ranks."""
         sums = {}
         for key, *_ in self.keys_of.values() if world > 1 else ():
@@ -105,37 +107,37 @@ class Weights:
         digests = {}
         for key, value in self.buffers.items():
             if isinstance(value, Tensor):
-                data = Shard.whole(value).values.cpu().view(torch.uint8).numpy().data
+                data = FlatRange.whole(value).values.cpu().view(torch.uint8).numpy().data
                 digests[key] = Digest(value.shape, value.dtype, hashlib.sha256(data).digest())
         return digests
 
     def collect_buffers(
         self, digests: dict[str, Digest], first: dict[str, Digest]
-    ) -> tuple[dict[str, Shard], dict[str, Any]]:
+    ) -> tuple[dict[str, FlatRange], dict[str, Any]]:
         """What this rank holds of rank 0's buffers, whose digests are `first`; and the buffers that are its own."""
         shards, own = {}, {}
         for key, value in self.buffers.items():
             digest = first.get(key)
             if digest and digest == digests.get(key):
-                shards[f"model.{key}"] = Shard.whole(value)
+                shards[f"model.{key}"] = FlatRange.whole(value)
                 continue
             own[key] = value.detach().clone() if isinstance(value, Tensor) else value
             if digest:
                 nothing = torch.empty(0, dtype=digest.dtype)
-                shards[f"model.{key}"] = Shard(nothing, 0, digest.shape, range(len(digest.shape)))
+                shards[f"model.{key}"] = FlatRange(nothing, 0, digest.shape, range(len(digest.shape)))
         return shards, own
 
     def read(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> dict[str, Any]:
         """Checks the source against the model, and returns this rank's values. Changes nothing."""
         for state in self.states:
-            state.refuse_inside_gathered("load()")
+            state.weights.refuse_inside_gathered("load()")
         self._check_keys(source, own, omitted)
         values = {key: own[key] if key in own else source.weight(key) for key in self.buffers}
         for keys in self.keys_of.values():
             shard = None
             if place := slot_of(self.entries[keys[0]]):
                 state, slot = place
-                shard = shard_of(state, slot, state.weight_part(slot))
+                shard = shard_of(state, slot, state.weights.part(slot))
             for key in (present := [key for key in keys if key in source.shapes]):
                 value = source.weight(key, shard)
                 first = values.setdefault(keys[0], value)
@@ -176,16 +178,16 @@ class Weights:
 
     def _write_parts(self, parts: dict[str, Tensor]) -> None:
         for state in self.states:
-            state.reclaim_weights()
+            state.weights.reclaim()
         for key, value in parts.items():
             place = slot_of(self.entries[key])
             assert place
             state, slot = place
             if state.params[slot].requires_grad:
-                state.ensure_master(state.layout.slots[slot].bucket)
-            state.write_part(slot, value)
+                state.weights.ensure_master(state.layout.slots[slot].bucket)
+            state.weights.write_part(slot, value)
         for state in self.states:
-            for bucket in range(len(state.weights)):
-                state.runtime.publish(bucket)
+            for bucket in range(len(state.weights.flats)):
+                state.runtime.shard_changed(bucket)
                 state.runtime.wait_allgather(bucket)
             torch.autograd.graph.increment_version([*state.params, *state.handles])

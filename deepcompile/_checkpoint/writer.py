@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.storage import WriteResult
 
 from .._comm.peers import Peers
-from .._layout.blocks import Shard
+from .._layout.blocks import FlatRange
 from .files import sync
 from .folder import commit, new_data_folder
 from .manifest import VERSION, checksum_of, fingerprint, rank_files
@@ -27,7 +27,7 @@ from .plan import offer, plan_save
 class _Planner(dcp.DefaultSavePlanner):
     """Hands the blocks of these shards to torch's writer."""
 
-    def __init__(self, shards: dict[str, Shard]) -> None:
+    def __init__(self, shards: dict[str, FlatRange]) -> None:
         super().__init__()
         self._items, self._blocks = [], {}
         for key, shard in shards.items():
@@ -48,7 +48,7 @@ class _Files(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Leaves out the absolute path, whose pickled form depends on the version of Python."""
 
-    def write_shards(self, shards: dict[str, Shard], rank: int, world: int) -> list[WriteResult]:
+    def write_shards(self, shards: dict[str, FlatRange], rank: int, world: int) -> list[WriteResult]:
         """Writes this rank's file of blocks, and returns where each is in it."""
         planner = _Planner(shards)
         self.set_up_storage_writer(rank == 0)
@@ -59,7 +59,9 @@ class _Files(dcp.FileSystemWriter):
             raise RuntimeError(f"{error} (is the disk full?)") from error
 
 
-def write_checkpoint(path: Path, shards: dict[str, Shard], local: bytes, facts: dict[str, Any], peers: Peers) -> None:
+def write_checkpoint(
+    path: Path, shards: dict[str, FlatRange], local: bytes, facts: dict[str, Any], peers: Peers
+) -> None:
     """`local` becomes this rank's own file, and `facts` go into the manifest."""
     rank = peers.rank
     data = path / peers.gather(f"data-{secrets.token_hex(8)}")[0]

@@ -1,52 +1,63 @@
-"""The ranks that save or load together, and errors that reach all of them."""
+"""Agreement on Python objects: on values, on differences, and on errors."""
 
 import contextlib
 import hashlib
+import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
-
-from .ranks import Ranks
 
 
 class Peers:
-    """Unlike `Ranks`, it needs no C++ runtime, which a model that was never prepared doesn't have."""
+    """The ranks of one process group, or with None a world of one. It needs no C++ runtime."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
-        self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self.rank, self.size, self.device = group.rank() if group else 0, group.size() if group else 1, device
+        self._group = weakref.ref(group) if group else lambda: None  # so that destroy_process_group() really ends it
+        self._alone = self.size == 1 or dist.get_backend(group) == "fake"
 
-    @staticmethod
-    def spanning(groups: Sequence[Ranks]) -> "Peers":
-        """The largest of the groups that a model's parts were prepared on, or else the default group."""
-        for ranks in groups:
-            if ranks.size > 1 and not _is_alive(ranks.group):
-                raise RuntimeError(
-                    f"rank {ranks.rank}: the process group that this model was prepared on has been destroyed, so its "
-                    "ranks can't save or load together. Do that before destroy_process_group()."
-                )
-        largest = max(groups, key=lambda ranks: ranks.size).group if groups else None
-        return Peers(largest if _is_alive(largest) else None)
+    @property
+    def has_group(self) -> bool:
+        with contextlib.suppress(ValueError):  # torch no longer knows it
+            return self._group() is not None and bool(dist.get_backend(self._group()))
+        return False
+
+    @property
+    def group(self) -> Any:
+        if not self.has_group:
+            raise RuntimeError("this model's process group has been destroyed. Call destroy_process_group() last.")
+        return self._group()
 
     def gather(self, value: Any, *, rank0_only: bool = False) -> list[Any]:
         """Every rank's value, by rank. With `rank0_only`, for large values, other ranks get an empty list."""
         values = [] if rank0_only and self.rank else [value] * self.size
-        if self.size > 1 and rank0_only:
-            dist.gather_object(value, values or None, group=self._group, group_dst=0)
-        elif self.size > 1:
-            dist.all_gather_object(values, value, self._group)
+        if self._alone:
+            return values
+        group = self.group
+        try:
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # NCCL sends objects from there
+                if rank0_only:
+                    dist.gather_object(value, values or None, group=group, group_dst=0)
+                else:
+                    dist.all_gather_object(values, value, group)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"rank {self.rank}: gave up waiting for the other ranks. Another rank has died, raised or stalled: "
+                f"look at its output. Or it never makes this call, which every rank must.\n{error}"
+            ) from error
         return values
 
-    def difference(self, lines: Sequence[str]) -> str | None:
-        """Describes a line that only some ranks have."""
-        digests = self.gather(hashlib.sha256(repr(sorted(set(lines))).encode()).digest())
+    def first_difference(self, lines: Sequence[str]) -> str | None:
+        """The first line that is not the same on all ranks, as two of them have it."""
+        digests = self.gather(hashlib.sha256(repr(list(lines)).encode()).digest())
         if not (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), 0)):
             return None
         gathered = self.gather(lines if self.rank in (0, other) else None)
-        odd = set(gathered[0]) ^ set(gathered[other])
-        rank, line = next((rank, line) for rank in (0, other) for line in gathered[rank] if line in odd)
-        return f"rank {rank} has {line}, but rank {other - rank} doesn't"
+        pairs = itertools.zip_longest(gathered[0], gathered[other], fillvalue="nothing more")
+        return next(f"rank 0 has {ours}, but rank {other} has {theirs}" for ours, theirs in pairs if ours != theirs)
 
     @contextlib.contextmanager
     def together(self, prefix: str = "") -> Iterator[None]:
@@ -59,9 +70,3 @@ class Peers:
         for rank, message in enumerate(self.gather(failure and (str(failure) or repr(failure)))):
             if message:
                 raise RuntimeError(f"rank {rank}: {prefix}{message}") from failure
-
-
-def _is_alive(group: dist.ProcessGroup | None) -> bool:
-    with contextlib.suppress(ValueError):
-        return group is not None and bool(dist.get_backend(group))
-    return False

@@ -109,7 +109,6 @@ def _number_edges(joint: GraphModule) -> dict[Any, int]:
 
 @functools.cache
 def source_digest() -> str:
-    """Of everything that shapes a compiled graph."""
-    patterns = ("compat.py", "_ops.py", "_compile/*.py", "_passes/*.py", "_sharded/*.py")
-    files = [file for pattern in patterns for file in sorted(Path(__file__).parents[1].glob(pattern))]
+    """Of the whole package, so that no file that shapes a compiled graph can be missed."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

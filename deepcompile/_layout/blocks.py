@@ -9,17 +9,17 @@ import torch
 
 
 @dataclasses.dataclass
-class Shard:
+class FlatRange:
     values: torch.Tensor  # flat and contiguous
     start: int  # where `values` begin in the whole tensor's memory
     shape: torch.Size  # of the whole tensor
     order: Sequence[int]  # its dimensions, from the largest stride to the smallest
 
     @staticmethod
-    def whole(tensor: torch.Tensor) -> "Shard":
-        return Shard(tensor.detach().contiguous().view(-1), 0, tensor.shape, range(tensor.dim()))
+    def whole(tensor: torch.Tensor) -> "FlatRange":
+        return FlatRange(tensor.detach().contiguous().view(-1), 0, tensor.shape, range(tensor.dim()))
 
-    def holding(self, values: torch.Tensor) -> "Shard":
+    def holding(self, values: torch.Tensor) -> "FlatRange":
         return dataclasses.replace(self, values=values)
 
     def describe(self) -> str:

@@ -89,9 +89,34 @@ class Layout:
         return in_shard, slice(min(max(-begin, 0), numel), min(max(length - begin, 0), numel))
 
 
+class Shard:
+    """What one rank owns of each bucket and slot. All cuts into shards are made here."""
+
+    def __init__(self, layout: Layout, index: int) -> None:
+        self.layout, self.index = layout, index
+        ranges = [layout.part(slot, index) for slot in range(len(layout.slots))]
+        self.parts, self.in_params = [part for part, _ in ranges], [in_param for _, in_param in ranges]
+
+    @staticmethod
+    def cut(flat: torch.Tensor, count: int, index: int) -> torch.Tensor:
+        """One of `count` aligned pieces. They are equal if the length allows it, as a bucket's does."""
+        length = round_up(flat.numel(), ALIGNMENT * count) // count
+        return flat[index * length : (index + 1) * length]
+
+    def of_bucket(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.cut(whole, self.layout.shards, self.index)
+
+    def of_param(self, slot: int, whole: torch.Tensor) -> torch.Tensor:
+        """The part of a tensor of the parameter's shape."""
+        spec = self.layout.slots[slot].spec
+        if whole.stride() != spec.stride:
+            whole = whole.new_empty_strided(spec.size, spec.stride).copy_(whole)
+        return whole.as_strided((spec.numel,), (1,))[self.in_params[slot]]
+
+
 def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: int) -> Layout:
     bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in specs))
-    shards = ranks if config.zero_stage > 0 else 1
+    shards = ranks if config.shards_state else 1
     members: list[list[int]] = []
     filling: dict[tuple[object, ...], tuple[list[int], int]] = {}
     for index, spec in reversed(list(enumerate(specs))):
@@ -104,7 +129,7 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
         filling[kind] = current, filled + nbytes
 
     # With one shard a gather is free, and an offloaded master is out of its reach.
-    master_only = config.zero_stage == 3 and shards > 1 and not config.offload_optimizer
+    master_only = config.shards_weights and shards > 1 and not config.offload_optimizer
     slots: dict[int, Slot] = {}
     buckets = []
     for number, indices in enumerate(members):

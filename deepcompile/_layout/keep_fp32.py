@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._base.config import Config
-from .._model.registry import plain_name
+from .._base.modules import plain_name
 
 _MARKS: dict[torch.dtype | None, tuple[str, ...]] = {
     torch.bfloat16: ("_keep_in_fp32_modules_strict",),

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .._base.config import Config, format_size
-from .._optim.offload import STAGED_BUCKETS
 from .buckets import Layout
 
+STAGED_BUCKETS = 3  # of offloaded state: one arriving, one being updated, one leaving
 _SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
 
 
@@ -50,18 +50,18 @@ class MemoryModel:
 
     def usage(self, plan: MemoryPlan, activations: int = 0) -> dict[str, int]:
         """Bytes by kind at the peak of a step. `activations` is everything else that the device holds then."""
-        layout, stage, shards = self.layout, self.config.zero_stage, self.layout.shards
+        layout, config, shards = self.layout, self.config, self.layout.shards
         everything = range(len(layout.buckets))
         trainable = [bucket for bucket in layout.buckets if bucket.trainable]
         local = [bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable]
         widened = sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable) // shards
-        grads = sum(local) // (shards if stage >= 2 else 1)
+        grads = sum(local) // (shards if config.shards_grads else 1)
         if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):
-            grads = widened + (grads if stage < 2 else 0)
+            grads = widened + (0 if config.shards_grads else grads)
         # Two buckets on the wire, and the one being filled.
-        in_flight = sum(sorted(local)[-3:]) if (stage >= 2 and shards > 1) or self.accumulates else 0
+        in_flight = sum(sorted(local)[-3:]) if (config.shards_grads and shards > 1) or self.accumulates else 0
         gathered = 0
-        if stage == 3 and shards > 1:
+        if config.shards_weights and shards > 1:
             transient = sorted(layout.buckets[index].nbytes for index in everything if index not in plan.resident)
             gathered = min(sum(transient), sum(transient[-2:]) + plan.prefetch_bytes)
             gathered += sum(layout.buckets[index].nbytes for index in plan.resident)
@@ -76,7 +76,7 @@ class MemoryModel:
         temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
         weights = sum(bucket.numel * bucket.stored_dtype.itemsize for bucket in layout.buckets)
         return {
-            "weights": weights // (shards if stage == 3 else 1),
+            "weights": weights // (shards if config.shards_weights else 1),
             "gradients": grads,
             "optimizer state": resident_state,
             "gathered weights": gathered,
@@ -85,8 +85,19 @@ class MemoryModel:
             "optimizer workspace": max(0, staging + temporaries - activations - in_flight),
         }
 
-    def peak(self, plan: MemoryPlan, activations: int = 0) -> int:
+    def bound(self, plan: MemoryPlan, activations: int = 0) -> int:
+        """What a budget must hold: the kinds, as if all peaked together."""
         return sum(self.usage(plan, activations).values())
+
+    def peak(self, plan: MemoryPlan, moments: Sequence[tuple[int, int]]) -> int:
+        """Gradients pile up while activations are freed. A moment is the elements made of one, and bytes of the other."""
+        usage, trainable = self.usage(plan), [bucket for bucket in self.layout.buckets if bucket.trainable]
+        elements, whole = sum(bucket.numel for bucket in trainable), sum(bucket.nbytes for bucket in trainable)
+        moving = max(
+            nbytes + share * usage["gradients"] + min(share * whole, usage["buckets in flight"])
+            for share, nbytes in [(1, 0), *((min(made / elements, 1), nbytes) for made, nbytes in moments)]
+        )
+        return int(usage["weights"] + usage["optimizer state"] + usage["gathered weights"] + moving)
 
     def spend(self, budget: int, activations: int, gathers: Mapping[int, int], cost: GatherCost) -> MemoryPlan:
         """The budget goes to prefetch, then to optimizer state, then to the weights that save most time.
@@ -95,15 +106,15 @@ class MemoryModel:
         """
         lean = self.leanest()
         self.require(budget, self.usage(lean, activations))
-        budget = max(int(budget / _SAFETY), self.peak(lean, activations))
+        budget = max(int(budget / _SAFETY), self.bound(lean, activations))
         buckets = self.layout.buckets
 
         def most(count: int, plan_for: Callable[[int], MemoryPlan]) -> MemoryPlan:
-            taken = bisect.bisect_right(range(1, count + 1), budget, key=lambda n: self.peak(plan_for(n), activations))
+            taken = bisect.bisect_right(range(1, count + 1), budget, key=lambda n: self.bound(plan_for(n), activations))
             return plan_for(taken)
 
         plan = lean
-        gathering = self.config.zero_stage == 3
+        gathering = self.config.shards_weights
         if gathering:
             step = max(bucket.nbytes for bucket in buckets)
             plan = most(2, lambda n: replace(lean, prefetch_bytes=lean.prefetch_bytes + n * step))

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._base import compat
 from .._base.config import Config
-from .._model.registry import plain_name
+from .._base.modules import plain_name
 from .buckets import Spec
 from .keep_fp32 import kept_params
 
@@ -30,7 +30,7 @@ def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config)
     }
     # At stage 3 a bucket stays within one repeated block, so that live memory doesn't depend on depth.
     containers = [name for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
-    prefixes = [f"{name}." if name else "" for name in containers] if config.zero_stage == 3 else []
+    prefixes = [f"{name}." if name else "" for name in containers] if config.shards_weights else []
     # Batch norm's kernels want its parameters in the dtype of its statistics, which as buffers stay as they are.
     norms = [each for each in module.modules() if getattr(each, "running_mean", None) is not None]
     uncast = {id(param) for norm in norms for param in norm.parameters(recurse=False)} | kept_params(module, config)

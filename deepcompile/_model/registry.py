@@ -1,32 +1,25 @@
 """From a module, a parameter or a handle to the ModelState that it belongs to."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._base import compat
-
-if TYPE_CHECKING:
-    from .state import ModelState
+from .._base import ops
+from .._base.modules import unwrap
+from .state import ModelState
 
 _by_module: Any = WeakIdKeyDictionary()  # the owning references
 _by_param: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
-_by_handle: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
+by_runtime: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
 
 
 def register(state: ModelState, modules: Iterable[nn.Module]) -> None:
     _by_param.update(dict.fromkeys(state.slot_of, state))
     for module in modules:
         _by_module.setdefault(module, []).append(state)
-
-
-def register_handles(state: ModelState) -> None:
-    _by_handle.update(dict.fromkeys(state.slot_of_handle, state))
 
 
 def owner_of(param: object) -> ModelState | None:
@@ -51,23 +44,12 @@ def prepared_state(model: nn.Module, caller: str) -> ModelState:
 
 
 def locate(handle: Tensor) -> tuple[ModelState, int]:
-    if (state := _by_handle.get(handle.data_ptr())) is None:
+    runtime, slot = ops.load().resolve(handle)
+    if (state := by_runtime.get(id(runtime))) is None:  # a runtime outlives its model until its plan has run
         raise RuntimeError("this sharded tensor's model has been deleted. Keep the model while its tensors are in use.")
-    return state, state.slot_of_handle[handle.data_ptr()]
+    return state, slot
 
 
 def forget(state: ModelState) -> None:
     for states in list(_by_module.values()):
         states[:] = [other for other in states if other is not state]
-
-
-def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected the model, a torch.nn.Module, not a {type(model).__name__}.")
-    while isinstance(model, compat.OptimizedModule):
-        model = model.get_submodule("_orig_mod")
-    return model

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .registry import owner_of, plain_name
+from .._base.modules import plain_name
+from .registry import owner_of
 
 
 class StateDict:
@@ -66,7 +67,7 @@ def has_master(param: Tensor) -> bool:
     if not (state := owner_of(param)) or not state.prepared:
         return False
     bucket = state.layout.slots[state.slot_of[id(param)]].bucket
-    return state.masters.get(bucket, state.weights[bucket]).dtype != param.dtype
+    return state.weights.masters.get(bucket, state.weights.flats[bucket]).dtype != param.dtype
 
 
 def _hooks_of(module: nn.Module) -> list[str]:

@@ -47,18 +47,18 @@ class FusedAdam:
             if not held.is_joined(slot, "step", step := entry.get("step", 0.0)):
                 entry["step"] = held.join(slot, "step", torch.as_tensor(step, device="cpu"), self._counters[slot])
             self._counts[slot] += 1
-            count, part = int(self._counts[slot]), state.parts[slot]
+            count, part = int(self._counts[slot]), state.shard.parts[slot]
             if not (runs and runs[-1][:2] == [group, count] and runs[-1][3] == part.start):
                 runs.append([group, count, part.start, part.start])
             runs[-1][3] = round_up(part.stop, ALIGNMENT)
 
-        flats, weights = held.joined(bucket, state.device), state.weight_shard(bucket)
+        flats, weights = held.joined(bucket, state.device), state.weights.shard(bucket)
         grads = state.runtime.bucket(bucket).reduced
         tensors = weights, flats.get(MASTER, weights), grads, flats["exp_avg"], flats["exp_avg_sq"]
         for group, count, start, stop in runs:
             if stop == start:
                 continue
-            settings, find_edits = optimizer.param_groups[group], bucket in state.maybe_edited
+            settings, find_edits = optimizer.param_groups[group], bucket in state.weights.maybe_edited
             if kernels.available(state.device):
                 kernels.adam_step(*tensors, state.runtime.scale, start, stop, settings, count, find_edits)
             else:

@@ -1,29 +1,25 @@
 """The methods that prepare() puts on an optimizer object, in front of those of its class."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base import compat, kernels
-from .._model.state import step_purpose
+from .._model.runtime import refuse_cuda_graph, step_purpose
 from .copies import inner_optimizers, unhooked_step
 from .probe import refusal_of_closure
-
-if TYPE_CHECKING:
-    from .step import ShardOptimizer
+from .step import ShardOptimizer
 
 
 def take_over(optimizer: Any, held: ShardOptimizer) -> None:
-    sharded = held.state.config.zero_stage > 0
+    sharded = held.state.config.shards_state
     optimizer._deepcompile = held
     optimizer._step_supports_amp_scaling = False  # GradScaler then unscales and skips by itself
     step: Any = Optimizer.profile_hook_step(_step)
@@ -31,11 +27,11 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
         step._wrapped_by_lr_sched = True
     methods = {"step": torch.compiler.disable(step), "zero_grad": _zero_grad}
     for name, method in inspect.getmembers_static(type(optimizer), inspect.isfunction):
-        if name in ("train", "eval") and (sharded or held.state.masters):
+        if name in ("train", "eval") and (sharded or held.state.weights.masters):
             methods[name] = _on_parts(method, name)
         elif sharded and not (hasattr(Optimizer, name) or held.is_known) and _names_state(method):
             methods[name] = _watched(method, name)
-    if held.state.masters:
+    if held.state.weights.masters:
         methods["load_state_dict"] = _load_state_dict
     for name, method in methods.items():
         setattr(optimizer, name, types.MethodType(method, optimizer))
@@ -45,7 +41,7 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
 
 def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     held = optimizer._deepcompile
-    _refuse_stream_capture("step")
+    refuse_cuda_graph(held.state)
     closure = kwargs.pop("closure", None)
     if args and (args[0] is None or callable(args[0])):
         closure, args = args[0], (None, *args[1:]) if args[1:] else ()
@@ -68,14 +64,6 @@ def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return loss
 
 
-def _refuse_stream_capture(name: str) -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"a prepared optimizer's {name}() can't be recorded in a CUDA graph: its step count and its rate are kept "
-            "on the host, so a replay would repeat this one's. Call it outside torch.cuda.graph()."
-        )
-
-
 def _on_parts(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     """A schedule-free optimizer's train() and eval() move the weights, so they run as its step does."""
 
@@ -84,7 +72,7 @@ def _on_parts(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         held, results = optimizer._deepcompile, []
         if held.is_holding or not any(any(each.state.values()) for each in (optimizer, *inner_optimizers(optimizer))):
             return method(optimizer, *args, **kwargs)
-        _refuse_stream_capture(name)
+        refuse_cuda_graph(held.state)
         with torch.inference_mode(False), compat.no_autocast(), kernels.on_device(held.state.device):
             held.move_weights(lambda: results.append(method(optimizer, *args, **kwargs)), name)
         return results[-1]
@@ -116,7 +104,7 @@ def _watched(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 @torch.compiler.disable
 def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     type(optimizer).zero_grad(optimizer, *args, **kwargs)
-    optimizer._deepcompile.state.runtime.notice_user_changes()  # frees the gradients now
+    optimizer._deepcompile.state.runtime.notice_cleared()  # frees the gradients now
 
 
 def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base import forks
 from .._base.kernels import on_device
+from .._layout.memory import STAGED_BUCKETS
 
 Flats = dict[str, Tensor]
-STAGED_BUCKETS = 3  # one arriving, one being updated, one leaving
 
 
 class Offload:
@@ -21,6 +22,7 @@ class Offload:
         self._on_gpu = device.type == "cuda"
         self._streams: dict[str, torch.cuda.Stream] = {}
         self._leaving: collections.deque[tuple[Any, Flats]] = collections.deque()
+        forks.keep_in_children(self)
 
     def place(self, tensor: Tensor, bucket: int) -> Tensor:
         """A copy, where the bucket's state belongs."""

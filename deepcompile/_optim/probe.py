@@ -37,7 +37,7 @@ def probe(optimizer: Optimizer, config: Config, device: torch.device) -> int:
         return 2 + any(group["amsgrad"] for group in optimizer.param_groups)
     if type(optimizer) is optim.Adagrad:  # makes its state when it is built, so a bare copy can't step
         return 1
-    judged = config.zero_stage > 0 and type(optimizer) not in KNOWN_ELEMENTWISE
+    judged = config.shards_state and type(optimizer) not in KNOWN_ELEMENTWISE
     state_size = 0
     for group, shape in itertools.product(optimizer.param_groups, _SHAPES):
         weight, *grads = _random(shape, device)

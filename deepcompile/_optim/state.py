@@ -9,16 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._model.state import ModelState
-from .offload import Flats
+from .offload import Flats, Offload
 
 MASTER = "master weights"
 Work = list[tuple[int, int]]  # the slots of one bucket that have gradients, each with its parameter group
 
 
 class OptimizerState:
-    def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
-        assert state.planner
-        self._optimizer, self.state, self.offload = weakref.ref(optimizer), state, state.planner.offload
+    def __init__(self, optimizer: Optimizer, state: ModelState, offload: Offload) -> None:
+        self._optimizer, self.state, self.offload = weakref.ref(optimizer), state, offload
         # By bucket: the state tensors of its slots, joined. Only the kernel and the offload need them so.
         self.flats: dict[int, Flats] = {}
         # By slot and key: the state tensor that was put into a joined one, and its address there.
@@ -42,15 +41,15 @@ class OptimizerState:
             value = torch.full_like(
                 value, self.optimizer.defaults.get("initial_accumulator_value", 0), device=state.device
             )
-        value = value if state.config.zero_stage == 0 else state.own_part(slot, value)
+        value = value if not state.config.shards_state else state.shard.of_param(slot, value)
         return value.to(state.device, state.layout.buckets[place.bucket].master_dtype, copy=True)
 
     def piece(self, slot: int, shard: Tensor) -> Tensor:
         """What the optimizer sees of a slot: this rank's part, or the true shape at stage 0."""
         return (
             self.state.layout.slots[slot].view(shard)
-            if self.state.config.zero_stage == 0
-            else shard[self.state.parts[slot]]
+            if not self.state.config.shards_state
+            else shard[self.state.shard.parts[slot]]
         )
 
     def relocate(self, bucket: int) -> None:
@@ -74,7 +73,7 @@ class OptimizerState:
                         flat = value.new_zeros(self.state.layout.shard_numel(bucket))
                         flats[key] = flat.to(device) if device else self.offload.place(flat, bucket)
                     entry[key] = self.join(slot, key, value, self.piece(slot, flats[key]))
-        return flats | ({MASTER: self.state.masters[bucket]} if bucket in self.state.masters else {})
+        return flats | ({MASTER: self.state.weights.masters[bucket]} if bucket in self.state.weights.masters else {})
 
     def is_joined(self, slot: int, key: str, value: Any) -> bool:
         """False once the user has put another tensor in its place, or assigned to its .data."""
@@ -100,16 +99,16 @@ class OptimizerState:
 
     def is_per_weight(self, slot: int, key: str, value: Tensor) -> bool:
         """As opposed to a counter, which is the same on all ranks."""
-        part = self.state.parts[slot]
+        part = self.state.shard.parts[slot]
         shape = (
-            self.state.layout.slots[slot].spec.size if self.state.config.zero_stage == 0 else (part.stop - part.start,)
+            self.state.layout.slots[slot].spec.size if not self.state.config.shards_state else (part.stop - part.start,)
         )
         return value.shape == shape and key != "step"
 
     def rebind(self, bucket: int, flats: Flats) -> None:
         self.flats[bucket] = {key: flat for key, flat in flats.items() if key != MASTER}
         if MASTER in flats:
-            self.state.masters[bucket] = flats[MASTER]
+            self.state.weights.masters[bucket] = flats[MASTER]
         for slot, entry in self._entries(bucket):
             for key in entry.keys() & flats.keys():
                 if self.is_joined(slot, key, entry[key]):
@@ -120,5 +119,5 @@ class OptimizerState:
         bucket = self.state.layout.slots[slot].bucket
         flats = self.flats.setdefault(bucket, {})
         if key not in flats:
-            flats[key] = torch.zeros_like(self.state.weight_shard(bucket), dtype=torch.float32)
+            flats[key] = torch.zeros_like(self.state.weights.shard(bucket), dtype=torch.float32)
         return self.join(slot, key, flats[key].new_zeros(()), self.piece(slot, flats[key]))

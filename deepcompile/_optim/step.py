@@ -7,15 +7,18 @@ see what they expect.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._model.state import ModelState, adopt_edits
+from .._model import debug
+from .._model.state import ModelState
+from .._model.weights import with_edits
 from .copies import as_one_step
 from .fused_adam import FusedAdam, has_kernel, is_plain_adam
-from .methods import take_over
+from .offload import Offload
 from .probe import KNOWN_ELEMENTWISE, needs_closure, with_own_kernels
 from .state import OptimizerState, Work
 from .watch import NotElementwise, Watch, mark, refusal
@@ -27,17 +30,25 @@ TO_ADD_PARAMETERS = (
 Update = Callable[[dict[int, Work]], None]  # changes the shards of these buckets
 
 
+class Replanner(Protocol):
+    """Chooses where the state lives, and may change that before an update."""
+
+    offload: Offload
+
+    def wants_replan(self) -> bool: ...
+    def replan(self) -> None: ...
+
+
 class ShardOptimizer(OptimizerState):
-    def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
-        super().__init__(optimizer, state)
+    def __init__(self, optimizer: Optimizer, state: ModelState, planner: Replanner) -> None:
+        super().__init__(optimizer, state, planner.offload)
+        self._planner = planner
         self._adam = FusedAdam(self)
         self._pieces: dict[int, Tensor] = {}  # by slot; the same objects each step, as a wrapped optimizer's keys
         self._placeholders: dict[int, Tensor] = {}  # by slot; empty, to keep the others' positions in their group
         self._watch: Watch | None = None
         self.is_known = type(optimizer) in KNOWN_ELEMENTWISE  # so its code needs no watching
         self.is_holding = False
-        state.optimizers.add(self)
-        take_over(optimizer, self)
 
     @functools.cached_property
     def needs_closure(self) -> bool:
@@ -46,14 +57,13 @@ class ShardOptimizer(OptimizerState):
     @torch.no_grad()
     def step(self, own_step: Callable[[], object], purpose: str) -> None:
         state, runtime = self.state, self.state.runtime
-        assert state.planner
         if self._watch:  # a method of the optimizer's has called step()
             self._watch.paused = True
-        if state.settle(purpose, state.planner.wants_replan()):
-            state.planner.replan()
-        state.refuse_inside_gathered("optimizer.step()")
-        state.reclaim_weights()
-        runtime.note("step", -1)
+        if state.gradients.flush(purpose, self._planner.wants_replan()):
+            self._planner.replan()
+        state.weights.refuse_inside_gathered("optimizer.step()")
+        state.weights.reclaim()
+        runtime.note("step")
         work = self._find_work()
         is_adam = is_plain_adam(self.optimizer)
         if is_adam and all(has_kernel(state.layout.buckets[bucket], state.device) for bucket in work):
@@ -61,19 +71,19 @@ class ShardOptimizer(OptimizerState):
         else:
             runtime.apply_scale()
             self._update_with_own_code(work, own_step, "step", by_bucket=is_adam)
-        state.grad_norms.clear()
+        state.gradients.norms.clear()
         state.steps += 1
-        runtime.note("step done", -1)
+        runtime.note("step done")
         if state.config.debug:
-            state.check_replicas()
+            debug.check_weights(state)
 
     @torch.no_grad()
     def move_weights(self, method: Callable[[], object], name: str) -> None:
         """Runs a method other than step() on the shards. Collective above stage 0."""
-        if self.state.config.zero_stage > 0:
+        if self.state.config.shards_state:
             self.state.ranks.meet(f"optimizer.{name}()")
-        self.state.refuse_inside_gathered(f"optimizer.{name}()")
-        self.state.reclaim_weights()
+        self.state.weights.refuse_inside_gathered(f"optimizer.{name}()")
+        self.state.weights.reclaim()
         self._update_with_own_code(self._find_work(), method, name, by_bucket=False)
 
     def _find_work(self) -> dict[int, Work]:
@@ -102,18 +112,18 @@ class ShardOptimizer(OptimizerState):
         """With `by_bucket`, each bucket's all-gather starts while the next is updated."""
         state = self.state
 
-        def update_and_publish(batch: dict[int, Work]) -> None:
+        def update_and_send(batch: dict[int, Work]) -> None:
             update(batch)
             for bucket in batch:
-                state.runtime.publish(bucket)
+                state.runtime.shard_changed(bucket)
 
         for bucket in work:
-            state.ensure_master(bucket)
+            state.weights.ensure_master(bucket)
         resident = {bucket: slots for bucket, slots in work.items() if bucket not in self.offload.buckets}
         for batch in [{bucket: slots} for bucket, slots in resident.items()] if by_bucket else [resident]:
             if batch or not work:
-                update_and_publish(batch)
-        self._update_offloaded({bucket: work[bucket] for bucket in work if bucket not in resident}, update_and_publish)
+                update_and_send(batch)
+        self._update_offloaded({bucket: work[bucket] for bucket in work if bucket not in resident}, update_and_send)
         for bucket in work:
             state.runtime.wait_allgather(bucket)
         updated = [slot for slots in work.values() for slot, _ in slots]
@@ -154,15 +164,15 @@ class ShardOptimizer(OptimizerState):
 
     def _run_own_code(self, work: dict[int, Work], method: Callable[[], object], name: str) -> None:
         state, optimizer = self.state, self.optimizer
-        watched = state.config.zero_stage > 0 and not self.is_known
+        watched = state.config.shards_state and not self.is_known
         has_grads = state.runtime.has_grads() if name == "step" else [False] * len(state.params)
         pieces: dict[int, Tensor] = {}
         homes: dict[int, Tensor] = {}
         backups: list[tuple[Tensor, Tensor]] = []
         for bucket, slots in work.items():
-            shard = state.weight_shard(bucket)
-            if bucket in state.masters:
-                shard = state.masters[bucket].copy_(adopt_edits(state.masters[bucket], shard))
+            shard = state.weights.shard(bucket)
+            if bucket in state.weights.masters:
+                shard = state.weights.masters[bucket].copy_(with_edits(state.weights.masters[bucket], shard))
             if watched:
                 backups.append((shard, shard.clone()))
             if any(has_grads[slot] for slot, _ in slots):
@@ -186,8 +196,8 @@ class ShardOptimizer(OptimizerState):
             if piece.data_ptr() != home.data_ptr():  # the optimizer has assigned to .data
                 home.copy_(piece)
             piece.grad, piece.data = None, home.new_empty(0)
-        for bucket in work.keys() & state.masters.keys():
-            state.weight_shard(bucket).copy_(state.masters[bucket])
+        for bucket in work.keys() & state.weights.masters.keys():
+            state.weights.shard(bucket).copy_(state.weights.masters[bucket])
 
     def _stand_in(self, made: dict[int, Tensor], slot: int, values: Tensor) -> Tensor:
         """What the optimizer gets in place of a parameter, with the attributes that the user gave that."""

@@ -146,7 +146,7 @@ class Watch(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):
-    """Sees what a call consists of. It is slow, so only for calls that their name doesn't settle."""
+    """Sees what a call consists of. It is slow, so only for calls that their name doesn't flush."""
 
     def __init__(self, judge: Callable[[Any], None]) -> None:
         super().__init__()

@@ -54,7 +54,7 @@ def test_ranks_that_pass_different_things_are_refused(tmp_path):
         with pytest.raises(RuntimeError, match=message):
             deepcompile.save(tmp_path, *args, **options)
 
-    refused("rank 0 has 1 optimizers, but rank 1 doesn't", model, None if odd else optimizer)
+    refused("rank 0 has 1 optimizers, but rank 1 has 0 optimizers", model, None if odd else optimizer)
     refused("rank 1: optimizer 0 ", model, adam(Mixed()) if odd else optimizer)
     refused("frozen.weight.*the same model, optimizers and options", model, optimizer, trainable_only=odd)
     refused("the same model", model.first if odd else model.conv, None)

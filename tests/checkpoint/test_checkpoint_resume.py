@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import deepcompile
 from deepcompile._checkpoint import export
-from deepcompile._layout.blocks import Shard
+from deepcompile._layout.blocks import FlatRange
 
 SAMPLE = Path(__file__).parent / "sample_v1"
 
@@ -261,7 +261,7 @@ def test_blocks_cover_any_flat_range(order):
     whole = memory.view([(2, 3, 4)[dim] for dim in order]).permute([order.index(dim) for dim in range(3)])
     for start in range(25):
         for stop in range(start, 25):
-            blocks = list(Shard(memory[start:stop], start, whole.shape, order).blocks())
+            blocks = list(FlatRange(memory[start:stop], start, whole.shape, order).blocks())
             assert sum(block.numel() for _, block in blocks) == stop - start and len(blocks) <= 5
             for offsets, block in blocks:
                 index = tuple(slice(at, at + size) for at, size in zip(offsets, block.shape, strict=True))

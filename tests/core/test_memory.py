@@ -9,6 +9,7 @@ from support.models import Model, randn
 from torch import nn
 
 import deepcompile
+from deepcompile._budget.planner import planners
 from deepcompile._model.registry import prepared_state
 
 WIDTH = 128
@@ -40,13 +41,13 @@ def held_bytes(run):
     buckets = [state.runtime.bucket(index) for index in range(len(state.layout.buckets))]
     kinds = {
         "weights": [
-            *state.weights,
+            *state.weights.flats,
             *(p for p in state.params if type(p) is nn.Parameter),
             *(b.whole for b in buckets),
         ],
         "gradients": [tensor for bucket in buckets for tensor in (bucket.local, bucket.reduced)],
         "state": [
-            *state.masters.values(),
+            *state.weights.masters.values(),
             *(t for entry in run.optimizer.state.values() for t in entry.values()),
         ],
     }
@@ -71,11 +72,11 @@ def test_memory_follows_the_zero_arithmetic(stage):
 def most_alive(run, pick):
     """The most storages that `pick(bucket)` has named and that are alive together, during a step."""
     state = prepared_state(run.model, "the test")
-    buckets = [state.runtime.bucket(index) for index in range(len(state.layout.buckets))]
     seen, most = {}, 0
 
     def look(*_):
         nonlocal most
+        buckets = map(state.runtime.bucket, range(len(state.layout.buckets)))
         for tensor in filter(lambda tensor: tensor is not None, map(pick, buckets)):
             reference = torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
             seen[reference.cdata] = reference
@@ -251,7 +252,7 @@ def test_auto_offloads_only_what_exceeds_the_budget():
     def loop(run):
         train(run, 4)
         if not run.is_oracle:
-            offloaded.append(len(prepared_state(run.model, "the test").planner.plan.offloaded))
+            offloaded.append(len(planners[prepared_state(run.model, "the test")].plan.offloaded))
 
     for extra in (0, 32 * LAYER, 2**30):
         check(3, loop, Deep, adamw, offload_optimizer="auto", memory_budget=least + extra)
@@ -286,7 +287,7 @@ def test_the_measured_peak_stays_under_the_budget(budget_mib, offload):
     )
     for _ in range(5):
         gathers_per_step(run, 2)
-    plan = prepared_state(run.model, "the test").planner.plan
+    plan = planners[prepared_state(run.model, "the test")].plan
     assert torch.cuda.max_memory_allocated() <= budget
     assert 0 < len(plan.offloaded) < 16 if offload else plan.resident
 

@@ -85,7 +85,7 @@ def test_doctor_reports_each_part(capsys):
 def test_doctor_gives_the_remedy_for_what_is_missing(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    monkeypatch.setattr(ops, "load", ops._extension.load.__wrapped__)  # as if not loaded yet
+    monkeypatch.setattr(ops, "load", ops.build.load.__wrapped__)  # as if not loaded yet
     monkeypatch.setitem(sys.modules, "triton", None)
     status, rows = doctor(capsys)
     assert status == 1 and "pip install triton" in rows["Triton"]

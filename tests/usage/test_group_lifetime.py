@@ -68,7 +68,6 @@ def test_the_control_group_ends_with_the_last_model(cpu_ranks, tmp_path):
     cpu_ranks.run(sockets_after_each_trial, tmp_path, keep_models=False, group=False)
 
 
-@pytest.mark.xfail(strict=True, reason="the channel holds the control group until its last model is collected")
 def test_the_control_group_ends_with_its_process_group(cpu_ranks, tmp_path):
     cpu_ranks.run(sockets_after_each_trial, tmp_path, keep_models=True, group=False)
 
@@ -108,10 +107,11 @@ def test_each_trial_under_torchrun_gets_fresh_keys(cpu_ranks, tmp_path):
 @on_ranks(cpu=True, fresh=True)
 def test_a_control_group_that_cannot_connect_names_the_remedy_on_every_rank():
     group = dist.new_group(timeout=timedelta(minutes=30))
+    deepcompile._comm.control._coordinators.clear()  # that of an earlier test would serve this group too
     # Rank 1 fails at once, as one that finds nobody at a loopback address does. Rank 0 is left waiting.
     with (
         mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="missing0" if dist.get_rank() else "lo"),
-        mock.patch.object(deepcompile._comm.ranks, "_CONNECT_SECONDS", 1),
+        mock.patch.object(deepcompile._comm.control, "_CONNECT_SECONDS", 1),
         pytest.raises(RuntimeError, match=f"rank {dist.get_rank()}: can't connect.*set GLOO_SOCKET_IFNAME"),
     ):
         start(2, process_group=group)

@@ -18,11 +18,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base import compat, ops
 from ..._base.config import Config, debug_from_environment
+from ..._base.modules import plain_name
 from ..._comm.ranks import ranks_of
 from ..._layout.buckets import make_layout
 from ..._layout.specs import spec_of
-from ..._model.registry import owner_of, plain_name
-from ..._model.state import ModelState, checksum
+from ..._model.debug import checksum, weight_difference
+from ..._model.registry import owner_of
+from ..._model.runtime import attach, start_runtime
+from ..._model.state import ModelState
 
 Named = dict[str, nn.Parameter]
 
@@ -146,7 +149,7 @@ def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
     config = Config(zero_stage=0, debug=debug_from_environment())
     layout = make_layout([spec_of(*entry) for entry in named.items()], config, device.type, ranks=1)
     state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
-    if state.ranks.size > 1 and (difference := state.replica_difference()):
+    if state.ranks.size > 1 and (difference := weight_difference(state)):
         raise RuntimeError(
             f"the ranks start from different models: {difference}. They were seeded differently, or have trained "
             "apart in eager code. Call deepcompile.prepare(), which gives every rank rank 0's weights."
@@ -157,8 +160,8 @@ def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
                 f"a hook on {plain_name(name)} has run on this rank's own gradient, before any compiled graph's "
                 "backward. Call deepcompile.prepare() on the model."
             )
-    state.start_runtime()
-    state.attach(root.modules() if root is not None else [])
+    start_runtime(state)
+    attach(state, root.modules() if root is not None else [])
     state.runtime.sync = not is_paused(state)
     if root is None:
         _loose_states.append(state)

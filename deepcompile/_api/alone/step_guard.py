@@ -10,9 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base import compat
+from ..._base.modules import plain_name
 from ..._graph.records import any_compiled, records_of
-from ..._model.registry import any_state, plain_name, states_of
-from ..._model.state import step_purpose
+from ..._model import debug
+from ..._model.registry import any_state, states_of
+from ..._model.runtime import step_purpose
 from ..._optim.copies import inner_optimizers
 from ..._optim.step import TO_ADD_PARAMETERS
 from .adopt import is_unreduced, roots_holding, strays, wrapper_of
@@ -36,7 +38,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         states = [state for state in states if not state.prepared]
     world = dist.get_world_size() if dist.is_initialized() else 1
     for state in states:
-        if state.prepared and (state.config.zero_stage > 0 or state.masters):
+        if state.prepared and (state.config.shards_state or state.weights.masters):
             raise RuntimeError(
                 f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
                 "prepare(). Pass it there, in a list if there are several, and in place of any optimizer that wraps "
@@ -47,9 +49,9 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
             raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
         if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
             raise RuntimeError("LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer.")
-        state.settle(step_purpose(optimizer))
+        state.gradients.flush(step_purpose(optimizer))
         if state.config.debug:
-            state.check_replicas()
+            debug.check_weights(state)
         state.steps += 1
     for number, group in enumerate(optimizer.param_groups):
         for position, param in enumerate(group["params"]):

@@ -45,14 +45,24 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
 
         with on_device(device):
             return clip.sum_of_squares(flats)
-    if device.type == "cuda" and _fit_fp32(flats):
-        return torch.stack(compat.foreach_norm(flats, 2, dtype=torch.float32)).square().sum()
-    norms = []
-    for flat in flats:
+    return norms(flats, 2).square().sum()
+
+
+def norms(flats: list[Tensor], order: float) -> Tensor:
+    """Of each tensor, in fp32 at least."""
+    if flats[0].is_cuda and _fit_fp32(flats) and all(flat.numel() for flat in flats):
+        return torch.stack(compat.foreach_norm(flats, order, dtype=torch.float32))
+
+    def norm_of(flat: Tensor) -> Tensor:
+        norm = functools.partial(
+            torch.linalg.vector_norm, ord=order, dtype=torch.promote_types(flat.dtype, torch.float32)
+        )
+        if flat.is_cuda or flat.numel() <= _ROW:
+            return norm(flat)
         rows, rest = flat.tensor_split([flat.numel() - flat.numel() % _ROW])
-        dtype = torch.promote_types(flat.dtype, torch.float32)
-        norms += [torch.linalg.vector_norm(each, dim=1, dtype=dtype) for each in (rows.view(-1, _ROW), rest[None])]
-    return torch.cat(norms).square().sum()
+        return torch.linalg.vector_norm(torch.cat([norm(rows.view(-1, _ROW), dim=1), norm(rest)[None]]), order)
+
+    return torch.stack([norm_of(flat) for flat in flats])
 
 
 def scale(flats: list[Tensor], factor: Tensor) -> None:

@@ -31,43 +31,43 @@ class ShardedGrad(ShardedTensor):
         spec = state.layout.slots[slot].spec
         widened = spec.dtype == torch.float16 and state.prepared
         form = Geometry(spec.size, spec.stride, 0, torch.float32 if widened else spec.dtype)
-        token = state.lazy_grads[slot] = object()
+        token = state.gradients.tokens[slot] = object()
         return cls.wrap(state.handles[slot], form, form, token)
 
     def assign(self, value: Tensor) -> None:
         super().assign(value)
         state, slot = locate(self.handle)
         if state.params[slot].grad is self:  # in eager, earlier views keep the old values, so here they expire
-            self.token = state.lazy_grads[slot] = object()
+            self.token = state.gradients.tokens[slot] = object()
 
-    def _locate(self, settle: bool = True) -> tuple[ModelState, int]:
+    def _locate(self, flush: bool = True) -> tuple[ModelState, int]:
         state, slot = locate(self.handle)
         name = state.layout.slots[slot].name
-        if state.lazy_grads[slot] is not self.token or (
-            state.params[slot].grad is None and slot not in state.unused_grads
+        if state.gradients.tokens[slot] is not self.token or (
+            state.params[slot].grad is None and slot not in state.gradients.unused
         ):
             raise RuntimeError(
                 f"rank {state.ranks.rank}: this gradient of {name} was cleared or replaced. "
                 "To keep a gradient, clone() it or call deepcompile.full_grads()."
             )
-        if settle:
-            if state.runtime.unsettled:
-                state.settle(f"a read of {name}.grad")
-                state.unused_grads = {index for index, has in enumerate(state.runtime.has_grads()) if not has}
+        if flush:
+            if state.runtime.needs_flush:
+                state.gradients.flush(f"a read of {name}.grad")
+                state.gradients.unused = {index for index, has in enumerate(state.runtime.has_grads()) if not has}
             state.runtime.apply_scale()
         return state, slot
 
     def _part(self) -> Tensor:
         """This rank's elements, to be changed."""
         state, slot = self._locate()
-        state.grad_norms.clear()
+        state.gradients.norms.clear()
         return state.runtime.wait_grad(slot)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Tensor]:
         state, slot = self._locate()
         place = state.layout.slots[slot]
-        if slot in state.unused_grads:
+        if slot in state.gradients.unused:
             yield self.form.empty(self.device).zero_()
         else:
             reduced = state.runtime.bucket(place.bucket).reduced
@@ -78,8 +78,8 @@ class ShardedGrad(ShardedTensor):
         state, slot = self._locate()
         with contextlib.nullcontext(self.form.empty(self.device)) if overwrite else self.reading() as whole:
             yield whole
-        if slot not in state.unused_grads:
-            self._part().copy_(state.own_part(slot, whole))
+        if slot not in state.gradients.unused:
+            self._part().copy_(state.shard.of_param(slot, whole))
 
     def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(args[0], list):
@@ -87,8 +87,8 @@ class ShardedGrad(ShardedTensor):
         if self.geometry == self.form:
             others = [value for value in compat.tree_leaves((args[1:], kwargs)) if isinstance(value, Tensor)]
             if op is aten.zero_.default:
-                state, slot = self._locate(settle=False)
-                state.grad_norms.clear()
+                state, slot = self._locate(flush=False)
+                state.gradients.norms.clear()
                 state.runtime.zero_grad(slot)
                 return self
             if (
@@ -103,7 +103,8 @@ class ShardedGrad(ShardedTensor):
                 and len(args) <= 2
                 and 0 < (order := args[1] if args[1:] else 2) < math.inf
             ):
-                return self._norm(order).to(
+                state, slot = self._locate()
+                return state.gradients.norm(slot, order).to(
                     kwargs.get("dtype") or torch.promote_types(self.dtype.to_real(), torch.float32)
                 )
         return super().run_without_gather(op, args, kwargs)
@@ -114,7 +115,7 @@ class ShardedGrad(ShardedTensor):
             op([grad._part() if isinstance(grad, ShardedGrad) else grad for grad in grads], found_inf, inverse_scale)
             ranks = self._locate()[0].ranks
             ranks.meet("GradScaler's check for overflow")
-            ranks.all_reduce(found_inf)
+            ranks.collectives.sum(found_inf, "the marks of overflow")
             found_inf.clamp_(max=1)
             return None
         if (single := _ONE_BY_ONE.get(op.overloadpacket)) is None:
@@ -124,23 +125,3 @@ class ShardedGrad(ShardedTensor):
             for index in range(len(args[0]))
         ]
         return results if op.overloadpacket is aten._foreach_norm else None
-
-    def _norm(self, order: float) -> Tensor:
-        state, slot = self._locate()
-        if state.config.zero_stage == 0:  # p.grad is plain by now, and its edits would not clear the cache
-            return _norm_of_part(state.runtime.wait_grad(slot), order)
-        key = state.runtime.backwards, order
-        if key not in state.grad_norms:
-            norms = [_norm_of_part(state.runtime.wait_grad(index), order) for index in range(len(state.params))]
-            powers = torch.stack(norms).double() ** order
-            if state.layout.shards > 1:
-                state.ranks.meet(f"the norm of {state.layout.slots[slot].name}.grad")
-                state.ranks.all_reduce(powers)
-            state.grad_norms = {key: powers ** (1 / order)}
-        return state.grad_norms[key][slot].clone()
-
-
-def _norm_of_part(part: Tensor, order: float) -> Tensor:
-    if not part.numel():
-        return part.new_zeros((), dtype=torch.float32)
-    return torch.linalg.vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32))

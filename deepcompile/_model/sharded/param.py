@@ -64,7 +64,7 @@ class ShardedParam(ShardedTensor):
         view = super().view_of_slot(geometry)
         if self.token is None and isinstance(self, torch.nn.Parameter) and not compat.is_fake(self.handle):
             state, slot = locate(self.handle)
-            view.token = "assignments", state.assignments[slot]
+            view.token = "assignments", state.weights.assignments[slot]
         return view
 
     def assign(self, value: Tensor) -> None:
@@ -80,7 +80,7 @@ class ShardedParam(ShardedTensor):
             self.data.copy_(value.detach())  # an initialiser can't know param_dtype
         else:
             super().assign(value)
-        state.assignments[slot] += 1
+        state.weights.assignments[slot] += 1
 
     def _cast_token(self) -> tuple[str, int, int]:
         return "cast", locate(self.handle)[0].steps, _edits_since_first_cast.get(self.handle, 0)
@@ -89,7 +89,7 @@ class ShardedParam(ShardedTensor):
         """In eager, a cast keeps its values when the parameter changes, and so does a view when .data is set."""
         if self.token is not None:
             state, slot = locate(self.handle)
-            if self.token not in (self._cast_token(), ("assignments", state.assignments[slot])):
+            if self.token not in (self._cast_token(), ("assignments", state.weights.assignments[slot])):
                 raise RuntimeError(
                     f"this tensor stands for values of {state.layout.slots[slot].name} that have been "
                     "replaced since. To keep a stage-3 parameter's values, clone() it."
@@ -122,21 +122,21 @@ class ShardedParam(ShardedTensor):
             return
         state, slot = locate(self.handle)
         place = state.layout.slots[slot]
-        precise = state.precise_shard(place.bucket)
+        precise = state.weights.precise_shard(place.bucket)
         keeps_master = rounded and precise.dtype != self.dtype
         has_casts = self.handle in _edits_since_first_cast
-        before = precise[state.parts[slot]].clone() if keeps_master or has_casts else precise
+        before = precise[state.shard.parts[slot]].clone() if keeps_master or has_casts else precise
         if overwrite:
             whole = self.form.empty(self.device, precise.dtype)
         else:
             whole = place.view(state.gather(precise, place.bucket, f"an edit of {place.name}"))
         yield whole
-        part = state.own_part(slot, whole)
+        part = state.shard.of_param(slot, whole)
         if keeps_master:  # a value that was only read and written back keeps its master
             part = torch.where(before.to(self.dtype) == part, before, part)
         if has_casts and not torch.equal(before, part):
             _edits_since_first_cast[self.handle] += 1
-        state.write_part(slot, part)
+        state.weights.write_part(slot, part)
         state.runtime.wait_allgather(place.bucket)
         if (gathered := state.runtime.bucket(place.bucket).whole) is not None:
             place.view(gathered).copy_(whole)

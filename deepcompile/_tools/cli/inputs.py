@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._model.registry import unwrap
+from ..._base.modules import unwrap
 
 
 class BadInput(Exception):

@@ -14,7 +14,7 @@ from ..._layout.buckets import make_layout
 from ..._layout.memory import MemoryModel
 from ..._layout.specs import specs_of
 from ..explain.text import table
-from .inputs import BadInput, Job, positive_integer, summary
+from .inputs import BadInput, Job, loss_of, positive_integer, summary
 
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
         raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
     dry_run, specs = DryRun(), [slot.spec for slot in memories[0].layout.slots]
     with job.running("the model", _NO_VALUES):
-        dry_run.train(model, args, specs, dtype)
+        dry_run.train(model, args, specs, dtype, loss_of)
     result = {
         "parameters": sum(spec.numel for spec in specs),
         "world_size": options.world_size,

@@ -5,6 +5,7 @@ from html import escape
 from typing import Any
 
 from ..._base.config import format_size
+from ..._budget.planner import planners
 from ..._model.state import ModelState
 
 _LEFT, _WIDTH = 90, 960  # of the plot
@@ -52,13 +53,13 @@ def timeline(state: ModelState, events: Sequence[Any]) -> str:
 
 def memory_curve(state: ModelState, events: Sequence[Any]) -> str:
     """A stack of the kinds of memory that the runtime holds."""
-    layout, stage = state.layout, state.config.zero_stage
+    layout, planner = state.layout, planners.get(state)
     weights = sum(bucket.nbytes for bucket in layout.buckets)
-    usage = state.planner.model.usage(state.planner.plan) if state.planner else {"weights": weights}
+    usage = planner.model.usage(planner.plan) if planner else {"weights": weights}
     grads, stacks = {}, []
     for event in events:
         if event.kind in ("reduce", "reduced"):
-            bucket, is_shard = layout.buckets[event.bucket], event.kind == "reduced" and stage >= 2
+            bucket, is_shard = layout.buckets[event.bucket], event.kind == "reduced" and state.config.shards_grads
             whole = bucket.numel * bucket.reduce_dtype.itemsize
             grads[event.bucket] = whole // layout.shards if is_shard else whole
         gathered = event.gathered_bytes * (layout.shards > 1)  # one rank's shard is the whole

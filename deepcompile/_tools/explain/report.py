@@ -11,8 +11,10 @@ from typing import NamedTuple
 from torch import nn
 
 from ..._base.config import format_size
+from ..._base.modules import unwrap
+from ..._budget.planner import planners
 from ..._graph.records import GraphRecord, records_of
-from ..._model.registry import states_of, unwrap
+from ..._model.registry import states_of
 from ..._model.state import ModelState
 from . import charts
 from .text import table
@@ -74,7 +76,7 @@ def _describe(state: ModelState, records: Sequence[GraphRecord]) -> list[Section
     mode = f"stage {state.config.zero_stage}" if state.prepared else "stage 0, without prepare()"
     setup = f"{mode}, rank {state.ranks.rank} of {state.ranks.size}, on {state.device}, after {state.steps} steps"
     slots = state.layout.slots
-    eager = [slot.name for index, slot in enumerate(slots) if state.runtime.slot(index).took_eager_path]
+    eager = [slot.name for index, slot in enumerate(slots) if state.runtime.took_eager_path[index]]
     return [
         Section("Setup", setup + (", in debug mode" if state.config.debug else "")),
         Section("Buckets", _buckets(state)),
@@ -97,7 +99,7 @@ def _buckets(state: ModelState) -> str:
 
 
 def _schedule(state: ModelState) -> str:
-    stage, rows = state.config.zero_stage, [("phase", "collective", "starts", "of")]
+    config, rows = state.config, [("phase", "collective", "starts", "of")]
     for phase in ("forward", "backward"):
         plan = state.runtime.agreed_plan(backward=phase == "backward")
         needed = {step.number: step.bucket for step in plan if step.gather}
@@ -105,16 +107,19 @@ def _schedule(state: ModelState) -> str:
             if step.gather:
                 kind, start = "all-gather", f"when bucket {needed[step.start]} is needed"
             else:
-                kind, start = "reduce-scatter" if stage else "all-reduce", "when its gradients are complete"
+                kind, start = (
+                    "reduce-scatter" if config.shards_state else "all-reduce",
+                    "when its gradients are complete",
+                )
             rows.append((phase, kind, start, state.layout.buckets[step.bucket].label))
-    if stage in (1, 2):
+    if config.shards_state and not config.shards_weights:
         trainable = [bucket for bucket in state.layout.buckets if bucket.trainable]
         rows += [("step", "all-gather", "when its shard is updated", bucket.label) for bucket in trainable]
     return table(rows, "<<<<") if rows[1:] else "None yet: the ranks agree on one during their second step."
 
 
 def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
-    if (planner := state.planner) is None:
+    if (planner := planners.get(state)) is None:
         return "None without prepare(): every rank holds all weights, gradients and optimizer state."
     plan, budget = planner.plan, planner.budget
     # Only under a budget does the planner watch which graphs are alive together.
@@ -122,7 +127,7 @@ def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
     usage = planner.model.usage(plan, activations)
     sizes = [(kind, format_size(size)) for kind, size in [*usage.items(), ("in all", sum(usage.values()))]]
     notes = [f"budget: {format_size(budget) if budget else 'none, so activations are those of the largest graph'}"]
-    if state.config.zero_stage == 3:
+    if state.config.shards_weights:
         notes += [f"prefetch: {format_size(plan.prefetch_bytes)}", f"resident buckets: {sorted(plan.resident)}"]
     if state.config.offload_optimizer:
         notes.append(f"buckets with optimizer state on the host: {sorted(plan.offloaded)}")

@@ -1,7 +1,7 @@
 // The link to the autograd engine: whose gradient this is, who wants it, and when backward ends.
 #pragma once
 
-#include "runtime.h"
+#include "autograd/runtime.h"
 
 namespace dc {
 
@@ -13,6 +13,9 @@ struct Gradient {
 
 // Takes the gradient for the given edge of the autograd node that is running.
 void take_gradient(int64_t edge, Gradient gradient);
+
+// From here on, these parameters' gradients go to the runtime, one for each slot.
+void attach(const std::shared_ptr<Runtime>& runtime, const std::vector<Tensor>& params);
 
 // Lets the runtime begin its backward at a gather, before its first gradient.
 void join_backward_if_training(const std::shared_ptr<Runtime>& runtime);

@@ -4,10 +4,10 @@
 // its edge in the autograd graph, and anything else by a handle: a one-element tensor that is an input.
 #include <torch/library.h>
 
-#include "backward.h"
+#include "autograd/backward.h"
 
 TORCH_LIBRARY(dc, library) {
-  library.set_python_module("deepcompile._ops");
+  library.set_python_module("deepcompile._base.ops");
   const std::vector<at::Tag> any_strides{at::Tag::flexible_layout};
   library.def("reduce_grad(Tensor(a) grad, int edge) -> Tensor(a)", any_strides);
   library.def("reduce_grad_mm(Tensor left, Tensor right, int edge) -> ()", any_strides);
@@ -32,16 +32,6 @@ struct Handles {
 };
 Handles& all_handles = *new Handles;  // runtimes may outlive static destructors
 
-std::pair<std::shared_ptr<Runtime>, int> resolve(const Tensor& handle) {
-  const std::lock_guard lock(all_handles.mutex);
-  const auto known = all_handles.values.find(handle.const_data_ptr());
-  // Saved-tensor hooks may have copied the handle.
-  const auto entry = all_handles.slots.find(known == all_handles.values.end() ? handle.item<int64_t>() : known->second);
-  auto runtime = entry == all_handles.slots.end() ? nullptr : entry->second.first.lock();
-  TORCH_CHECK(runtime, "this sharded parameter's model has been deleted. Keep the model while its tensors are in use.");
-  return {std::move(runtime), entry->second.second};
-}
-
 Tensor reduce_grad(const Tensor& grad, int64_t edge) {
   take_gradient(edge, {grad});
   return grad.alias();
@@ -54,32 +44,34 @@ Tensor sync_grad(const Tensor& grad) { return grad.alias(); }
 
 Tensor wait_grad(const Tensor& handle) {
   const auto [runtime, slot] = resolve(handle);
-  const Inside inside(*runtime);
+  const StreamGuard guard(*runtime);
   return runtime->wait_grad(slot);
 }
 
 Tensor allgather_param(const Tensor& handle, at::IntArrayRef, at::IntArrayRef, at::ScalarType) {
   const auto [runtime, slot] = resolve(handle);
-  const Inside inside(*runtime);
+  const StreamGuard guard(*runtime);
   join_backward_if_training(runtime);
-  return runtime->allgather_param(slot);
+  const Slot& place = runtime->model.slots[slot];
+  runtime->scheduler.acquire(place.bucket);
+  return place.in(runtime->weights[place.bucket].whole);
 }
 
 Tensor wait_allgather(const Tensor& param, const Tensor& handle) {
   const auto [runtime, slot] = resolve(handle);
-  const Inside inside(*runtime);
-  runtime->wait_allgather(runtime->slots[slot].bucket);
+  const StreamGuard guard(*runtime);
+  runtime->weights.wait(runtime->model.slots[slot].bucket);
   return param;
 }
 
 void release_param(const Tensor& param, const Tensor& handle) {
   const auto [runtime, slot] = resolve(handle);
-  const Inside inside(*runtime);
+  const StreamGuard guard(*runtime);
   // Inductor keeps its reference for as long as the handle lives, so the tensor lets go of the memory.
   param.unsafeGetTensorImpl()->set_storage_keep_dtype(c10::Storage::create_legacy(param.device()));
   param.unsafeGetTensorImpl()->set_sizes_contiguous({0});
   param.unsafeGetTensorImpl()->set_storage_offset(0);
-  runtime->release_param(runtime->slots[slot].bucket);
+  runtime->scheduler.release(runtime->model.slots[slot].bucket);
 }
 
 Tensor read_param(const Tensor& handle, at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {
@@ -94,10 +86,20 @@ Tensor read_param(const Tensor& handle, at::IntArrayRef size, at::IntArrayRef st
 Tensor new_handle(const std::shared_ptr<Runtime>& runtime, int slot) {
   const std::lock_guard lock(all_handles.mutex);
   const int64_t value = ++all_handles.issued;
-  Tensor handle = at::full({1}, value, at::device(runtime->device).dtype(at::kLong));
+  Tensor handle = at::full({1}, value, at::device(runtime->model.device).dtype(at::kLong));
   all_handles.slots[value] = {runtime, slot};
   all_handles.values[handle.const_data_ptr()] = value;
   return handle;
+}
+
+std::pair<std::shared_ptr<Runtime>, int> resolve(const Tensor& handle) {
+  const std::lock_guard lock(all_handles.mutex);
+  const auto known = all_handles.values.find(handle.const_data_ptr());
+  // Saved-tensor hooks may have copied the handle.
+  const auto entry = all_handles.slots.find(known == all_handles.values.end() ? handle.item<int64_t>() : known->second);
+  auto runtime = entry == all_handles.slots.end() ? nullptr : entry->second.first.lock();
+  TORCH_CHECK(runtime, "this sharded tensor's model has been deleted. Keep the model while its tensors are in use.");
+  return {std::move(runtime), entry->second.second};
 }
 
 void forget_handle(const Tensor& handle) {

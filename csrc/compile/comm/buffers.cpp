@@ -1,18 +1,6 @@
-#include "buffers.h"
-
-#include <cstdlib>
+#include "comm/buffers.h"
 
 namespace dc {
-namespace {
-
-// glibc keeps up to twice the largest block that it has seen freed, counting blocks of under 32 MiB. Buckets are
-// reused instead, so without this one it would hand a small model's activations back to the kernel each step.
-void free_one_large_block() {
-  void* volatile block = std::malloc(63 << 19);  // never touched
-  std::free(block);
-}
-
-}  // namespace
 
 Tensor Buffers::empty(int64_t numel, at::ScalarType dtype, at::Device device) {
   const auto options = at::device(device).dtype(dtype);
@@ -31,7 +19,6 @@ Tensor Buffers::take(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto fitting = idle_.lower_bound(bytes);
   if (fitting != idle_.end() && fitting->first < 2 * bytes) return std::move(idle_.extract(fitting).mapped());
-  free_one_large_block();
   // The new block replaces idle ones that are too small.
   for (int64_t freed = 0; freed < bytes && idle_.begin() != fitting;) freed += idle_.extract(idle_.begin()).key();
   return at::empty({bytes}, at::kByte);

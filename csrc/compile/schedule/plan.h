@@ -12,7 +12,10 @@ using Trace = std::vector<int64_t>;
 inline int64_t needed(int bucket) { return 2 * bucket; }
 inline int64_t ready(int bucket) { return 2 * bucket + 1; }
 
-// Gathers are numbered in the order of need. The frontier is the highest number needed so far.
+// Gathers are numbered in the order of need. The frontier is the highest number needed so far. With room to
+// prefetch one bucket, the trace "needed 2, ready 2, needed 1, ready 1" of a backward gives this plan:
+//
+//   gather 2 (number 0, start 0, keep 1), gather 1 (number 1, start 0, keep 2), reduce 2, reduce 1
 struct Step {
   int bucket;
   bool gather;

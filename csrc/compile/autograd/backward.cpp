@@ -1,4 +1,4 @@
-#include "backward.h"
+#include "autograd/backward.h"
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -82,15 +82,17 @@ void finish(const std::shared_ptr<Backward>& backward) {
   }
   running.reset();
   auto runtimes = std::move(backward->runtimes);
-  std::stable_sort(runtimes.begin(), runtimes.end(), [](const auto& a, const auto& b) { return a->id < b->id; });
+  std::stable_sort(runtimes.begin(), runtimes.end(),
+                   [](const auto& a, const auto& b) { return a->scheduler.id() < b->scheduler.id(); });
   for (const auto& runtime : runtimes) {
-    const Inside inside(*runtime);
+    const StreamGuard guard(*runtime);
     runtime->end_backward(backward->nested || backward->tasks.size() > 1);
   }
   const at::NoGradGuard no_grad;
   for (const auto& runtime : runtimes) {
-    for (const Slot& slot : runtime->slots) {
-      if (!slot.reached || !slot.param.grad().defined()) continue;
+    for (const int index : c10::irange(runtime->model.slots.size())) {
+      const Slot& slot = runtime->model.slots[index];
+      if (!runtime->gradients.marks[index].reached || !slot.param.grad().defined()) continue;
       defer_hook(slot.param, runtime);  // this rank's backward may not have reached it
       if (const auto& hook = autograd::impl::post_acc_grad_hooks(slot.param)) {
         (*static_cast<DeferredHook&>(*hook).users_hook)(slot.param);
@@ -170,17 +172,18 @@ struct Intake final : autograd::FunctionPreHook {
   variable_list operator()(const variable_list& grads) override {
     const std::lock_guard lock(process_mutex);
     const auto runtime = owner.lock();
-    if (!runtime || !runtime->slots[slot].param.requires_grad()) return grads;
-    Slot& target = runtime->slots[slot];
+    if (!runtime || !runtime->model.slots[slot].param.requires_grad()) return grads;
+    Slot& target = runtime->model.slots[slot];
     TORCH_CHECK(!at::GradMode::is_enabled(), "backward(create_graph=True) can't make the reduced gradient of ",
                 target.name, " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
     defer_hook(target.param, owner);
     offer_unknown_leaves();
-    const Inside inside(*runtime);
+    const StreamGuard guard(*runtime);
     Task& task = join(runtime);
     if (grads[0].defined()) {
-      runtime->add_grad(slot, grads[0]);
-      target.took_eager_path = true;
+      runtime->mirror.take_replacement(slot);
+      runtime->gradients.add(slot, grads[0]);
+      runtime->took_eager_path[slot] = true;
     }
     int& open_edges = task.open_edges[target.accumulator.get()];
     if (std::exchange(open_edges, Task::kDelivered) != Task::kDelivered) runtime->delivered(slot);
@@ -209,10 +212,10 @@ void offer_unknown_leaves() {
   // Autograd may be past all of a new model's parameters, and then nothing else would make it join.
   std::map<int, std::shared_ptr<Runtime>> adopted;
   for (const auto& [number, leaf] : uses) {
-    if (const Intake* intake = intake_of(leaf)) adopted[intake->owner.lock()->id] = intake->owner.lock();
+    if (const Intake* intake = intake_of(leaf)) adopted[intake->owner.lock()->scheduler.id()] = intake->owner.lock();
   }
   for (const auto& [id, runtime] : adopted) {
-    const Inside inside(*runtime);
+    const StreamGuard guard(*runtime);
     join(runtime);
   }
 }
@@ -253,13 +256,12 @@ void hand_back(Node& node, int64_t edge, Gradient gradient) {
 }  // namespace
 
 void take_gradient(int64_t edge, Gradient gradient) {
-  const std::lock_guard lock(process_mutex);
+  const CoreGuard core;
   const NodePtr node = autograd::get_current_node();
   TORCH_CHECK(node && edge < node->num_outputs(),
               "dc::reduce_grad ran outside its graph's backward. Compiled autograd and CUDA graphs do that: "
               "switch them off for this model.");
   if (!node->task_should_compute_output(edge)) return;
-  PlainMode plain;
   auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node->next_edge(edge).function.get());
   if (!leaf || !accumulates(leaf)) return hand_back(*node, edge, gradient);
 
@@ -268,12 +270,13 @@ void take_gradient(int64_t edge, Gradient gradient) {
   if (!intake || !leaf->variable.requires_grad()) return hand_back(*node, edge, gradient);
   const auto runtime = intake->owner.lock();
   if (!leaf->tensor_pre_hooks().empty()) return hand_back(*node, edge, gradient);
-  const Inside inside(*runtime);
+  const StreamGuard guard(*runtime);
   Task& task = join(runtime);
+  runtime->mirror.take_replacement(intake->slot);
   if (gradient.right) {
-    runtime->add_product(intake->slot, gradient.left, *gradient.right);
+    runtime->gradients.add_product(intake->slot, gradient.left, *gradient.right);
   } else {
-    runtime->add_grad(intake->slot, gradient.left);
+    runtime->gradients.add(intake->slot, gradient.left);
   }
   if (int& open_edges = task.open_edges[leaf]; open_edges > 0 && --open_edges == 0) {
     open_edges = Task::kDelivered;
@@ -283,26 +286,28 @@ void take_gradient(int64_t edge, Gradient gradient) {
 
 void join_backward_if_training(const std::shared_ptr<Runtime>& runtime) {
   if (!autograd::get_current_node()) return;
-  const std::lock_guard lock(process_mutex);
   const auto [backward, task] = current_task();
-  if (joined(*backward, runtime) || task->idle_runtimes.count(runtime->id)) return;
-  for (const Slot& slot : runtime->slots) {
+  if (joined(*backward, runtime) || task->idle_runtimes.count(runtime->scheduler.id())) return;
+  for (const Slot& slot : runtime->model.slots) {
     if (task->open_edges.count(slot.accumulator.get())) return static_cast<void>(join(runtime));
   }
-  task->idle_runtimes.insert(runtime->id);
+  task->idle_runtimes.insert(runtime->scheduler.id());
 }
 
-void attach(const std::shared_ptr<Runtime>& runtime, int index) {
-  Slot& slot = runtime->slots[index];
-  if (!slot.param.is_floating_point() && !slot.param.is_complex()) return;
-  // A frozen parameter gets its accumulator now, so that unfreezing it needs no further call.
-  const bool trainable = slot.param.requires_grad();
-  slot.accumulator = autograd::impl::grad_accumulator(slot.param.set_requires_grad(true));
-  slot.param.set_requires_grad(trainable);
-  auto intake = std::make_unique<Intake>();
-  intake->owner = runtime;
-  intake->slot = index;
-  slot.accumulator->add_pre_hook(std::move(intake));
+void attach(const std::shared_ptr<Runtime>& runtime, const std::vector<Tensor>& params) {
+  for (const int index : c10::irange(params.size())) {
+    Slot& slot = runtime->model.slots.at(index);
+    slot.param = params[index];
+    if (!slot.param.is_floating_point() && !slot.param.is_complex()) continue;
+    // A frozen parameter gets its accumulator now, so that unfreezing it needs no further call.
+    const bool trainable = slot.param.requires_grad();
+    slot.accumulator = autograd::impl::grad_accumulator(slot.param.set_requires_grad(true));
+    slot.param.set_requires_grad(trainable);
+    auto intake = std::make_unique<Intake>();
+    intake->owner = runtime;
+    intake->slot = index;
+    slot.accumulator->add_pre_hook(std::move(intake));
+  }
 }
 
 void set_adopter(std::function<void(const std::vector<Tensor>&)> function) { adopter = std::move(function); }

@@ -1,0 +1,64 @@
+// The collectives of one process group, each in the form that is fastest on its backend.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "comm/buffers.h"
+
+namespace dc {
+
+inline constexpr const char* kGroupDestroyed =
+    "this model's process group has been destroyed. Call destroy_process_group() last.";
+
+// Raises the error of a wait for other ranks, with its likely causes.
+[[noreturn]] void give_up(const std::string& what, const std::exception& cause);
+
+// A collective in flight. It owns the buffers involved until wait() returns.
+struct Transfer {
+  std::string name;
+  std::vector<Tensor> buffers;
+  std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  std::function<void()> finish;
+
+  bool pending() const { return !name.empty(); }
+  void wait();  // on CUDA the current stream waits, not the host
+};
+
+// As it stands, for NCCL. A null group is a world of one.
+class Collectives {
+ public:
+  static std::shared_ptr<Collectives> create(c10d::ProcessGroup* group, bool gloo);
+  explicit Collectives(c10d::ProcessGroup* group);
+  virtual ~Collectives() = default;
+
+  // These two average gradients that were multiplied by local_share(). `name` shows in profiles and errors.
+  Transfer all_reduce(const Tensor& whole, const std::string& name) const;
+  Transfer reduce_scatter(const Tensor& shard, const Tensor& whole, Buffers& buffers, const std::string& name) const;
+  virtual double local_share() const { return 1; }
+  // Whether reduce_scatter() needs no memory but the whole, of which the shard is then best a view.
+  virtual bool scatters_in_place() const { return true; }
+
+  Transfer all_gather(const Tensor& whole, const Tensor& shard, const std::string& name) const;
+  Transfer sum(const Tensor& values, const std::string& name) const;
+  Transfer broadcast(const Tensor& values, const std::string& name) const;  // from rank 0
+
+  Tensor shard_of(const Tensor& whole, int owner) const;
+  Tensor own_shard(const Tensor& whole) const { return shard_of(whole, rank); }
+
+  const int rank, size;
+
+ protected:
+  virtual c10d::ReduceOp averaging() const { return c10d::ReduceOp::AVG; }
+  virtual void start_scatter(Transfer& transfer, Tensor shard, Tensor whole, Buffers& buffers) const;
+  virtual void start_gather(Transfer& transfer, Tensor whole, Tensor shard) const;
+  c10::intrusive_ptr<c10d::ProcessGroup> group() const;
+
+ private:
+  Transfer start(const std::string& name, std::vector<Tensor> buffers,
+                 const std::function<void(Transfer&)>& launch) const;
+
+  // Weak, so that destroy_process_group() really ends the group.
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
+};
+
+}  // namespace dc

@@ -1,0 +1,25 @@
+// The channel between real hosts: a gloo group of its own, whatever carries the tensors.
+#pragma once
+
+#include "comm/channel.h"
+#include "comm/collectives.h"
+
+namespace dc {
+
+class GlooChannel final : public Channel {
+ public:
+  explicit GlooChannel(c10d::Backend& gloo);
+  Integers maximum(Integers values, const std::string& purpose) override;
+  void close() { gloo_.reset(); }
+
+  std::chrono::milliseconds timeout{0};  // zero is the group's own
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+};
+
+// For a collective that follows a meeting. Raises if another thread has talked to the ranks in between, since
+// they might order the two threads differently.
+void check_same_thread_as_meeting();
+
+}  // namespace dc

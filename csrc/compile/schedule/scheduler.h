@@ -1,0 +1,108 @@
+// When each of one model's collectives starts. It knows buckets only by number, and no tensors.
+//
+// Ranks follow an agreed plan without talking. A rank that needs something the plan doesn't hold runs the
+// plan to its end and then negotiates, which is slower and works for any program.
+#pragma once
+
+#include <set>
+
+#include "schedule/coordinator.h"
+#include "schedule/plan.h"
+
+namespace dc {
+
+//   kIdle ──► kBackward ──► kFlushing ──► kIdle       a backward
+//   kIdle ──► kLocalBackward ──► kIdle                one that sends nothing, inside no_sync()
+//   kIdle ──► kFlushing ──► kIdle                     clipping, a step, or a read of a gradient
+enum class Phase { kIdle, kLocalBackward, kBackward, kFlushing };
+
+// What a scheduler asks and commands. Every rank gets the same gathers and reductions, in the same order.
+struct Executor {
+  virtual ~Executor() = default;
+  virtual Phase phase() const = 0;
+  virtual bool is_trainable(int bucket) const = 0;
+  virtual bool has_unsent(int bucket) const = 0;
+  virtual void gather(int bucket) = 0;
+  virtual void release(int bucket, bool still_read) = 0;
+  virtual void reduce(int bucket) = 0;
+};
+
+class Scheduler {
+ public:
+  struct Bucket {
+    std::string label;
+    int64_t bytes = 0;
+    int missing = 0;  // gradients that this backward has yet to deliver
+    bool gathered = false;
+    bool resident = false;      // stays gathered until the weights change
+    bool unread = false;        // gathered ahead of its need
+    int readers = 0;            // between acquire() and release()
+    int holds = 0;              // open gathered() contexts
+    int number = -1, keep = 0;  // as in Step
+  };
+
+  // With `debug`, the ranks compare each collective before it starts.
+  Scheduler(std::shared_ptr<Coordinator> coordinator, std::vector<Bucket> buckets, bool gathers, bool debug);
+  void enrol(const std::shared_ptr<Executor>& owner);
+
+  // `missing` is by bucket. Ranks follow one plan only if their `setup` is the same.
+  void begin_backward(const std::vector<int>& missing, const std::string& setup);
+  void delivered(int bucket);
+  void end_backward();
+  void abandon_backward();
+  // Collective: reduces whatever any rank has not sent yet.
+  Message flush(const std::string& purpose, Message message);
+
+  // Whole weights. Before the last four, the caller has met the other ranks.
+  void acquire(int bucket);
+  void release(int bucket);
+  void hold(int bucket);
+  void unhold(int bucket);
+  void drop(int bucket);
+  void set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident);
+  void drop_all();
+
+  // For the coordinator.
+  void finish_plan();
+  void end_forward() { forward_.close(); }
+  bool start_forward(int bucket, int64_t proposal);
+  void negotiate(int wanted = -1);
+
+  Plan agreed_plan(bool backward) const;
+  const Bucket& bucket(int index) const { return buckets_.at(index); }
+  Channel& channel() const { return *coordinator_->channel; }
+  int id() const { return id_; }
+
+ private:
+  int count() const { return buckets_.size(); }
+  bool in_backward() const { return executor_->phase() == Phase::kBackward; }
+  int64_t proposal(const History& history) const;
+  void accept(History& history, int64_t proposal);
+  void start_plan(Plan plan, int frontier);
+  void need(int bucket);
+  void advance();
+  void launch_next(bool skip = false);
+  void launch_gather(int bucket);
+  void launch_reduce(int bucket);
+  void drop_if_idle(int bucket);
+  void drop_passed();
+
+  const std::shared_ptr<Coordinator> coordinator_;
+  std::vector<Bucket> buckets_;
+  const bool debug_;
+  Executor* executor_ = nullptr;
+  std::weak_ptr<Scheduler> self_;  // shares the executor's life
+  int id_ = 0;
+
+  History forward_, backward_;
+  Plan plan_;
+  size_t cursor_ = 0;
+  // Ranks delete a model at different times, but all must launch the whole of its plan.
+  std::shared_ptr<Scheduler> until_plan_ends_;
+  int frontier_ = 0;
+  int64_t prefetch_bytes_ = 0;
+  int last_reduced_ = -1;    // since the last flush; for error messages
+  std::set<int> droppable_;  // gathered, and not resident
+};
+
+}  // namespace dc

@@ -1,0 +1,152 @@
+#include "store/grad_mirror.h"
+
+#include <set>
+
+namespace dc {
+
+GradMirror::EditWatch GradMirror::EditWatch::on(const Tensor& tensor) {
+  if (tensor.is_inference()) return {};
+  return {tensor.unsafeGetTensorImpl()->version_counter(), static_cast<uint32_t>(tensor._version())};
+}
+
+GradMirror::GradMirror(Model& model, GradientStore& store, MakeStandIns make_stand_ins)
+    : model_(model), store_(store), make_stand_ins_(std::move(make_stand_ins)), exposed_(model.slots.size()) {}
+
+GradMirror::~GradMirror() {
+  for (const int slot : c10::irange(exposed_.size())) {
+    const bool stands_in = exposed_[slot].grad.defined() && !exposed_[slot].storage;
+    if (stands_in && !is_replaced(slot)) model_.slots[slot].param.mutable_grad().reset();
+  }
+}
+
+void GradMirror::expose_stand_ins(const std::function<bool(int)>& wanted) {
+  std::vector<int> missing;
+  for (const int slot : c10::irange(exposed_.size())) {
+    if (wanted(slot) && (!exposed_[slot].grad.defined() || exposed_[slot].storage)) missing.push_back(slot);
+  }
+  if (missing.empty()) return;
+  const std::vector<Tensor> stand_ins = make_stand_ins_(missing);
+  for (const size_t position : c10::irange(missing.size())) {
+    const int slot = missing[position];
+    model_.slots[slot].param.mutable_grad() = exposed_[slot].grad = stand_ins[position];
+    exposed_[slot].storage = nullptr;
+  }
+}
+
+// A plain tensor that is there already stays the same object, as it would in eager accumulation.
+void GradMirror::expose_plain(int index) {
+  const Slot& slot = model_.slots[index];
+  Exposed& exposed = exposed_[index];
+  const Tensor& reduced = store_[slot.bucket].reduced;
+  if (exposed.storage == reduced.storage().data()) return;
+  if (exposed.storage) {
+    exposed.grad.set_data(slot.in(reduced));
+  } else {
+    slot.param.mutable_grad() = exposed.grad = slot.in(reduced);
+  }
+  exposed.storage = reduced.storage().data();
+  exposed.plain = EditWatch::on(exposed.grad);
+}
+
+void GradMirror::expose_reduced() {
+  for (const int bucket : c10::irange(model_.buckets.size())) store_.receive(bucket);
+  if (model_.shards_state) expose_stand_ins([&](int slot) { return store_.marks[slot].has_grad; });
+  for (const int slot : c10::irange(exposed_.size())) {
+    if (!store_.marks[slot].has_grad && exposed_[slot].grad.defined()) {
+      model_.slots[slot].param.mutable_grad().reset();
+      exposed_[slot] = {};
+    } else if (store_.marks[slot].has_grad && !model_.shards_state) {
+      expose_plain(slot);
+    }
+  }
+}
+
+bool GradMirror::is_replaced(int slot) const {
+  const Exposed& exposed = exposed_[slot];
+  if (!exposed.grad.defined()) return false;
+  const Tensor& grad = model_.slots[slot].param.grad();
+  return !grad.is_same(exposed.grad) || (exposed.storage && grad.storage().data() != exposed.storage);
+}
+
+void GradMirror::notice_cleared() {
+  for (const int bucket : c10::irange(model_.buckets.size())) {
+    store_.receive(bucket);
+    GradientStore::Gradient& gradient = store_[bucket];
+    std::vector<int> cleared, kept;
+    for (const int slot : model_.buckets[bucket].slots) {
+      if (is_replaced(slot)) {
+        exposed_[slot] = {};
+        store_.marks[slot] = {};
+        cleared.push_back(slot);
+      } else if (exposed_[slot].grad.defined()) {
+        kept.push_back(slot);
+      }
+    }
+    if (kept.empty()) gradient.local = gradient.reduced = Tensor();
+    if (!gradient.reduced.defined() || cleared.empty()) continue;
+    // The user may still hold a cleared plain gradient, so the kept ones move to a new buffer.
+    if (!model_.shards_state) gradient.reduced = gradient.reduced.clone();
+    for (const int slot : kept) {
+      if (exposed_[slot].storage) expose_plain(slot);
+    }
+    for (const int slot : cleared) store_.zero(slot);
+  }
+}
+
+// A tensor that the user put in param.grad counts as this rank's local gradient.
+void GradMirror::take_assigned(int index) {
+  const Slot& slot = model_.slots[index];
+  const Tensor grad = slot.param.grad();
+  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "rank ", model_.ranks->rank, ": ", slot.name,
+              ".grad was set to a sharded gradient that is no longer its own. Assign a clone() instead.");
+  store_.add(index, grad);
+  exposed_[index].assigned = EditWatch::on(grad);
+}
+
+bool GradMirror::take_assigned() {
+  bool any = false;
+  for (const int index : c10::irange(exposed_.size())) {
+    const Slot& slot = model_.slots[index];
+    TORCH_CHECK(!exposed_[index].damaged, "rank ", model_.ranks->rank,
+                ": a backward failed halfway, so the gradient of ", slot.name,
+                " is incomplete. Call zero_grad() on every rank before going on.");
+    TORCH_CHECK(
+        exposed_[index].assigned.edits() == 0, "rank ", model_.ranks->rank, ": the tensor that was assigned to ",
+        slot.name,
+        ".grad has been edited, but the gradient is a copy of it by now. Edit .grad itself, or use zero_grad().");
+    const bool retired = slot.param.requires_grad() && !slot.trainable();
+    TORCH_CHECK(!retired || !model_.buckets[slot.bucket].weights, slot.name,
+                " changed its dtype or device after prepare(). Pass param_dtype= and device= to prepare() instead.");
+    if (!slot.param.grad().defined() || exposed_[index].grad.defined() || retired) continue;
+    take_assigned(index);
+    any = true;
+  }
+  return any;
+}
+
+void GradMirror::take_replacement(int index) {
+  if (!is_replaced(index)) return;
+  store_.discard_local(index);
+  exposed_[index] = {};
+  if (model_.slots[index].param.grad().defined()) take_assigned(index);
+  expose_stand_ins([&](int slot) { return slot == index; });
+}
+
+bool GradMirror::take_uneven_edits() {
+  std::set<uint32_t> counts;
+  for (Exposed& exposed : exposed_) {
+    if (const EditWatch watch = std::exchange(exposed.plain, {}); watch.counter) counts.insert(watch.edits());
+  }
+  return counts.size() > 1;
+}
+
+void GradMirror::mark_damaged() {
+  for (Exposed& exposed : exposed_) exposed.damaged = exposed.grad.defined();
+}
+
+void GradMirror::zero(int slot) {
+  exposed_[slot].damaged = false;
+  store_.zero(slot);
+}
+
+}  // namespace dc

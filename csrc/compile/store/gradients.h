@@ -1,0 +1,55 @@
+// The path of a gradient: into its slot, and through a collective into this rank's shard.
+#pragma once
+
+#include "store/model.h"
+
+namespace dc {
+
+class GradientStore {
+ public:
+  struct Marks {            // of a slot
+    bool written = false;   // `local` holds a gradient for it
+    bool used = false;      // it got a local gradient since the last flush
+    bool sent = false;      // some of that has left this rank
+    bool reached = false;   // the latest backward gave it a gradient, on any rank that this one knows of
+    bool has_grad = false;  // `reduced` holds a gradient for it
+  };
+
+  // A bucket's gradient moves from `local` (whole) through `arriving` to `reduced` (this rank's shard).
+  struct Gradient {
+    Tensor local, arriving, reduced;
+    Transfer transfer;
+    int64_t reduces = 0;
+  };
+
+  explicit GradientStore(Model& model) : marks(model.slots.size()), model_(model), buckets_(model.buckets.size()) {}
+
+  void add(int slot, const Tensor& grad);
+  void add_product(int slot, const Tensor& left, const Tensor& right);
+  void discard_local(int slot);
+  bool has_unsent(int bucket) const;
+
+  void reduce(int bucket);
+  void receive(int bucket);
+  void average_again();  // for whole gradients that the ranks have edited apart
+
+  void zero(int slot);
+  void apply_scale();
+  Gradient& operator[](int bucket) { return buckets_.at(bucket); }
+
+  std::vector<Marks> marks;
+  Tensor scale;               // a clip factor that `reduced` still has to be multiplied by
+  int first_non_finite = -1;  // debug mode: a slot
+
+ private:
+  Tensor local_bucket(int bucket);
+  Tensor target_for(int slot, at::IntArrayRef sizes);
+  void wrote(int slot, const Tensor& target);
+  Tensor take_local(int bucket);
+
+  Model& model_;
+  std::vector<Gradient> buckets_;
+  std::deque<int> in_flight_;  // reductions that hold a buffer which their wait frees
+};
+
+}  // namespace dc

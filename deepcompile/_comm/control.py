@@ -1,0 +1,57 @@
+"""Connects the hosts for their control messages. See csrc/compile/schedule/coordinator.h."""
+
+import secrets
+import threading
+import weakref
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._base import compat, forks, ops
+
+_CONNECT_SECONDS = 30.0  # once all ranks have arrived; larger groups get longer
+# By the default group, with which they end, and then by their ranks.
+_coordinators: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
+
+
+def coordinator_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Groups with the same ranks share one, so that each rank may reach their models in an order of its own."""
+    by_members, members = _coordinators.setdefault(dist.group.WORLD, {}), tuple(dist.get_process_group_ranks(group))
+    timeout = compat.group_timeout(group, device)
+    if members not in by_members:
+        # A store may hold the keys of an earlier group. Summing a new prefix also waits for every rank.
+        nonce = torch.tensor([secrets.randbits(40)], device=device)
+        dist.all_reduce(nonce, group=group)
+        store = dist.PrefixStore(f"deepcompile-{nonce.item()}", group.get_group_store())
+        channel = ops.load().GlooChannel(_connect(store, group.rank(), group.size(), timeout))
+        weakref.finalize(dist.group.WORLD, channel.close)
+        by_members[members] = ops.load().Coordinator(channel)
+    forks.keep_in_children(group)
+    channel = by_members[members].channel
+    channel.timeout = max(channel.timeout, timeout)
+    return by_members[members]
+
+
+def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """Gloo has one timeout for connecting and for messages, which must outlast compiling. So a thread connects."""
+    control: Future[dist.ProcessGroupGloo] = Future()
+
+    def connect() -> None:
+        try:
+            control.set_result(dist.ProcessGroupGloo(store, rank, size, timeout))
+        except Exception as error:
+            control.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()  # an executor's thread would hold up the exit
+    try:
+        return control.result(_CONNECT_SECONDS * (1 + size / 32))
+    except (RuntimeError, TimeoutError) as error:
+        raise RuntimeError(
+            f"rank {rank}: can't connect to the other ranks over gloo, which carries control messages even when "
+            "tensors go over NCCL. Gloo listens at the address of the host's name, which is often loopback. On every "
+            "node, set GLOO_SOCKET_IFNAME to a network interface that the other nodes can reach, such as eth0.\n"
+            f"{str(error) or 'The other ranks did not answer.'}"
+        ) from error

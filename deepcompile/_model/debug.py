@@ -1,0 +1,43 @@
+"""Checks that wait for the device: equal weights on all ranks, and finite gradients."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from .state import ModelState
+
+
+def checksum(tensor: Tensor) -> int:
+    words = tensor.detach().contiguous().view(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    # Two strides make the sum depend on the order.
+    return sum(int(words[::stride].sum()) << shift for stride, shift in ((1, 0), (3, 20))) % 2**64
+
+
+def weight_difference(state: ModelState) -> str | None:
+    """Collective."""
+    state.ranks.meet("a comparison of the ranks' weights")
+    pairs = zip(state.layout.slots, state.params, strict=True)
+    return state.ranks.first_difference([f"{slot.name} with checksum {checksum(param):x}" for slot, param in pairs])
+
+
+def check_weights(state: ModelState) -> None:
+    if not state.config.shards_weights and (difference := weight_difference(state)):
+        raise RuntimeError(
+            f"the ranks' weights differ after step {state.steps}: {difference}. Look for an edit of it, or of "
+            "its gradient or learning rate, that differs by rank."
+        )
+
+
+def check_finite(state: ModelState, first_bad_slot: int) -> None:
+    """Collective. The slot is -1 if all of this rank's gradients were finite."""
+    own = [first_bad_slot if rank == state.ranks.rank else -1 for rank in range(state.ranks.size)]
+    found = [
+        f"rank {rank}: the first non-finite gradient is that of {state.layout.slots[slot].name}."
+        for rank, slot in enumerate(state.ranks.maximum(own, "the check for non-finite gradients"))
+        if slot >= 0
+    ]
+    if found and state.gradients.scales_loss:
+        warnings.warn(" ".join(found), stacklevel=1)
+    elif found:
+        raise RuntimeError("\n".join([*found, "Check that rank's batch, and the layers after that parameter."]))

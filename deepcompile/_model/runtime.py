@@ -1,0 +1,84 @@
+"""Starts a model's C++ runtime, answers its calls, and marks its steps."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base import ops
+from . import debug, registry
+from .sharded.grad import ShardedGrad
+from .state import ModelState
+
+
+def start_runtime(state: ModelState) -> None:
+    core, config, flats = ops.load(), state.config, state.weights.flats
+    slots = [
+        core.Slot(slot.name, slot.bucket, slot.offset, slot.spec.size, slot.spec.stride, part.start, part.stop)
+        for slot, part in zip(state.layout.slots, state.shard.parts, strict=True)
+    ]
+    buckets = [
+        core.Bucket(
+            each.label, each.numel, each.dtype, each.reduce_dtype, each.master_dtype if flats else each.dtype,
+            each.slots, flats[index] if flats else None,
+        )
+        for index, each in enumerate(state.layout.buckets)
+    ]  # fmt: skip
+    policies = config.shards_state, config.shards_grads, config.shards_weights
+    model = core.Model(slots, buckets, *policies, config.debug, state.device, state.ranks.collectives)
+    callbacks = core.Callbacks(
+        _callback(state, _make_stand_ins),
+        _callback(state, refuse_cuda_graph) if state.device.type == "cuda" else None,
+        _callback(state, _run_reduced_graph),
+        _callback(state, debug.check_finite),
+    )
+    runtime = core.Runtime(state.ranks.coordinator, model, callbacks)
+    state.runtime = state.weights.runtime = state.gradients.runtime = runtime
+    state.handles = runtime.handles
+    registry.by_runtime[id(runtime)] = state
+
+
+def attach(state: ModelState, modules: Iterable[nn.Module]) -> None:
+    """From here on, the parameters' gradients go to the runtime."""
+    state.runtime.attach(state.params)
+    state.gradients.scales_loss = any(param.dtype == torch.float16 for param in state.params)
+    registry.register(state, modules)
+
+
+def step_purpose(optimizer: torch.optim.Optimizer) -> str:
+    """Ranks meet for it, and so notice a scheduler that follows each one's own loss."""
+    rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+    on_host = sorted({float(rate) for rate in rates if isinstance(rate, int | float) or getattr(rate, "is_cpu", False)})
+    return f"optimizer.step() at lr {', '.join(f'{rate:.6g}' for rate in on_host)}" if on_host else "optimizer.step()"
+
+
+def refuse_cuda_graph(state: ModelState) -> None:
+    if state.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "this can't be recorded in a CUDA graph: the order of collectives, the step count and the learning rate "
+            "are kept on the host, which a replay skips. Run it outside torch.cuda.graph()."
+        )
+
+
+def _make_stand_ins(state: ModelState, slots: list[int]) -> list[Tensor]:
+    state.gradients.unused.clear()
+    return [ShardedGrad.for_slot(state, slot) for slot in slots]
+
+
+def _run_reduced_graph(state: ModelState) -> None:
+    if state.reduced_graph:
+        state.reduced_graph.run(state.runtime, state.handles)
+
+
+def _callback(state: ModelState, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Weak, because the garbage collector can't see a cycle that runs through C++."""
+    reference = weakref.ref(state)
+
+    def call(*args: Any) -> Any:
+        if (alive := reference()) is None:
+            raise RuntimeError("a model was deleted during its backward. Keep it until backward() returns.")
+        return function(alive, *args)
+
+    return torch.compiler.disable(call)

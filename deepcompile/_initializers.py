@@ -27,14 +27,14 @@ def initializers(model: nn.Module, init_fn: InitFn | None) -> Iterator[Callable[
             yield functools.partial(init_fn, module)
         elif _is_peft_layer(module):
             for adapter, method in _lora_methods(model, module).items():
-                yield functools.partial(module.reset_lora_parameters, adapter, method)  # type: ignore[arg-type]
+                yield functools.partial(module.reset_lora_parameters, adapter, method)
         elif init_weights:
             yield functools.partial(init_weights, module)
         elif reset := _reset_of(module):
             yield reset
 
 
-def _walk(module: nn.Module, inherited: InitFn | None = None) -> Iterator[tuple[nn.Module, InitFn | None]]:
+def _walk(module: nn.Module, inherited: InitFn | None = None) -> Iterator[tuple[Any, InitFn | None]]:
     """Modules with something on meta, children first, each with the nearest _init_weights (transformers' name)."""
     if any(tensor.is_meta for tensor in tensors_of(module).values()):
         init_weights = getattr(module, "_init_weights", inherited)
@@ -58,9 +58,9 @@ def _is_peft_layer(module: nn.Module) -> bool:
 
 def _lora_methods(model: nn.Module, layer: Any) -> dict[str, Any]:
     """By adapter. Other methods than these three need the base layer's values, or more than the layer can redo."""
-    configs = next((each.peft_config for each in model.modules() if hasattr(each, "peft_config")), {})
-    adapters = layer.r if hasattr(layer, "reset_lora_parameters") and not hasattr(layer, "lora_E") else [None]
-    methods = {name: getattr(configs.get(name), "init_lora_weights", None) for name in adapters}  # type: ignore[union-attr]
+    configs: Any = next((each.peft_config for each in model.modules() if hasattr(each, "peft_config")), {})
+    adapters: Any = layer.r if hasattr(layer, "reset_lora_parameters") and not hasattr(layer, "lora_E") else [None]
+    methods = {name: getattr(configs.get(name), "init_lora_weights", None) for name in adapters}
     if any(method not in (True, False, "gaussian") for method in methods.values()):
         path = next(path for path, each in model.named_modules() if each is layer)
         _refuse(f"peft initialises the adapters of {path} itself")
@@ -141,7 +141,6 @@ def _check_uncounted_writes(module: nn.Module, self_initialised: set[int]) -> No
                 _refuse(f"the constructor of {type(module).__name__} sets values itself, perhaps those of its {name}")
 
 
-@functools.cache
 def _constructor_names(cls: type, subclass: type) -> frozenset[str]:
     """The names in the code of the class's own __init__, and of the functions beside it that it may call."""
     names: set[str] = set()

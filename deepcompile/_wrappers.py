@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -25,7 +25,7 @@ def refuse_wrapper_inside(model: nn.Module) -> None:
         _refuse(wrapper)
 
 
-def may_be_inside_ddp(params: Iterable[Tensor]) -> bool:
+def may_be_inside_ddp(params: Iterable[Any]) -> bool:
     """DDP leaves no mark on a model, but its C++ holds the parameters. So does the output of an earlier forward."""
     return any(param._use_count() > 1 for param in params)
 

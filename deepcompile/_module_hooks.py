@@ -8,11 +8,12 @@ import sys
 import warnings
 from collections import UserDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from ._base import compat
 from ._base.config import Config
 from ._layout.keep_fp32 import layers_to_widen
 from ._layout.rounding import AVERAGES, explain_clash
@@ -87,6 +88,19 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
             mapping[key] = item
         return mapping
     return type(value)(*cast) if hasattr(value, "_fields") else type(value)(cast)
+
+
+def refuse_wrapper(wrapper: str) -> NoReturn:
+    raise RuntimeError(
+        f"this model is distributed by {wrapper} as well as by prepare(). Remove {wrapper}: prepare() replaces DDP and "
+        "FSDP."
+    )
+
+
+def refuse_running_ddp(model: nn.Module, args: Any) -> None:
+    ddp = compat.running_ddp()
+    if ddp is not None and any(param.requires_grad and owner_of(param) for param in ddp.parameters()):
+        refuse_wrapper("DDP")
 
 
 def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -49,24 +49,27 @@ static void bind_operator(py::module_& module, const char* name) {
 // One bucket, as the scheduler and the two stores have it now.
 struct BucketStatus {
   Tensor local, reduced, whole;
-  int64_t holds, gathers, reduces;
+  int64_t holds, gathers, reduces, merges;
 };
 
 static void bind_ranks(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
       .def(py::init())
-      .def("maximum", &Channel::maximum, Blocking());
+      .def("maximum", &Channel::maximum, Blocking())
+      .def_readonly("waits", &Channel::waits)
+      .def_readonly("posts", &Channel::posts);
   py::class_<GlooChannel, Channel, std::shared_ptr<GlooChannel>>(module, "GlooChannel")
       .def(py::init<c10d::Backend&>())
+      .def_static("connect", &GlooChannel::connect, py::call_guard<py::gil_scoped_release>())
       .def("close", &GlooChannel::close, Blocking())
       .def_readwrite("timeout", &GlooChannel::timeout);
   py::class_<Coordinator, std::shared_ptr<Coordinator>>(module, "Coordinator")
       .def(py::init<std::shared_ptr<Channel>>())
       .def_readonly("channel", &Coordinator::channel)
-      .def("meet", [](Coordinator& self, Text purpose) { self.meet(purpose); }, Blocking());
+      .def("meet", &Coordinator::meet, Blocking());
 
   py::class_<Collectives, std::shared_ptr<Collectives>>(module, "Collectives")
-      .def(py::init(&Collectives::create), py::arg("group").none(), py::arg("gloo"))
+      .def(py::init(&Collectives::create), py::arg("group").none(), py::arg("gloo"), py::arg("job_rank"))
       .def("sum", waited(&Collectives::sum), Blocking())
       .def("broadcast", waited(&Collectives::broadcast), Blocking())
       .def("all_gather", waited(&Collectives::all_gather), Blocking());
@@ -80,7 +83,7 @@ static void bind_data(py::module_& module) {
       .def(py::init<std::string, int64_t, Dtype, Dtype, Dtype, std::vector<int>, std::optional<Tensor>>());
   py::class_<Model>(module, "Model")
       .def(py::init<std::vector<Slot>, std::vector<Bucket>, bool, bool, bool, bool, at::Device,
-                    std::shared_ptr<Collectives>>());
+                    std::shared_ptr<Collectives>, std::shared_ptr<Collectives>>());
   py::class_<Callbacks>(module, "Callbacks")
       .def(py::init<MakeStandIns, std::function<void()>, std::function<void()>, std::function<void(int)>>());
 
@@ -90,10 +93,12 @@ static void bind_data(py::module_& module) {
       .def_readonly("whole", &BucketStatus::whole)
       .def_readonly("holds", &BucketStatus::holds)
       .def_readonly("gathers", &BucketStatus::gathers)
-      .def_readonly("reduces", &BucketStatus::reduces);
+      .def_readonly("reduces", &BucketStatus::reduces)
+      .def_readonly("merges", &BucketStatus::merges);
   py::class_<Step>(module, "Step")
       .def_readonly("bucket", &Step::bucket)
-      .def_readonly("gather", &Step::gather)
+      .def_property_readonly("kind",
+                             [](const Step& step) { return std::array{"gather", "reduce", "merge"}[step.kind]; })
       .def_readonly("number", &Step::number)
       .def_readonly("start", &Step::start);
   py::class_<Event>(module, "Event")
@@ -146,7 +151,8 @@ static void bind_runtime(py::module_& module) {
                      self.weights[index].whole,
                      self.scheduler.bucket(index).holds,
                      self.weights[index].gathers,
-                     gradient.reduces};
+                     gradient.reduces,
+                     gradient.merges};
            })
       .def("has_grads",
            [](const Runtime& self) {
@@ -159,6 +165,9 @@ static void bind_runtime(py::module_& module) {
           "peak_gathered_bytes", [](Runtime& self) { return self.model.peak_gathered_bytes; },
           [](Runtime& self, int64_t bytes) { self.model.peak_gathered_bytes = bytes; })
       .def_property_readonly("events", [](const Runtime& self) { return self.model.events; })
+      .def_property_readonly("negotiations", [](const Runtime& self) { return self.scheduler.negotiations; })
+      .def_property_readonly("detours", [](const Runtime& self) { return self.scheduler.detours; })
+      .def_property_readonly("latest_detour", [](const Runtime& self) { return self.scheduler.latest_detour; })
       .def_readwrite("sync", &Runtime::sync)
       .def_readonly("handles", &Runtime::handles)
       .def_readonly("took_eager_path", &Runtime::took_eager_path)

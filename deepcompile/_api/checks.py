@@ -74,6 +74,13 @@ def choose_device(named: dict[str, nn.Parameter], device: Any, init_fn: Any) -> 
     return torch.empty(0, device=device).device  # with its index
 
 
+def agree_on_shards(ranks: Ranks, config: Config) -> int:
+    on_node = ranks.on_node() if config.shard_size == "node" else None
+    if config.shard_size == "node" and (difference := ranks.first_difference([f"{on_node} ranks on its node"])):
+        raise ValueError(f'shard_size="node" needs nodes of one size: {difference}. Pass a number of ranks instead.')
+    return config.shards(ranks.size, on_node)
+
+
 def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config: Config) -> None:
     ranks.meet("prepare()")
     options = [

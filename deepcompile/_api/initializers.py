@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._base import compat
+
 InitFn = Callable[[nn.Module], None]
 _RESETS = ("reset_parameters", "_reset_parameters")
 _IN_PLACE = {name for name in [*dir(Tensor), *dir(nn.init)] if name[-1] == "_" and name[0] != "_"} - {"requires_grad_"}
@@ -79,10 +81,10 @@ def check_initializers(model: nn.Module) -> None:
     originals = {id(twins[id(tensor)]): (name, tensor) for name, tensor in tensors_of(model).items()}
 
     def writes(module: nn.Module, call: Callable[[], object]) -> Counter[int]:
-        before = {tensor: _writes_to(tensor) for tensor in tensors_of(module).values()}
+        before = {tensor: compat.version_of(tensor) for tensor in tensors_of(module).values()}
         with torch.device("meta"), torch.no_grad(), contextlib.suppress(Exception):  # the real run will raise it
             call()
-        return +Counter({id(tensor): _writes_to(tensor) - count for tensor, count in before.items()})
+        return +Counter({id(tensor): compat.version_of(tensor) - count for tensor, count in before.items()})
 
     # Other real parameters may be empty still: torch.Tensor(size) ignores the meta device.
     in_layers = {id(twins[id(p)]) for each in model.modules() if _reset_of(each) for p in each.parameters(False)}
@@ -114,7 +116,7 @@ def check_initializers(model: nn.Module) -> None:
                 _refuse(f"{name} has values, which the initialiser of {type(module).__name__} would overwrite")
 
     for key, (name, tensor) in originals.items():
-        if tensor.is_meta and key in resetters and _writes_to(tensor) > accounted[key]:
+        if tensor.is_meta and key in resetters and compat.version_of(tensor) > accounted[key]:
             _refuse(f"{name} was written to after its layer had initialised it")
         if len(resetters.get(key, ())) > 1:
             warnings.warn(
@@ -134,7 +136,7 @@ def _check_uncounted_writes(module: nn.Module, self_initialised: set[int]) -> No
         return
     for name, tensor in tensors_of(module).items():
         if tensor.is_meta and id(tensor) in self_initialised:
-            is_named, is_fresh = name.rpartition(".")[2] in names, _writes_to(tensor) == 0
+            is_named, is_fresh = name.rpartition(".")[2] in names, compat.version_of(tensor) == 0
             edited = ("data" in names and is_named) or (names & _IN_PLACE and (is_fresh or "data" in names))
             replaced = "." in name and is_fresh and is_named and "Parameter" in names
             if edited or replaced:
@@ -171,10 +173,6 @@ def _meta_twin(value: Any, twins: dict[int, Any]) -> Any:
         for table in ("_parameters", "_buffers", "_modules"):
             members[table] = {name: _meta_twin(each, twins) for name, each in members[table].items()}
     return twins[id(value)]
-
-
-def _writes_to(tensor: Tensor) -> int:
-    return tensor._version
 
 
 def _refuse(cause: str) -> NoReturn:

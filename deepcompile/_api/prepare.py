@@ -47,6 +47,7 @@ def prepare(
     reduce_dtype: torch.dtype | None = None,
     bucket_mb: float | None = None,
     process_group: dist.ProcessGroup | None = None,
+    shard_size: int | Literal["node"] | None = None,
     grad_transform: Callable[[Tensor], Tensor] | None = None,
     memory_budget: int | str | None = None,
     offload_optimizer: bool | Literal["auto"] = False,
@@ -60,7 +61,7 @@ def prepare(
     """
     config = Config(
         zero_stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, memory_budget, offload_optimizer,
-        debug or debug_from_environment(), cast_inputs, keep_fp32,
+        debug or debug_from_environment(), cast_inputs, keep_fp32, shard_size,
     )  # fmt: skip
     module, optimizers = unwrap(model), optimizer_list(optimizer)
     named = dict(module.named_parameters())
@@ -75,9 +76,10 @@ def prepare(
     specs = specs_of(module, optimizers, config)
     ranks = ranks_of(process_group, target)
     checks.check_ranks_agree(ranks, module, specs, config)
+    shards = checks.agree_on_shards(ranks, config)
     warn_of_rounded_teachers(module, specs)
     rounds = any(spec.dtype.itemsize == 2 < p.itemsize for spec, p in zip(specs, named.values(), strict=True))
-    layout = make_layout(specs, config, target.type, ranks.size)
+    layout = make_layout(specs, config, target.type, shards, ranks.size // shards)
     state = ModelState(list(named.values()), layout, ranks, config, target)
     has_kernels = all(has_kernel(bucket, target) for bucket in layout.buckets if bucket.trainable)
     planner = Planner(state, state_sizes, one_pass_step=has_kernels and all(map(is_plain_adam, optimizers)))

@@ -11,6 +11,8 @@ from .._budget.planner import watching
 from .._graph.passes import Pass
 from .._graph.records import GraphRecord
 from .._model.registry import owner_of
+from .._model.runtime import refuse_cuda_graph
+from .trace_errors import explain_clash_in_graph
 
 
 class Runner:
@@ -33,6 +35,8 @@ class Runner:
             param = args[self._params[0]]
             self._record.params[param] = True
             if state := owner_of(param):
+                if state.config.shards_weights:
+                    refuse_cuda_graph(state)
                 state.gradients.scales_loss |= self._fp16
                 if set(state.passes) - self._passes or (self._passes and not state.passes):
                     raise RuntimeError(
@@ -41,7 +45,11 @@ class Runner:
                     )
         for index in self._wrappers:
             _wait_for_collectives(args[index])
-        return self._run_within_budget(args) if watching else self._compiled(*args)
+        try:
+            return self._run_within_budget(args) if watching else self._compiled(*args)
+        except RuntimeError as error:
+            explain_clash_in_graph(error, args)
+            raise
 
     def _run_within_budget(self, args: Sequence[Any]) -> Any:
         # A dynamic graph was estimated for the shapes that it was compiled with.

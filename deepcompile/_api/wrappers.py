@@ -5,29 +5,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .._model.registry import owner_of
+from .._base import compat
+from .._base.modules import wrapper_of
 from .._model.state import ModelState
-from .alone.adopt import wrapper_of
-
-
-def _refuse(wrapper: str) -> NoReturn:
-    raise RuntimeError(
-        f"this model is distributed by {wrapper} as well as by prepare(). Remove {wrapper}: prepare() replaces DDP and "
-        "FSDP."
-    )
+from .._module_hooks import refuse_running_ddp, refuse_wrapper
 
 
 def refuse_wrapper_inside(model: nn.Module) -> None:
     if wrapper := wrapper_of(model):
-        _refuse(wrapper)
+        refuse_wrapper(wrapper)
 
 
 def may_be_inside_ddp(params: Iterable[Any]) -> bool:
     """DDP leaves no mark on a model, but its C++ holds the parameters. So does the output of an earlier forward."""
-    return any(param._use_count() > 1 for param in params)
+    return any(map(compat.is_held_in_cpp, params))
 
 
 def install(model: nn.Module, optimizers: Sequence[Optimizer], state: ModelState, watch_forward: bool) -> None:
@@ -35,7 +28,7 @@ def install(model: nn.Module, optimizers: Sequence[Optimizer], state: ModelState
     key = "_ddp_params_and_buffers_to_ignore"
     vars(model)[key] = _RefusesDdp(getattr(model, key, ()))
     if watch_forward:
-        model.register_forward_pre_hook(_refuse_active_ddp)
+        model.register_forward_pre_hook(refuse_running_ddp)
     reference = weakref.ref(model)
 
     def before_step(*_: Any) -> None:  # FSDP replaces the parameters, so the optimizer would train nothing
@@ -53,13 +46,7 @@ class _RefusesDdp:
         self.names = list(names)
 
     def __iter__(self) -> NoReturn:
-        _refuse("DDP")
+        refuse_wrapper("DDP")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.names,)
-
-
-def _refuse_active_ddp(model: nn.Module, args: Any) -> None:
-    ddp = DistributedDataParallel._active_ddp_module
-    if ddp is not None and any(param.requires_grad and owner_of(param) for param in ddp.parameters()):
-        _refuse("DDP")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import FunctionType, SimpleNamespace
@@ -13,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.eval_frame import OptimizedModule, cached_backends, innermost_backend
 from torch._dynamo.guards import install_guard
+from torch._dynamo.symbolic_convert import tls as _tracing
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -20,12 +22,13 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._ops import OpOverload
+from torch._ops import OpOverload, _higher_order_ops
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -35,6 +38,7 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "OptimizedModule",
+    "TorchDispatchMode",
     "aot_autograd",
     "cache_dir",
     "descriptors",
@@ -53,6 +57,7 @@ TESTED_TORCH = ("2.11", "2.13", "2.16")
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 foreach_norm = torch._foreach_norm
+current_autograd_node = torch._C._current_autograd_node
 scoped_library = torch.library._scoped_library
 
 
@@ -170,12 +175,62 @@ def has_post_accumulate_hooks(param: torch.Tensor) -> bool:
     return bool(param._post_accumulate_grad_hooks)
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_held_in_cpp(tensor: Any) -> bool:
+    return tensor._use_count() > 1
+
+
+def running_ddp() -> torch.nn.Module | None:
+    """The DDP whose forward this is."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._state_dict_hooks.values())
+
+
+def backward_will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch's answer for a leaf whose gradient autograd.grad returns
+        return False
+
+
+def higher_order_operators() -> list[Any]:
+    return list(_higher_order_ops.values())
+
+
+def calls_being_traced() -> Iterator[tuple[Any, list[torch.fx.Node]]]:
+    """The operators whose bodies Dynamo is in, and the call that it recorded last, each with its operands."""
+    if translator := getattr(_tracing, "current_tx", None):
+        for tracer in translator.output.tracers[1:]:
+            yield tracer.source_target, tracer.graph.find_nodes(op="placeholder")
+        if last := next(iter(reversed(translator.output.graph.nodes)), None):
+            yield last.target, last.all_input_nodes
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return group._get_backend(device).options._timeout
+
+
+def lazy_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """A group that connects two ranks when they first talk, on the interface that gloo would choose itself."""
+    gloo: Any = dist.ProcessGroupGloo
+    options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    device = gloo.create_device(interface=interface, lazy_init=True) if interface else gloo.create_default_device(True)
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    return gloo(store, rank, size, options)
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ class Config:
     debug: bool = False
     cast_inputs: bool = True
     keep_fp32: Collection[str] = ()
+    shard_size: int | Literal["node"] | None = None
 
     def __post_init__(self) -> None:
         self._require("zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3")
@@ -45,6 +46,8 @@ class Config:
         are_names = is_list and all(isinstance(pattern, str) for pattern in self.keep_fp32)
         self._require("keep_fp32", are_names, 'a list of name patterns, such as ["router"]')
         object.__setattr__(self, "keep_fp32", tuple(sorted(self.keep_fp32)))  # ranks compare it as text
+        is_count = type(self.shard_size) is int and self.shard_size > 0
+        self._require("shard_size", is_count or self.shard_size in (None, "node"), 'a number of ranks, "node" or None')
         if offload and not self.shards_state:
             raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
         if self.memory_budget not in (None, "auto"):
@@ -63,6 +66,20 @@ class Config:
     @property
     def shards_weights(self) -> bool:
         return self.zero_stage == 3
+
+    def shards(self, ranks: int, on_node: int | None = None) -> int:
+        """How many neighbouring ranks share one copy of the state. `on_node` is how many of `ranks` a node has."""
+        size = on_node if self.shard_size == "node" else self.shard_size or ranks
+        if size is None:
+            raise ValueError(
+                'shard_size="node" needs the number of ranks on a node, and the launcher gives none. Pass the number '
+                "itself, or set LOCAL_WORLD_SIZE."
+            )
+        if ranks % size:
+            divisors = ", ".join(str(each) for each in range(1, ranks + 1) if ranks % each == 0)
+            given = f'"node", which is {size} here,' if self.shard_size == "node" else size
+            raise ValueError(f"shard_size={given} does not divide the {ranks} ranks. Use one of {divisors}.")
+        return size if self.shards_state else 1
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -1,6 +1,9 @@
-"""Sees through the wrapper that torch.compile puts around a module."""
+"""The wrappers that torch.compile, DDP and FSDP put around a module."""
+
+import sys
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from . import compat
 
@@ -15,3 +18,15 @@ def unwrap(model: nn.Module) -> nn.Module:
     while isinstance(model, compat.OptimizedModule):
         model = model.get_submodule("_orig_mod")
     return model
+
+
+def wrapper_of(model: nn.Module) -> str | None:
+    """The name of whatever already distributes the model."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            return "DDP"
+        if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+            return "FSDP"
+    tensor = sys.modules.get("torch.distributed.tensor")
+    return "DTensor" if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters()) else None

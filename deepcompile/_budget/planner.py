@@ -118,7 +118,7 @@ class Planner:
             shard = whole[: size // state.layout.shards].clone()
             synchronize(state.device)
             started = time.perf_counter_ns()
-            state.ranks.collectives.all_gather(whole, shard, "a timing")
+            state.in_replica.all_gather(whole, shard, "a timing")
             synchronize(state.device)
             nanoseconds.append(time.perf_counter_ns() - started)
         _, small, large = state.ranks.maximum(nanoseconds, "the cost of a gather")

@@ -10,7 +10,7 @@ from .._layout.memory import GatherCost, MemoryModel, MemoryPlan
 from .dry_run import DryRun
 
 
-def predict(memory: MemoryModel, dry_run: DryRun, world: int, budget: int | None) -> dict[str, Any]:
+def predict(memory: MemoryModel, dry_run: DryRun, budget: int | None) -> dict[str, Any]:
     layout, config = memory.layout, memory.config
     moments = list(_moments(dry_run))
     activations = max(nbytes for _, nbytes in moments)
@@ -24,13 +24,16 @@ def predict(memory: MemoryModel, dry_run: DryRun, world: int, budget: int | None
     whole = sum(bucket.nbytes for bucket in layout.buckets if bucket.trainable)
     gathers = _gathers(layout, plan, dry_run).items()
     gathered = sum(layout.buckets[index].nbytes * count for index, count in gathers) if config.shards_weights else whole
+    in_replica = (whole + gathered) * (layout.shards - 1) // layout.shards
+    between_replicas = 2 * whole // layout.shards * (layout.replicas - 1) // layout.replicas
     return {
         "zero_stage": config.zero_stage,
         "buckets": len(layout.buckets),
         "memory": {kind.replace(" ", "_"): nbytes for kind, nbytes in usage.items()},
         "peak": memory.peak(plan, moments),
         "least_budget": least,
-        "sent_per_step": (whole + gathered) * (world - 1) // world,
+        "sent_per_step": in_replica + between_replicas,
+        **({"sent_between_replicas": between_replicas} if config.shard_size else {}),
         "fits": budget and least <= budget,
     }
 

@@ -41,7 +41,9 @@ def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dis
 
     def connect() -> None:
         try:
-            control.set_result(dist.ProcessGroupGloo(store, rank, size, timeout))
+            group = compat.lazy_gloo_group(store, rank, size, timeout)
+            ops.load().GlooChannel.connect(group)  # to about 2 log2(size) ranks
+            control.set_result(group)
         except Exception as error:
             control.set_exception(error)
 

@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._base import forks, ops
+from .._base import compat, forks, ops
 from . import launcher
 from .control import coordinator_of
 from .peers import Peers
@@ -20,8 +21,40 @@ class Ranks(Peers):
         core = ops.load()
         self._gloo = not self._alone and _backend_for(self.group, device) == "gloo"
         self.coordinator = core.Coordinator(core.Channel()) if self._alone else coordinator_of(self.group, device)
-        self.collectives = core.Collectives(group, self._gloo)
+        self.collectives, self._nobody = (core.Collectives(each, self._gloo, self.rank) for each in (group, None))
+        self._meshes = {1: (self._nobody, self.collectives), self.size: (self.collectives, self._nobody)}
         forks.keep_in_children(self)
+
+    def on_node(self) -> int | None:
+        """How many of these ranks share this rank's node, if the launcher says."""
+        if self.size == 1:
+            return 1
+        if not (per_node := launcher.ranks_per_node()):
+            return None
+        return sum(rank // per_node == dist.get_rank() // per_node for rank in dist.get_process_group_ranks(self.group))
+
+    def mesh(self, shards: int) -> tuple[Any, Any]:
+        """The collectives of this rank's replica, and of the ranks that own the same shard. Collective."""
+        if shards not in self._meshes:
+            members = dist.get_process_group_ranks(self.group)
+            if members != sorted(members):  # a subgroup would number them otherwise
+                raise ValueError("shard_size needs a process_group whose ranks are in ascending order.")
+            replicas = [members[first : first + shards] for first in range(0, self.size, shards)]
+            owners = [members[shard::shards] for shard in range(shards)]
+            self._meshes[shards] = self._own_subgroup(replicas), self._own_subgroup(owners)
+        return self._meshes[shards]
+
+    def _own_subgroup(self, subgroups: list[list[int]]) -> Any:
+        options: dict[str, Any] = {"backend": _backend_for(self.group, self.device)}
+        if not self._alone:
+            options["timeout"] = compat.group_timeout(self.group, self.device)
+        if self.size == dist.get_world_size():
+            group, _ = dist.new_subgroups_by_enumeration(subgroups, **options)
+        else:  # the other ranks of the world are not here
+            own = next(members for members in subgroups if dist.get_rank() in members)
+            group = dist.new_group(own, use_local_synchronization=True, **options)
+        forks.keep_in_children(group)
+        return ops.load().Collectives(group, self._gloo, self.rank)
 
     def meet(self, purpose: str) -> None:
         """Raises on all ranks unless all are here for this purpose."""

@@ -2,6 +2,7 @@
 
 A bucket is one flat range of elements, cut into equal shards. A slot is a parameter's place in it, in the
 parameter's own memory order. A rank's *part* of a slot is what falls into its shard, and may be empty.
+Neighbouring ranks own one shard each, and together are a *replica*: rank r owns shard r % shards.
 """
 
 import math
@@ -76,6 +77,7 @@ class Layout:
     slots: tuple[Slot, ...]  # in the order of the specs
     buckets: tuple[Bucket, ...]  # last parameters first, as backward tends to reach them
     shards: int
+    replicas: int
 
     def shard_numel(self, bucket: int) -> int:
         return self.buckets[bucket].numel // self.shards
@@ -114,9 +116,8 @@ class Shard:
         return whole.as_strided((spec.numel,), (1,))[self.in_params[slot]]
 
 
-def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: int) -> Layout:
+def make_layout(specs: Sequence[Spec], config: Config, device_type: str, shards: int, replicas: int = 1) -> Layout:
     bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in specs))
-    shards = ranks if config.shards_state else 1
     members: list[list[int]] = []
     filling: dict[tuple[object, ...], tuple[list[int], int]] = {}
     for index, spec in reversed(list(enumerate(specs))):
@@ -146,7 +147,7 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, ranks: 
         dtype, trainable = first.dtype, first.trainable
         reduce_dtype = (dtype.is_floating_point and config.reduce_dtype) or dtype
         buckets.append(Bucket(label, tuple(indices), numel, dtype, reduce_dtype, trainable, master_only and trainable))
-    return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards)
+    return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards, replicas)
 
 
 def round_up(value: int, multiple: int) -> int:

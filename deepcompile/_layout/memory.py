@@ -60,6 +60,8 @@ class MemoryModel:
             grads = widened + (0 if config.shards_grads else grads)
         # Two buckets on the wire, and the one being filled.
         in_flight = sum(sorted(local)[-3:]) if (config.shards_grads and shards > 1) or self.accumulates else 0
+        if config.shards_state and layout.replicas > 1 and self.accumulates:  # shards on their way between replicas
+            in_flight += sum(local) // shards
         gathered = 0
         if config.shards_weights and shards > 1:
             transient = sorted(layout.buckets[index].nbytes for index in everything if index not in plan.resident)
@@ -90,7 +92,7 @@ class MemoryModel:
         return sum(self.usage(plan, activations).values())
 
     def peak(self, plan: MemoryPlan, moments: Sequence[tuple[int, int]]) -> int:
-        """Gradients pile up while activations are freed. A moment is the elements made of one, and bytes of the other."""
+        """Gradients pile up while activations are freed. A moment is (gradient elements, bytes of activations)."""
         usage, trainable = self.usage(plan), [bucket for bucket in self.layout.buckets if bucket.trainable]
         elements, whole = sum(bucket.numel for bucket in trainable), sum(bucket.nbytes for bucket in trainable)
         moving = max(

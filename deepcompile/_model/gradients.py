@@ -55,8 +55,8 @@ class Gradients:
 
     def _own_share(self, flat: Tensor) -> Tensor:
         """Ranks that hold the same elements each count only some."""
-        holders = self._ranks.size // self._layout.shards
-        return flat if holders == 1 else Shard.cut(flat, holders, self._ranks.rank // self._layout.shards)
+        replicas = self._layout.replicas
+        return flat if replicas == 1 else Shard.cut(flat, replicas, self._ranks.rank // self._layout.shards)
 
     def _total(self, sums: Tensor) -> Tensor:
         self._ranks.collectives.sum(sums, "the gradients' norms")

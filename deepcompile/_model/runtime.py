@@ -27,7 +27,7 @@ def start_runtime(state: ModelState) -> None:
         for index, each in enumerate(state.layout.buckets)
     ]  # fmt: skip
     policies = config.shards_state, config.shards_grads, config.shards_weights
-    model = core.Model(slots, buckets, *policies, config.debug, state.device, state.ranks.collectives)
+    model = core.Model(slots, buckets, *policies, config.debug, state.device, state.in_replica, state.across_replicas)
     callbacks = core.Callbacks(
         _callback(state, _make_stand_ins),
         _callback(state, refuse_cuda_graph) if state.device.type == "cuda" else None,
@@ -35,7 +35,7 @@ def start_runtime(state: ModelState) -> None:
         _callback(state, debug.check_finite),
     )
     runtime = core.Runtime(state.ranks.coordinator, model, callbacks)
-    state.runtime = state.weights.runtime = state.gradients.runtime = runtime
+    state.runtime = state.weights.runtime = state.gradients.runtime = state.agreement.runtime = runtime
     state.handles = runtime.handles
     registry.by_runtime[id(runtime)] = state
 

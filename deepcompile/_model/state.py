@@ -12,6 +12,7 @@ from .._comm.ranks import Ranks
 from .._graph.passes import Pass
 from .._graph.passes.reduced_graph import ReducedGraph
 from .._layout.buckets import Layout, Shard
+from .agreement import Agreement
 from .gradients import Gradients
 from .weights import Weights
 
@@ -25,6 +26,9 @@ class ModelState:
         self.params, self.layout, self.ranks, self.config, self.device = list(params), layout, ranks, config, device
         self.slot_of = {id(param): slot for slot, param in enumerate(params)}
         self.shard = Shard(layout, ranks.rank % layout.shards)
+        # Without shards, one all-reduce over all ranks does the averaging.
+        self.in_replica, self.across_replicas = ranks.mesh(layout.shards if config.shards_state else ranks.size)
+        self.agreement = Agreement(ranks)
         self.weights = Weights(self.params, self.shard, config, device)
         self.gradients = Gradients(self.shard, ranks, config, device)
         self.runtime: Any = None  # in C++; see runtime.py
@@ -35,6 +39,10 @@ class ModelState:
         self.steps = 0
         forks.keep_in_children(self)
 
+    def end_step(self) -> None:
+        self.steps += 1
+        self.agreement.end_step()
+
     def gather(self, shard: Tensor, bucket: int, purpose: str) -> Tensor:
         """A whole bucket from every rank's shard of it. Collective."""
         if self.layout.shards == 1:
@@ -42,5 +50,5 @@ class ModelState:
         label = self.layout.buckets[bucket].label
         self.ranks.meet(f"{purpose}, at {label}")
         whole = shard.new_empty(shard.numel() * self.layout.shards)
-        self.ranks.collectives.all_gather(whole, shard, label)
+        self.in_replica.all_gather(whole, shard, label)
         return whole

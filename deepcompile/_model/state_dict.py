@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base import compat
 from .._base.modules import plain_name
 from .registry import owner_of
 
@@ -72,7 +73,7 @@ def has_master(param: Tensor) -> bool:
 
 def _hooks_of(module: nn.Module) -> list[str]:
     """The names of all that can change this module's entries."""
-    hooks = [*module._state_dict_hooks.values()]
+    hooks = compat.state_dict_hooks(module)
     for method in ("state_dict", "_save_to_state_dict"):
         if getattr(getattr(module, method), "__func__", None) is not getattr(nn.Module, method):
             hooks.append(getattr(module, method))

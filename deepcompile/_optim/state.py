@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._base import compat
 from .._model.state import ModelState
 from .offload import Flats, Offload
 
@@ -90,7 +91,7 @@ class OptimizerState:
     def _point(self, slot: int, key: str, value: Tensor, home: Tensor) -> Tensor:
         """The same object over the new memory where that can be, so that references to it follow."""
         is_plain = type(value) is Tensor and value.dtype == home.dtype and not value.is_inference()
-        if is_plain and value._base is None:  # a view would keep its old memory alive
+        if is_plain and compat.view_base(value) is None:  # a view would keep its old memory alive
             value.data = home
         else:
             value = home.data

@@ -72,7 +72,7 @@ class ShardOptimizer(OptimizerState):
             runtime.apply_scale()
             self._update_with_own_code(work, own_step, "step", by_bucket=is_adam)
         state.gradients.norms.clear()
-        state.steps += 1
+        state.end_step()
         runtime.note("step done")
         if state.config.debug:
             debug.check_weights(state)

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._base import compat
 
 Mark = tuple[str, tuple[int, ...], int]  # the parameter's name and shape, and the length of this rank's part
 _MARK = "_deepcompile_part"
@@ -145,7 +146,7 @@ class Watch(TorchFunctionMode):
         raise self._found
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(compat.TorchDispatchMode):
     """Sees what a call consists of. It is slow, so only for calls that their name doesn't flush."""
 
     def __init__(self, judge: Callable[[Any], None]) -> None:

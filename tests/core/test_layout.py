@@ -32,7 +32,7 @@ def test_the_ranks_parts_cover_each_parameter_once(sizes, ranks, bucket_bytes):
 def plan(trace, prefetch_bytes):
     events = [2 * int(event[1]) + (event[0] == "r") for event in trace.split()]
     steps = ops.load().make_plan(events, [100] * 6, prefetch_bytes)
-    return " ".join(f"{'g' if step.gather else 'r'}{step.bucket}" for step in steps)
+    return " ".join(f"{step.kind[0]}{step.bucket}" for step in steps)
 
 
 def test_gathers_move_ahead_of_reductions_as_far_as_the_prefetch_allows():

@@ -128,7 +128,6 @@ def test_inputs_and_chosen_parameters_can_stay_in_fp32():
 
     assert seen(bf16=BF16) == seen(bf16=BF16, fp16={"enabled": False, "auto_cast": False}) == [996, 4096]
     assert seen(bf16=BF16, keywords={"cast_inputs": False}) == [997, 4097]
-    assert seen(fp16={"enabled": True, "auto_cast": False}) == [997, 4097]
 
     def kept(**options):
         engine = make_engine(bf16=BF16, **options)

@@ -61,13 +61,13 @@ class Pool:
         """Call `function(*args, **kwargs)` on `world` ranks and return their results, by rank.
 
         The default process group is the test's world, or absent with `group=False`. On a GPU, three
-        ranks become two. The function and its arguments travel by pickle, so no lambdas. A function
-        that makes or destroys the default group itself needs `group=False`.
+        ranks become two and more become four. The function and its arguments travel by pickle, so no
+        lambdas. A function that makes or destroys the default group itself needs `group=False`.
         """
         __tracebackhide__ = True
         members = tuple(range(world))
         if self.device == "cuda":  # NCCL is slow to start, so each world keeps processes of its own
-            members = (2,) if world == 1 else (0, 1)
+            members = (2,) if world == 1 else (0, 1) if world < 4 else (3, 4, 5, 6)
         store = self._store_for(members) if group else None
         job = pickle.dumps((function, args, kwargs))
         keep_graphs = self._next_graphs is not None and self._next_graphs == self._graphs

@@ -103,3 +103,15 @@ def test_attention_with_dropout_is_sized_as_a_fused_kernel(plan):
     assert stage["sent_per_step"] == 0
     x = torch.ones(1, 1, 8, 8)
     assert not torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=1.0).any()
+
+
+def test_a_mesh_has_the_memory_of_one_replica_and_sends_its_shard_between_them(plan, capsys):
+    (mesh,) = plan("layers", "--world-size", 8, "--shard-size", 2, "--zero-stage", 3, "--json")["stages"]
+    (flat,) = plan("layers", "--world-size", 2, "--zero-stage", 3, "--json")["stages"]
+    assert mesh["memory"] == flat["memory"]
+    assert (
+        mesh["sent_between_replicas"] == mesh["sent_per_step"] - flat["sent_per_step"] == 2 * (4 * WEIGHTS / 2) * 3 / 4
+    )
+    assert "sent between replicas" in plan("layers", "--world-size", 8, "--shard-size", 2)
+    assert main(["plan", f"{jobs.__file__}:layers", "--world-size", "8", "--shard-size", "3"]) != 0
+    assert "--shard-size 3 does not divide the 8 ranks" in capsys.readouterr().err

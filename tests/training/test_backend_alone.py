@@ -1,6 +1,8 @@
 """`backend="deepcompile"` without `prepare`: on its own, and inside DDP or FSDP."""
 
+import gc
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -178,3 +180,21 @@ def test_ddp_around_one_block_leaves_the_others_to_the_backend(run):
     rest = run.compile(lambda x: others[1](others[0](x)).square().mean())
     run.loss(0, lambda x: rest(first(x))).backward()
     run.record("gradient", dict(enumerate(p.grad for p in run.model.parameters())))
+
+
+def frozen_heap(run):
+    gc.freeze()  # as servers and data loaders do before they fork
+    train(run)
+    assert gc.get_freeze_count() > 0
+
+
+@on_ranks()
+def test_a_frozen_heap_hides_no_model():
+    check(ALONE, frozen_heap, model=Heads)  # each rank's graph shows other parameters, so their module must be found
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks()
+def test_a_prepared_model_needs_no_search_of_the_heap(stage):
+    with mock.patch("gc.get_objects", side_effect=AssertionError):
+        check(stage, model=Heads)

@@ -303,7 +303,7 @@ class Clashing(Model):
         return self.layer(x + self.table).sum()
 
 
-@pytest.mark.parametrize(("layer", "compiler"), [("linear", None), ("convolution", "eager")])
+@pytest.mark.parametrize(("layer", "compiler"), [("linear", None), ("linear", "eager"), ("convolution", "eager")])
 @on_ranks(world=1)
 def test_a_clash_that_param_dtype_caused_says_so(layer, compiler):
     def model():

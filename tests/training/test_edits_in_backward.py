@@ -87,6 +87,17 @@ def test_what_cannot_count_names_the_remedy(stage, write, comes_last):
     run.optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@on_ranks()
+def test_adding_to_a_sharded_gradient_before_the_backend_sees_backward(stage):
+    run = start(stage, Tiled)
+    run.loss(0).backward()
+    run.model.write = add_in_place
+    x = run.batch(1, run.rank)[0].requires_grad_()
+    with pytest.raises(RuntimeError, match=r"(?s)weight\.grad.*during backward.*custom backward.* return"):
+        run.model.tiled(x).sum().backward()
+
+
 @against_eager(model=Tiled, bucket_mb=TINY_BUCKET_MB)
 def test_a_hook_that_clears_a_finished_gradient(run):
     def clear(_):

@@ -72,10 +72,16 @@ def test_routes_to_the_memory_raise_and_a_clone_works(stage):
 def test_routes_through_cpp_raise():
     run = start(3, compiler=None)
     for tensor in tensors_of(run):
-        with pytest.raises(RuntimeError, match="data pointer"):
+        with pytest.raises(RuntimeError, match=NO_MEMORY):
             torch.utils.dlpack.to_dlpack(tensor)
-        with pytest.raises(RuntimeError, match="data pointer"):
+        with pytest.raises(RuntimeError, match=NO_MEMORY):
             tensor.apply_(abs)
+        with pytest.raises(RuntimeError, match=f"{NO_MEMORY}|incompatible tensor type"):
+            other = torch.empty(0)
+            other.data = tensor
+            other.sum()
+    with pytest.raises(RuntimeError, match=NO_MEMORY):
+        torch.jit.save(torch.jit.script(run.model.first), io.BytesIO())
 
 
 @against_eager([1, 3], compiler=None)

@@ -116,3 +116,32 @@ def test_a_control_group_that_cannot_connect_names_the_remedy_on_every_rank():
     ):
         start(2, process_group=group)
     check(2, compiler=None, process_group=group)
+
+
+CALLS = {
+    "backward": lambda run, folder: run.loss(9).backward(),
+    "clipping": lambda run, folder: run.clip(1.0),
+    "step": lambda run, folder: run.optimizer.step(),
+    "weights": lambda run, folder: run.weights(),
+    "save": lambda run, folder: deepcompile.save(folder / "checkpoint", run.model, run.optimizer),
+}
+
+
+def outlive_a_peer(folder, stage, call):
+    rank = take_a_rank(folder)
+    join(folder / "store", rank)
+    run = start(stage, compiler=None)
+    train(run, 3)
+    run.loss(3).backward()
+    dist.barrier()
+    if rank == 1:  # to its peer, closed connections are a death
+        return dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="rank 0: gave up waiting.*Another rank has died"):
+        CALLS[call](run, folder)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_dead_peer_is_named_by_every_call(cpu_ranks, tmp_path, stage, call):
+    cpu_ranks.run(outlive_a_peer, tmp_path, stage, call, group=False)
+    cpu_ranks.restart()

@@ -43,7 +43,7 @@ StreamGuard::~StreamGuard() {
 Runtime::Runtime(std::shared_ptr<Coordinator> coordinator, Model described, Callbacks callbacks)
     : model(std::move(described)),
       mirror(model, gradients, callbacks.make_stand_ins),
-      scheduler(std::move(coordinator), schedule_of(model), model.shards_weights, model.debug),
+      scheduler(std::move(coordinator), schedule_of(model), model.shards_weights, model.replicated(), model.debug),
       stream(current_stream(model.device)),
       took_eager_path(model.slots.size()),
       callbacks_(std::move(callbacks)),
@@ -61,7 +61,7 @@ bool Runtime::is_trainable(int bucket) const {
   return std::any_of(slots.begin(), slots.end(), [&](int slot) { return model.slots[slot].trainable(); });
 }
 
-// Another model's call may lead to these three, so each takes the guard.
+// Another model's call may lead to these, so each takes the guard.
 void Runtime::gather(int bucket) {
   const StreamGuard guard(*this);
   weights.gather(bucket);
@@ -72,9 +72,19 @@ void Runtime::release(int bucket, bool still_read) {
   weights.release(bucket, still_read);
 }
 
-void Runtime::reduce(int bucket) {
+void Runtime::reduce(int bucket, bool serving) {
   const StreamGuard guard(*this);
-  gradients.reduce(bucket);
+  (serving ? served_ : gradients).reduce(bucket);
+}
+
+void Runtime::merge(int bucket, bool serving) {
+  const StreamGuard guard(*this);
+  (serving ? served_ : gradients).merge(bucket);
+}
+
+void Runtime::discard_served() {
+  const StreamGuard guard(*this);
+  for (const int bucket : c10::irange(model.buckets.size())) served_.clear(bucket);
 }
 
 void Runtime::shard_changed(int bucket) {
@@ -103,7 +113,9 @@ void Runtime::begin_backward(const std::shared_ptr<void>& backward, const std::f
     missing[slot.bucket] += !deliveries_[index].complete;
     trainable += slot.trainable() ? 't' : 'f';
   }
-  if (phase_ == Phase::kBackward) scheduler.begin_backward(missing, trainable);
+  if (phase_ == Phase::kLocalBackward) return;
+  scheduler.begin_backward(missing, trainable, sync);
+  gradients.take_over(served_);
 }
 
 void Runtime::delivered(int slot) {
@@ -126,7 +138,7 @@ void Runtime::end_backward(bool nested) {
     return;
   }
   scheduler.end_backward();
-  agree_on_gradients("the end of a backward", false);
+  agree_on_gradients("the end of a backward", sync, false);
   scheduler.drop_all();
   phase_ = Phase::kIdle;
   if (sync) callbacks_.on_reduced();
@@ -137,16 +149,17 @@ void Runtime::end_backward(bool nested) {
 }
 
 bool Runtime::flush(const std::string& purpose, bool flag) {
-  TORCH_CHECK(phase() == Phase::kIdle, "rank ", model.ranks->rank, ": ", purpose,
+  TORCH_CHECK(phase() == Phase::kIdle, "rank ", model.ranks->job_rank, ": ", purpose,
               " came during backward, when gradients are not reduced yet. Move it after backward(), or into a "
-              "hook from register_post_accumulate_grad_hook(). A custom backward must return its gradients.");
+              "hook from register_post_accumulate_grad_hook(). A custom backward must return its gradients, and "
+              "DDP must not wrap the model.");
   take_user_changes();
-  const bool anywhere = agree_on_gradients(purpose, flag);
+  const bool anywhere = agree_on_gradients(purpose, true, flag);
   mirror.expose_reduced();
   return anywhere;
 }
 
-bool Runtime::agree_on_gradients(const std::string& purpose, bool flag) {
+bool Runtime::agree_on_gradients(const std::string& purpose, bool merges, bool flag) {
   const auto restore =
       c10::make_scope_exit([this, before = std::exchange(phase_, Phase::kFlushing)] { phase_ = before; });
   Message message;
@@ -155,23 +168,23 @@ bool Runtime::agree_on_gradients(const std::string& purpose, bool flag) {
   for (const int slot : c10::irange(model.slots.size())) {
     held += gradients.marks[slot].has_grad ? '1' : '0';
     used.push_back(gradients.marks[slot].used);
-    message.any_used |= used.back();
-    message.any_unused |= used.back() != model.slots[slot].trainable();
   }
   message.state = Fingerprint(held);
+  message.used = Fingerprint({used.begin(), used.end()});
+  message.merges = merges;
   message.edited_apart = std::exchange(edited_apart_, false);
   message.flag = flag;
   const Message reply = scheduler.flush(purpose, message);
-  TORCH_CHECK(reply.state.same_everywhere(), "rank ", model.ranks->rank, ": at ", purpose,
+  TORCH_CHECK(reply.state.same_everywhere(), "rank ", model.ranks->job_rank, ": at ", purpose,
               ", the ranks have cleared different gradients. Call zero_grad() on every rank alike.");
-  if (reply.any_used && reply.any_unused) used = scheduler.channel().maximum(std::move(used), purpose);
+  if (!reply.used.same_everywhere()) used = scheduler.channel().maximum(std::move(used), purpose);
   for (const int slot : c10::irange(model.slots.size())) {
     GradientStore::Marks& marks = gradients.marks[slot];
     marks.used = marks.sent = false;
     if (used[slot]) marks.has_grad = marks.reached = true;
   }
   if (reply.edited_apart) gradients.average_again();
-  needs_flush = false;
+  needs_flush = model.replicated() && !reply.merges;
   return reply.flag;
 }
 

@@ -51,12 +51,15 @@ class Runtime final : public Executor {
  private:
   bool is_trainable(int bucket) const override;
   bool has_unsent(int bucket) const override { return gradients.has_unsent(bucket); }
+  bool has_unmerged(int bucket) const override { return gradients.has_unmerged(bucket); }
   void gather(int bucket) override;
   void release(int bucket, bool still_read) override;
-  void reduce(int bucket) override;
+  void reduce(int bucket, bool serving) override;
+  void merge(int bucket, bool serving) override;
+  void discard_served() override;
 
   void take_user_changes();
-  bool agree_on_gradients(const std::string& purpose, bool flag);
+  bool agree_on_gradients(const std::string& purpose, bool merges, bool flag);
 
   struct Deliveries {  // to a slot: one per graph task, of which reentrant checkpoints nest several
     int made = 0, expected = 1;
@@ -64,6 +67,7 @@ class Runtime final : public Executor {
   };
 
   const Callbacks callbacks_;
+  GradientStore served_{model};   // the others' gradients, kept out of reach of zero_grad() until this rank's backward
   Phase phase_ = Phase::kIdle;    // a backward that raised leaves it as it was
   std::weak_ptr<void> backward_;  // dies with the engine's graph task, also when that raises
   std::vector<Deliveries> deliveries_;

@@ -19,8 +19,11 @@ class Channel {
 
   // Each element's maximum over the ranks. `purpose` shows in profiles and errors.
   virtual Integers maximum(Integers values, const std::string& /*purpose*/) { return values; }
+  // Takes part in the next such exchange, without waiting for its result.
+  virtual void post(Integers /*values*/, const std::string& /*purpose*/) {}
 
   const int rank, size;
+  int64_t waits = 0, posts = 0;  // so far
 };
 
 }  // namespace dc

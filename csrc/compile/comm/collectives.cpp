@@ -22,9 +22,7 @@ Tensor as_sendable(const Tensor& flat) {
 class GlooCollectives final : public Collectives {
   using Collectives::Collectives;
 
-  // Gloo can only sum, and dividing a gradient on its way into a slot is free.
-  double local_share() const override { return 1.0 / size; }
-  c10d::ReduceOp averaging() const override { return c10d::ReduceOp::SUM; }
+  bool sums(at::ScalarType) const override { return true; }  // it can't average
   bool scatters_in_place() const override { return false; }
 
   // Gloo's own reduce-scatter is a whole all-reduce between two copies.
@@ -52,8 +50,8 @@ class GlooCollectives final : public Collectives {
 
 }  // namespace
 
-void give_up(const std::string& what, const std::exception& cause) {
-  TORCH_CHECK(false, what,
+void give_up(int rank, const std::string& awaited, const std::exception& cause) {
+  TORCH_CHECK(false, "rank ", rank, ": gave up waiting for ", awaited,
               ". Another rank has died, raised or stalled: look at its output. Or it never makes this call, which "
               "every rank must. Or it waits in a collective of your own or of another model's group: ranks whose "
               "paths through the model differ must make those after backward().\n",
@@ -69,18 +67,19 @@ void Transfer::wait() {
       if (work) work->wait();
     }
   } catch (const std::exception& error) {
-    give_up("gave up waiting for the " + done.name, error);
+    give_up(done.rank, "the " + done.name, error);
   }
   if (done.finish) done.finish();
 }
 
-std::shared_ptr<Collectives> Collectives::create(c10d::ProcessGroup* group, bool gloo) {
-  return gloo ? std::make_shared<GlooCollectives>(group) : std::make_shared<Collectives>(group);
+std::shared_ptr<Collectives> Collectives::create(c10d::ProcessGroup* group, bool gloo, int job_rank) {
+  return gloo ? std::make_shared<GlooCollectives>(group, job_rank) : std::make_shared<Collectives>(group, job_rank);
 }
 
-Collectives::Collectives(c10d::ProcessGroup* group)
+Collectives::Collectives(c10d::ProcessGroup* group, int job_rank)
     : rank(group ? group->getRank() : 0),
       size(group ? group->getSize() : 1),
+      job_rank(job_rank),
       group_(c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(group)) {}
 
 c10::intrusive_ptr<c10d::ProcessGroup> Collectives::group() const {
@@ -97,7 +96,7 @@ Tensor Collectives::shard_of(const Tensor& whole, int owner) const {
 Transfer Collectives::start(const std::string& name, std::vector<Tensor> buffers,
                             const std::function<void(Transfer&)>& launch) const {
   RECORD_USER_SCOPE("deepcompile: " + name);
-  Transfer transfer{c10::str(name, " on rank ", rank), std::move(buffers)};
+  Transfer transfer{job_rank, name, std::move(buffers)};
   if (size > 1) launch(transfer);
   return transfer;
 }
@@ -105,7 +104,7 @@ Transfer Collectives::start(const std::string& name, std::vector<Tensor> buffers
 Transfer Collectives::all_reduce(const Tensor& whole, const std::string& name) const {
   return start("all-reduce of " + name, {as_real(whole)}, [&](Transfer& transfer) {
     c10d::AllreduceOptions options;
-    options.reduceOp = averaging();
+    options.reduceOp = averaging(whole);
     transfer.works = {group()->allreduce(transfer.buffers, options)};
   });
 }
@@ -134,7 +133,7 @@ Transfer Collectives::broadcast(const Tensor& values, const std::string& name) c
 
 void Collectives::start_scatter(Transfer& transfer, Tensor shard, Tensor whole, Buffers&) const {
   c10d::ReduceScatterOptions options;
-  options.reduceOp = averaging();
+  options.reduceOp = averaging(whole);
   transfer.works = {group()->reduce_scatter_single(shard, whole, options)};
 }
 

@@ -11,10 +11,11 @@ inline constexpr const char* kGroupDestroyed =
     "this model's process group has been destroyed. Call destroy_process_group() last.";
 
 // Raises the error of a wait for other ranks, with its likely causes.
-[[noreturn]] void give_up(const std::string& what, const std::exception& cause);
+[[noreturn]] void give_up(int rank, const std::string& awaited, const std::exception& cause);
 
 // A collective in flight. It owns the buffers involved until wait() returns.
 struct Transfer {
+  int rank = 0;
   std::string name;
   std::vector<Tensor> buffers;
   std::vector<c10::intrusive_ptr<c10d::Work>> works;
@@ -27,14 +28,14 @@ struct Transfer {
 // As it stands, for NCCL. A null group is a world of one.
 class Collectives {
  public:
-  static std::shared_ptr<Collectives> create(c10d::ProcessGroup* group, bool gloo);
-  explicit Collectives(c10d::ProcessGroup* group);
+  static std::shared_ptr<Collectives> create(c10d::ProcessGroup* group, bool gloo, int job_rank);
+  Collectives(c10d::ProcessGroup* group, int job_rank);
   virtual ~Collectives() = default;
 
   // These two average gradients that were multiplied by local_share(). `name` shows in profiles and errors.
   Transfer all_reduce(const Tensor& whole, const std::string& name) const;
   Transfer reduce_scatter(const Tensor& shard, const Tensor& whole, Buffers& buffers, const std::string& name) const;
-  virtual double local_share() const { return 1; }
+  double local_share(at::ScalarType dtype) const { return sums(dtype) ? 1.0 / size : 1; }
   // Whether reduce_scatter() needs no memory but the whole, of which the shard is then best a view.
   virtual bool scatters_in_place() const { return true; }
 
@@ -46,9 +47,15 @@ class Collectives {
   Tensor own_shard(const Tensor& whole) const { return shard_of(whole, rank); }
 
   const int rank, size;
+  const int job_rank;  // among all ranks of the model, for messages
 
  protected:
-  virtual c10d::ReduceOp averaging() const { return c10d::ReduceOp::AVG; }
+  // Dividing a gradient on its way into a slot is free, and NCCL has faster ways to sum than to average. But a
+  // small fp16 gradient would underflow.
+  virtual bool sums(at::ScalarType dtype) const { return c10::toRealValueType(dtype) != at::kHalf; }
+  c10d::ReduceOp averaging(const Tensor& values) const {
+    return sums(values.scalar_type()) ? c10d::ReduceOp::SUM : c10d::ReduceOp::AVG;
+  }
   virtual void start_scatter(Transfer& transfer, Tensor shard, Tensor whole, Buffers& buffers) const;
   virtual void start_gather(Transfer& transfer, Tensor whole, Tensor shard) const;
   c10::intrusive_ptr<c10d::ProcessGroup> group() const;

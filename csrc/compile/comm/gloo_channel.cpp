@@ -11,28 +11,61 @@ void check_same_thread_as_meeting() {
               "two threads are making collective calls at once. ", kOneThread);
 }
 
+// A maximum may count a rank twice, so doubling the distance reaches everyone in log2(size) rounds.
+static void spread_maximum(c10d::Backend& gloo, Integers& values, std::chrono::milliseconds timeout) {
+  const int rank = gloo.getRank(), size = gloo.getSize();
+  const Tensor ours = at::tensor(values, at::kLong);  // gloo may still hold it after a timeout
+  std::vector<Tensor> mine{ours}, theirs{at::empty_like(ours)};
+  for (int distance = 1; distance < size && !values.empty(); distance *= 2) {
+    const auto received = gloo.recv(theirs, (rank - distance + size) % size, 0);
+    gloo.send(mine, (rank + distance) % size, 0)->wait(timeout);
+    received->wait(timeout);
+    at::maximum_out(mine[0], mine[0], theirs[0]);
+  }
+  std::copy_n(ours.const_data_ptr<int64_t>(), values.size(), values.begin());
+}
+
+void GlooChannel::connect(c10d::Backend& gloo) {
+  Integers greeting(1);
+  spread_maximum(gloo, greeting, {});
+}
+
 GlooChannel::GlooChannel(c10d::Backend& gloo)
     : Channel(gloo.getRank(), gloo.getSize()), gloo_(c10::intrusive_ptr<c10d::Backend>::reclaim_copy(&gloo)) {}
 
-Integers GlooChannel::maximum(Integers values, const std::string& purpose) {
-  RECORD_USER_SCOPE("deepcompile: agree on " + purpose);
+// For any thread to run. It starts once what was posted before it is over.
+std::function<Integers()> GlooChannel::exchange_of(Integers values, const std::string& purpose) {
   TORCH_CHECK(gloo_, kGroupDestroyed);
   last_to_talk = std::this_thread::get_id();
-  const Tensor ours = at::tensor(values, at::kLong);
-  std::vector<Tensor> mine{ours}, theirs{at::empty_like(ours)};
-  try {
-    // A maximum may count a rank twice, so doubling the distance reaches everyone in log2(size) rounds.
-    for (int distance = 1; distance < size && !values.empty(); distance *= 2) {
-      auto received = gloo_->recv(theirs, (rank - distance + size) % size, 0);
-      gloo_->send(mine, (rank + distance) % size, 0)->wait(timeout);
-      received->wait(timeout);
-      at::maximum_out(mine[0], mine[0], theirs[0]);
+  return [gloo = gloo_, earlier = std::exchange(posted_, {}), values, purpose, timeout = timeout]() mutable {
+    if (earlier.valid()) std::exchange(earlier, {}).get();
+    try {
+      spread_maximum(*gloo, values, timeout);
+    } catch (const std::exception& error) {
+      give_up(gloo->getRank(), "the other ranks at " + purpose, error);
     }
-  } catch (const std::exception& error) {
-    give_up(c10::str("rank ", rank, ": gave up waiting for the other ranks at ", purpose), error);
-  }
-  std::copy_n(ours.const_data_ptr<int64_t>(), values.size(), values.begin());
-  return values;
+    gloo.reset();  // or a posted exchange's future would keep it open
+    return values;
+  };
+}
+
+Integers GlooChannel::maximum(Integers values, const std::string& purpose) {
+  RECORD_USER_SCOPE("deepcompile: agree on " + purpose);
+  ++waits;
+  return exchange_of(std::move(values), purpose)();
+}
+
+void GlooChannel::post(Integers values, const std::string& purpose) {
+  std::packaged_task<Integers()> task(exchange_of(std::move(values), purpose));
+  posted_ = task.get_future();
+  ++posts;
+  std::thread(std::move(task)).detach();  // a rank that raises must not wait for it
+}
+
+void GlooChannel::close() {
+  if (getpid() != process_) return;  // a forked child has none of gloo's threads to end
+  if (posted_.valid()) posted_.wait_for(std::chrono::seconds(1));
+  gloo_.reset();
 }
 
 }  // namespace dc

@@ -30,6 +30,7 @@ void Coordinator::for_each_scheduler(void (Scheduler::*method)()) {
 }
 
 void Coordinator::finish_plans() { for_each_scheduler(&Scheduler::finish_plan); }
+void Coordinator::end_forwards() { for_each_scheduler(&Scheduler::end_forward); }
 
 std::shared_ptr<Scheduler> Coordinator::scheduler_of(int64_t id) const {
   const auto entry = schedulers_.find(id);
@@ -38,34 +39,73 @@ std::shared_ptr<Scheduler> Coordinator::scheduler_of(int64_t id) const {
                            ": another rank uses a model that this rank has deleted. Keep it on every rank.");
 }
 
-Message Coordinator::exchange(const std::string& purpose, Message message, const std::string& detail) {
-  message.purpose = Fingerprint(purpose);
+static Integers as_integers(const Message& message) {
   Integers values(sizeof(Message) / sizeof(int64_t));
   std::memcpy(values.data(), &message, sizeof(Message));
-  values = channel->maximum(std::move(values), purpose + detail);
-  std::memcpy(static_cast<void*>(&message), values.data(), sizeof(Message));
+  return values;
+}
+
+Message Coordinator::exchange(const std::string& purpose, Message message, const std::string& detail) {
+  message.purpose = Fingerprint(purpose);
+  std::memcpy(static_cast<void*>(&message), channel->maximum(as_integers(message), purpose + detail).data(),
+              sizeof(Message));
   return message;
 }
 
-Message Coordinator::meet(const std::string& purpose, Message message, const std::string& detail) {
-  finish_plans();
-  for_each_scheduler(&Scheduler::end_forward);
-  while (true) {
-    const Message reply = exchange(purpose, message, detail);
-    if (reply.purpose.same_everywhere()) return reply;
-    if (!reply.requester) report_mismatch(purpose + detail);
-    scheduler_of(reply.requester)->negotiate();
-  }
+void Coordinator::meet(const std::string& purpose) {
+  end_forwards();
+  while (!try_to_meet(purpose, Message())) continue;
 }
 
-void Coordinator::request(Scheduler& scheduler, int bucket, const std::string& purpose, Message message) {
+std::optional<Message> Coordinator::try_to_meet(const std::string& purpose, Message message, const std::string& detail,
+                                                int wanted) {
   finish_plans();
-  while (true) {
-    const Message reply = exchange(purpose, message);
-    if (reply.purpose.same_everywhere() && scheduler.start_forward(bucket, reply.proposal)) return;
-    if (reply.requester == message.requester) return scheduler.negotiate(bucket);
-    scheduler_of(reply.requester)->negotiate();
+  message.outdated = outdated;
+  const Message reply = exchange(purpose, message, detail);
+  if (reply.announces) {
+    const Start& start = expected_.at(point_);
+    move_past(start);
+    scheduler_of(start.model)->serve(start);
+    outdated |= start.backward;
+    return std::nullopt;
   }
+  // Every rank has seen this reply, so they can change what they expect.
+  if (reply.outdated || !reply.purpose.same_everywhere()) expect_nothing();
+  if (!reply.purpose.same_everywhere() && reply.requester) {
+    scheduler_of(reply.requester)->negotiate(reply.requester == message.requester ? wanted : -1);
+    return std::nullopt;
+  }
+  if (!reply.purpose.same_everywhere() || reply.missed_backward) {
+    report_mismatch(purpose + detail + (message.missed_backward ? ", one backward behind" : ""));
+  }
+  return reply;
+}
+
+bool Coordinator::announce(const std::string& occasion, const std::string& purpose) {
+  finish_plans();
+  const auto entry = expected_.find(point_);
+  if (entry == expected_.end() || entry->second.occasion != occasion) return false;
+  Message message;
+  message.announces = true;
+  channel->post(as_integers(message), purpose);
+  move_past(entry->second);
+  scheduler_of(entry->second.model)->follow(entry->second);
+  return true;
+}
+
+void Coordinator::move_past(const Start& start) {
+  constexpr int kMostBackwards = 1024;  // bounds the number of points
+  point_ = {Fingerprint(start.occasion).most, std::min(point_.second + start.backward, kMostBackwards)};
+}
+
+void Coordinator::expect_again(const Start& start) {
+  expected_.insert_or_assign(point_, start);
+  move_past(start);
+}
+
+void Coordinator::expect_nothing() {
+  expected_.clear();
+  outdated = false;
 }
 
 void Coordinator::compare(const std::string& purpose) {
@@ -73,6 +113,8 @@ void Coordinator::compare(const std::string& purpose) {
 }
 
 void Coordinator::report_mismatch(const std::string& doing) {
+  expect_nothing();
+  for_each_scheduler(&Scheduler::forget_served);
   constexpr size_t kWidth = 400;  // letters; each rank fills one row
   Integers rows(channel->size * kWidth);
   std::transform(doing.begin(), doing.begin() + std::min(doing.size(), kWidth - 1), &rows[channel->rank * kWidth],
@@ -80,12 +122,14 @@ void Coordinator::report_mismatch(const std::string& doing) {
   rows = channel->maximum(std::move(rows), doing);
   const std::string letters(rows.begin(), rows.end());
   std::map<std::string, std::string> ranks_doing;
+  std::vector<std::string> texts;  // by their lowest rank
   for (int rank = 0; rank < channel->size; ++rank) {
     std::string& ranks = ranks_doing[&letters[rank * kWidth]];
+    if (ranks.empty()) texts.push_back(&letters[rank * kWidth]);
     ranks += (ranks.empty() ? "rank " : ", rank ") + std::to_string(rank);
   }
   std::string report = "rank " + std::to_string(channel->rank) + ": the ranks are at different collective calls.\n";
-  for (const auto& [text, ranks] : ranks_doing) report += "  " + ranks + ": " + text + "\n";
+  for (const std::string& text : texts) report += "  " + ranks_doing[text] + ": " + text + "\n";
   throw std::runtime_error(
       report +
       "Every rank must make the same steps at the same learning rates, the same backwards outside no_sync(), and the "

@@ -14,7 +14,7 @@ Plan make_plan(const Trace& trace, const std::vector<int64_t>& bucket_bytes, int
     const int bucket = event / 2, count = gathers.size();
     Step* earlier = latest[bucket] < 0 ? nullptr : &gathers[latest[bucket]];
     if (event == ready(bucket)) {
-      reduces_after.back().push_back({bucket, false});
+      reduces_after.back().push_back({bucket, Step::kReduce});
     } else if (earlier && count - earlier->keep <= kHeldAcross) {
       earlier->keep = count;
     } else {
@@ -22,7 +22,7 @@ Plan make_plan(const Trace& trace, const std::vector<int64_t>& bucket_bytes, int
       int64_t between = 0;
       while (start > 0 && (between += bucket_bytes[gathers[start].bucket]) < prefetch_bytes) --start;
       start = std::max({start, earlier ? earlier->keep : 0, count ? gathers.back().start : 0});
-      gathers.push_back({bucket, true, count, start, count + 1});
+      gathers.push_back({bucket, Step::kGather, count, start, count + 1});
       reduces_after.emplace_back();
       latest[bucket] = count;
     }
@@ -36,14 +36,29 @@ Plan make_plan(const Trace& trace, const std::vector<int64_t>& bucket_bytes, int
   return plan;
 }
 
+Plan with_merges(const Plan& plan) {
+  Plan result;
+  int previous = -1;
+  for (const Step& step : plan) {
+    result.push_back(step);
+    if (step.kind != Step::kReduce) continue;
+    if (previous >= 0) result.push_back({previous, Step::kMerge});
+    previous = step.bucket;
+  }
+  if (previous >= 0) result.push_back({previous, Step::kMerge});
+  return result;
+}
+
 void History::record(int64_t event) {
   if (seen.empty() || seen.back() != event) seen.push_back(event);
 }
 
-void History::close() {
-  if (seen.empty()) return;
-  if (previous.empty() || seen == previous) candidate = seen;
+bool History::close() {
+  if (seen.empty()) return false;
+  const bool is_new = (previous.empty() || seen == previous) && seen != candidate;
+  if (is_new) candidate = seen;
   previous = std::exchange(seen, {});
+  return is_new;
 }
 
 }  // namespace dc

@@ -1,6 +1,7 @@
 #include "schedule/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace dc {
 
@@ -9,8 +10,9 @@ static bool stays_gathered(const Scheduler::Bucket& bucket) {
   return bucket.gathered && (bucket.resident || bucket.holds > 0);
 }
 
-Scheduler::Scheduler(std::shared_ptr<Coordinator> coordinator, std::vector<Bucket> buckets, bool gathers, bool debug)
-    : coordinator_(std::move(coordinator)), buckets_(std::move(buckets)), debug_(debug) {
+Scheduler::Scheduler(std::shared_ptr<Coordinator> coordinator, std::vector<Bucket> buckets, bool gathers,
+                     bool replicated, bool debug)
+    : coordinator_(std::move(coordinator)), buckets_(std::move(buckets)), replicated_(replicated), debug_(debug) {
   // Until a backward has been seen, buckets go in layout order. With gathers, the first one is negotiated.
   for (int index = 0; index < count() && !gathers; ++index) backward_.agreed.push_back(ready(index));
 }
@@ -22,13 +24,15 @@ void Scheduler::enrol(const std::shared_ptr<Executor>& owner) {
   id_ = coordinator_->enrol(self);
 }
 
-Plan Scheduler::agreed_plan(bool backward) const {
+Plan Scheduler::agreed_plan(bool backward, bool merges) const {
   std::vector<int64_t> bytes;
   for (const Bucket& bucket : buckets_) bytes.push_back(bucket.bytes);
   Plan plan = make_plan((backward ? backward_ : forward_).agreed, bytes, prefetch_bytes_);
-  const auto is_frozen = [&](const Step& step) { return !step.gather && !executor_->is_trainable(step.bucket); };
+  const auto is_frozen = [&](const Step& step) {
+    return step.kind == Step::kReduce && !executor_->is_trainable(step.bucket);
+  };
   plan.erase(std::remove_if(plan.begin(), plan.end(), is_frozen), plan.end());
-  return plan;
+  return replicated_ && merges ? with_merges(plan) : plan;
 }
 
 int64_t Scheduler::proposal(const History& history) const {
@@ -40,42 +44,86 @@ void Scheduler::accept(History& history, int64_t proposal) {
   history.agreed = channel().maximum(channel().rank == 0 ? history.candidate : Trace(proposal), "a new plan");
 }
 
-void Scheduler::start_plan(Plan plan, int frontier) {
-  plan_ = std::move(plan);
+void Scheduler::close(History& history) { coordinator_->outdated |= history.close() && proposal(history) > 0; }
+
+void Scheduler::follow(const Start& start) {
+  plan_ = start.plan;
   cursor_ = 0;
   until_plan_ends_ = plan_.empty() || channel().size == 1 ? nullptr : self_.lock();
-  frontier_ = frontier;
+  frontier_ = start.backward ? 0 : plan_.front().number;
   for (Bucket& bucket : buckets_) bucket.number = -1, bucket.keep = 0, bucket.unread = false;
+  if (start.skips_first) launch_next(/*skip=*/true);
 }
 
-// All ranks need `bucket`. Follows the forward plan from there on, if it holds the bucket.
-bool Scheduler::start_forward(int bucket, int64_t proposal) {
-  if (in_backward()) return false;
-  accept(forward_, proposal);
-  Plan plan = agreed_plan(false);
-  const auto first = std::find_if(plan.begin(), plan.end(), [&](const Step& step) { return step.bucket == bucket; });
-  if (first == plan.end()) return false;
-  start_plan(Plan(first, plan.end()), first->number);
-  return true;
+void Scheduler::start_agreed(const Start& start) {
+  if (!debug_) coordinator_->expect_again(start);  // its comparisons need every rank at an exchange
+  follow(start);
 }
 
-void Scheduler::begin_backward(const std::vector<int>& missing, const std::string& setup) {
-  for (int index = 0; index < count(); ++index) buckets_[index].missing = missing[index];
-  coordinator_->finish_plans();
-  const int first = backward_.agreed.empty() ? 0 : backward_.agreed.front() / 2;
+void Scheduler::serve(const Start& start) {
+  served_backwards_ += start.backward;
+  serving_ = true;
+  follow(start);
+  finish_plan();
+}
+
+void Scheduler::forget_served() {
+  if (std::exchange(served_backwards_, 0) > 0) executor_->discard_served();
+}
+
+// Gets the bucket gathered, or planned, whatever the other ranks are doing.
+void Scheduler::request(int bucket) {
+  const std::string purpose = "the all-gather of " + buckets_[bucket].label + " of model " + std::to_string(id_) +
+                              (in_backward() ? " in backward" : "");
   Message message;
-  message.state = Fingerprint(std::to_string(id_) + setup);
-  message.proposal = proposal(backward_);
-  message.lacks_first = backward_.agreed.empty() || !buckets_[first].gathered;
-  const Message reply =
-      coordinator_->meet("the start of a backward", message, ", before sending " + buckets_[first].label);
-  // Ranks that reach two models in a different order, or freeze different parameters, negotiate it all.
-  if (!reply.state.same_everywhere()) return start_plan({}, 0);
-  accept(backward_, reply.proposal);
-  start_plan(agreed_plan(true), 0);
+  message.requester = id_;
+  message.proposal = proposal(forward_);
+  coordinator_->finish_plans();
+  while (!buckets_[bucket].gathered && !coordinator_->announce(purpose, purpose)) {
+    const auto reply = coordinator_->try_to_meet(purpose, message, "", bucket);
+    if (!reply) continue;
+    // All ranks need it, so they follow the forward plan from there on, if that holds it.
+    if (!in_backward()) accept(forward_, reply->proposal);
+    const Plan plan = in_backward() ? Plan() : agreed_plan(false);
+    const auto first = std::find_if(plan.begin(), plan.end(), [&](const Step& step) { return step.bucket == bucket; });
+    return first == plan.end() ? negotiate(bucket) : start_agreed({id_, purpose, false, Plan(first, plan.end())});
+  }
+}
+
+void Scheduler::begin_backward(const std::vector<int>& missing, const std::string& setup, bool merges) {
+  for (int index = 0; index < count(); ++index) buckets_[index].missing = missing[index];
+  const std::string purpose = "the start of a backward",
+                    occasion = std::to_string(id_) + setup + (merges && replicated_ ? "+" : "");
+  const int first = backward_.agreed.empty() ? 0 : backward_.agreed.front() / 2;
+  const std::string detail = ", before sending " + buckets_[first].label;
+  coordinator_->finish_plans();
+  coordinator_->end_forwards();
+  unplanned_ = nullptr;
+  std::optional<Message> reply;
+  while (!reply) {
+    if (served_backwards_ > 0) {
+      --served_backwards_;
+      unplanned_ = "other ranks began backward while this one was on another path";
+      return;
+    }
+    if (coordinator_->announce(occasion, purpose + detail)) return;
+    Message message;
+    message.state = Fingerprint(occasion);
+    message.proposal = proposal(backward_);
+    message.lacks_first = backward_.agreed.empty() || !buckets_[first].gathered;
+    reply = coordinator_->try_to_meet(purpose, message, detail);
+  }
+  if (!reply->state.same_everywhere()) {
+    unplanned_ = "the ranks freeze different parameters, or reach two models in a different order";
+    return follow({id_, occasion, true, {}});
+  }
+  accept(backward_, reply->proposal);
+  Start start{id_, occasion, true, agreed_plan(true, merges)};
   // Backward usually begins with the weights that forward ended on.
-  const bool gathers_first = !plan_.empty() && plan_.front().gather && plan_.front().bucket == first;
-  if (gathers_first && !reply.proposal && !reply.lacks_first) launch_next(/*skip=*/true);
+  const bool gathers_first =
+      !start.plan.empty() && start.plan[0].kind == Step::kGather && start.plan[0].bucket == first;
+  start.skips_first = gathers_first && !reply->proposal && !reply->lacks_first;
+  start_agreed(start);
 }
 
 void Scheduler::delivered(int bucket) {
@@ -89,7 +137,8 @@ void Scheduler::end_backward() {
     buckets_[index].missing = 0;
     if (!recorded.count(ready(index))) backward_.seen.push_back(ready(index));
   }
-  backward_.close();
+  close(backward_);
+  ends_backward_ = true;
 }
 
 void Scheduler::abandon_backward() {
@@ -100,17 +149,33 @@ void Scheduler::abandon_backward() {
 Message Scheduler::flush(const std::string& purpose, Message message) {
   coordinator_->finish_plans();
   const std::string detail = last_reduced_ < 0 ? "" : ", with " + buckets_[last_reduced_].label + " in flight";
-  for (int index = 0; index < count(); ++index) message.unsent |= executor_->has_unsent(index);
-  const Message reply = coordinator_->meet(purpose + " of model " + std::to_string(id_), message, detail);
-  if (reply.unsent) negotiate();
+  const bool ends_backward = std::exchange(ends_backward_, false);
+  coordinator_->end_forwards();
+  std::optional<Message> reply;
+  while (!reply) {  // serving the others may change any of these
+    message.unsent = message.unmerged = false;
+    for (int index = 0; index < count(); ++index) {
+      message.unsent |= executor_->has_unsent(index);
+      message.unmerged |= executor_->has_unmerged(index);
+    }
+    message.missed_backward = served_backwards_ > 0;
+    reply = coordinator_->try_to_meet(purpose + " of model " + std::to_string(id_), message, detail);
+  }
+  if (!ends_backward) coordinator_->end_step();
+  if (reply->unsent || (reply->unmerged && reply->merges)) negotiate(-1, reply->merges);
+  if (reply->unsent && ends_backward) {
+    note_detour(unplanned_ ? unplanned_
+                           : "on some rank a gradient came after " + buckets_[last_reduced_].label + " had left");
+  }
   last_reduced_ = -1;
-  return reply;
+  return *reply;
 }
 
 void Scheduler::launch_next(bool skip) {
   const Step step = plan_[cursor_++];
   if (cursor_ == plan_.size()) until_plan_ends_.reset();  // every caller holds a reference of its own
-  if (!step.gather) return launch_reduce(step.bucket);
+  if (step.kind == Step::kReduce) return launch_reduce(step.bucket);
+  if (step.kind == Step::kMerge) return launch_merge(step.bucket);
   if (!skip) launch_gather(step.bucket);
   buckets_[step.bucket].number = step.number;
   buckets_[step.bucket].keep = step.keep;
@@ -129,14 +194,19 @@ void Scheduler::launch_gather(int index) {
 // A gradient that comes later waits for the flush: a wrong guess at completeness costs time, never a gradient.
 void Scheduler::launch_reduce(int index) {
   if (debug_) coordinator_->compare("the reduction of " + buckets_[index].label);
-  executor_->reduce(index);
+  executor_->reduce(index, serving_);
   last_reduced_ = index;
+}
+
+void Scheduler::launch_merge(int index) {
+  if (debug_) coordinator_->compare("the all-reduce between replicas of " + buckets_[index].label);
+  executor_->merge(index, serving_);
 }
 
 void Scheduler::advance() {
   while (cursor_ < plan_.size()) {
     const Step& step = plan_[cursor_];
-    if (step.gather ? step.start > frontier_ : buckets_[step.bucket].missing > 0) return;
+    if (step.kind == Step::kGather ? step.start > frontier_ : buckets_[step.bucket].missing > 0) return;
     launch_next();
   }
 }
@@ -145,8 +215,9 @@ void Scheduler::finish_plan() {
   while (cursor_ < plan_.size()) {
     const Step step = plan_[cursor_];
     launch_next();
-    if (step.gather) drop_if_idle(step.bucket);
+    if (step.kind == Step::kGather) drop_if_idle(step.bucket);
   }
+  serving_ = false;
 }
 
 void Scheduler::acquire(int index) {
@@ -160,26 +231,21 @@ void Scheduler::need(int index) {
   (in_backward() ? backward_ : forward_).record(needed(index));
   // Nothing marks the end of a forward in a loop of them, as in generation. Plan from such a trace only if
   // there is no other.
-  if (forward_.seen.size() > 16 * buckets_.size()) forward_.previous.empty() ? forward_.close() : forward_.seen.clear();
+  if (forward_.seen.size() > 16 * buckets_.size()) forward_.previous.empty() ? close(forward_) : forward_.seen.clear();
 
   const auto planned = [&]() -> const Step* {
-    const auto step = std::find_if(plan_.begin() + cursor_, plan_.end(),
-                                   [&](const Step& step) { return step.gather && step.bucket == index; });
+    const auto step = std::find_if(plan_.begin() + cursor_, plan_.end(), [&](const Step& step) {
+      return step.kind == Step::kGather && step.bucket == index;
+    });
     return step == plan_.end() ? nullptr : &*step;
   };
   // A resident bucket is never waited for, so it moves the frontier here.
   if (stays_gathered(bucket) && frontier_ >= bucket.keep) {
     if (const Step* step = planned()) frontier_ = std::max(frontier_, step->number);
   }
-  if (!bucket.gathered && !planned()) {
-    Message message;
-    message.requester = id_;
-    message.proposal = proposal(forward_);
-    const std::string model = " of model " + std::to_string(id_) + (in_backward() ? " in backward" : "");
-    coordinator_->request(*this, index, "the all-gather of " + bucket.label + model, message);
-  }
+  if (!bucket.gathered && !planned()) request(index);
   while (!bucket.gathered) {
-    if (plan_[cursor_].gather) frontier_ = std::max(frontier_, plan_[cursor_].number);
+    if (plan_[cursor_].kind == Step::kGather) frontier_ = std::max(frontier_, plan_[cursor_].number);
     drop_passed();
     launch_next();
   }
@@ -190,8 +256,9 @@ void Scheduler::need(int index) {
 }
 
 // One round without a plan: gathers what any rank wants, and reduces what all ranks are done with.
-void Scheduler::negotiate(int wanted) {
-  enum Mark { kWanted, kUnfinished, kUnsent, kMarks };
+void Scheduler::negotiate(int wanted, bool merges) {
+  enum Mark { kWanted, kUnfinished, kUnsent, kUnmerged, kMarks };
+  ++negotiations;
   const bool flushing = executor_->phase() == Phase::kFlushing;
   Integers marks(count() * kMarks);
   const auto mark = [&](int bucket, Mark kind) -> int64_t& { return marks[bucket * kMarks + kind]; };
@@ -199,6 +266,7 @@ void Scheduler::negotiate(int wanted) {
     mark(index, kWanted) = index == wanted;
     mark(index, kUnfinished) = !flushing && (!in_backward() || buckets_[index].missing > 0);
     mark(index, kUnsent) = executor_->has_unsent(index);
+    mark(index, kUnmerged) = executor_->has_unmerged(index);
   }
   marks = channel().maximum(std::move(marks), "the next collectives");
   plan_.clear();
@@ -207,6 +275,7 @@ void Scheduler::negotiate(int wanted) {
   drop_passed();
   for (int index = 0; index < count(); ++index) {
     if (!mark(index, kWanted)) continue;
+    note_detour("some rank needed " + buckets_[index].label + " where the plan doesn't gather it");
     launch_gather(index);
     drop_if_idle(index);
     buckets_[index].number = frontier_;
@@ -214,6 +283,14 @@ void Scheduler::negotiate(int wanted) {
   for (int index = 0; index < count(); ++index) {
     if (mark(index, kUnsent) && !mark(index, kUnfinished)) launch_reduce(index);
   }
+  for (int index = 0; index < count() && merges && replicated_; ++index) {
+    if (mark(index, kUnsent) || mark(index, kUnmerged)) launch_merge(index);
+  }
+}
+
+void Scheduler::note_detour(const std::string& cause) {
+  ++detours;
+  latest_detour = cause;
 }
 
 void Scheduler::release(int index) {
@@ -264,6 +341,7 @@ void Scheduler::unhold(int index) {
 
 void Scheduler::set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident) {
   prefetch_bytes_ = prefetch_bytes;
+  coordinator_->expect_nothing();
   for (Bucket& bucket : buckets_) bucket.resident = false;
   drop_all();
   for (const int index : resident) buckets_[index].resident = true;

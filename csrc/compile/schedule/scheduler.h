@@ -16,15 +16,19 @@ namespace dc {
 //   kIdle ──► kFlushing ──► kIdle                     clipping, a step, or a read of a gradient
 enum class Phase { kIdle, kLocalBackward, kBackward, kFlushing };
 
-// What a scheduler asks and commands. Every rank gets the same gathers and reductions, in the same order.
+// What a scheduler asks and commands. Every rank gets the same gathers, reductions and merges, in the same order.
 struct Executor {
   virtual ~Executor() = default;
   virtual Phase phase() const = 0;
   virtual bool is_trainable(int bucket) const = 0;
   virtual bool has_unsent(int bucket) const = 0;
+  virtual bool has_unmerged(int bucket) const = 0;
   virtual void gather(int bucket) = 0;
   virtual void release(int bucket, bool still_read) = 0;
-  virtual void reduce(int bucket) = 0;
+  // When `serving`, this rank has not begun the backward: it sends zeros, and sets aside what it gets.
+  virtual void reduce(int bucket, bool serving) = 0;
+  virtual void merge(int bucket, bool serving) = 0;
+  virtual void discard_served() = 0;
 };
 
 class Scheduler {
@@ -42,15 +46,16 @@ class Scheduler {
   };
 
   // With `debug`, the ranks compare each collective before it starts.
-  Scheduler(std::shared_ptr<Coordinator> coordinator, std::vector<Bucket> buckets, bool gathers, bool debug);
+  Scheduler(std::shared_ptr<Coordinator> coordinator, std::vector<Bucket> buckets, bool gathers, bool replicated,
+            bool debug);
   void enrol(const std::shared_ptr<Executor>& owner);
 
   // `missing` is by bucket. Ranks follow one plan only if their `setup` is the same.
-  void begin_backward(const std::vector<int>& missing, const std::string& setup);
+  void begin_backward(const std::vector<int>& missing, const std::string& setup, bool merges);
   void delivered(int bucket);
   void end_backward();
   void abandon_backward();
-  // Collective: reduces whatever any rank has not sent yet.
+  // Collective: reduces whatever any rank has not sent yet, and merges it if any rank asks for that.
   Message flush(const std::string& purpose, Message message);
 
   // Whole weights. Before the last four, the caller has met the other ranks.
@@ -64,32 +69,42 @@ class Scheduler {
 
   // For the coordinator.
   void finish_plan();
-  void end_forward() { forward_.close(); }
-  bool start_forward(int bucket, int64_t proposal);
-  void negotiate(int wanted = -1);
+  void end_forward() { close(forward_); }
+  void follow(const Start& start);
+  void serve(const Start& start);
+  void forget_served();
+  void negotiate(int wanted = -1, bool merges = false);
 
-  Plan agreed_plan(bool backward) const;
+  Plan agreed_plan(bool backward, bool merges = true) const;
   const Bucket& bucket(int index) const { return buckets_.at(index); }
   Channel& channel() const { return *coordinator_->channel; }
   int id() const { return id_; }
+
+  int64_t negotiations = 0;
+  int64_t detours = 0;  // those of them that a plan should have spared
+  std::string latest_detour;
 
  private:
   int count() const { return buckets_.size(); }
   bool in_backward() const { return executor_->phase() == Phase::kBackward; }
   int64_t proposal(const History& history) const;
   void accept(History& history, int64_t proposal);
-  void start_plan(Plan plan, int frontier);
+  void close(History& history);
+  void start_agreed(const Start& start);
+  void request(int bucket);
+  void note_detour(const std::string& cause);
   void need(int bucket);
   void advance();
   void launch_next(bool skip = false);
   void launch_gather(int bucket);
   void launch_reduce(int bucket);
+  void launch_merge(int bucket);
   void drop_if_idle(int bucket);
   void drop_passed();
 
   const std::shared_ptr<Coordinator> coordinator_;
   std::vector<Bucket> buckets_;
-  const bool debug_;
+  const bool replicated_, debug_;
   Executor* executor_ = nullptr;
   std::weak_ptr<Scheduler> self_;  // shares the executor's life
   int id_ = 0;
@@ -100,6 +115,10 @@ class Scheduler {
   // Ranks delete a model at different times, but all must launch the whole of its plan.
   std::shared_ptr<Scheduler> until_plan_ends_;
   int frontier_ = 0;
+  bool serving_ = false;
+  int served_backwards_ = 0;         // whose plan this rank has run before beginning them
+  const char* unplanned_ = nullptr;  // why this backward has no plan, until it is flushed
+  bool ends_backward_ = false;
   int64_t prefetch_bytes_ = 0;
   int last_reduced_ = -1;    // since the last flush; for error messages
   std::set<int> droppable_;  // gathered, and not resident

@@ -82,10 +82,10 @@ void GradMirror::notice_cleared() {
         kept.push_back(slot);
       }
     }
-    if (kept.empty()) gradient.local = gradient.reduced = Tensor();
-    if (!gradient.reduced.defined() || cleared.empty()) continue;
+    if (kept.empty()) store_.clear(bucket);
+    if (cleared.empty()) continue;
     // The user may still hold a cleared plain gradient, so the kept ones move to a new buffer.
-    if (!model_.shards_state) gradient.reduced = gradient.reduced.clone();
+    if (!model_.shards_state && gradient.reduced.defined()) gradient.reduced = gradient.reduced.clone();
     for (const int slot : kept) {
       if (exposed_[slot].storage) expose_plain(slot);
     }
@@ -97,7 +97,7 @@ void GradMirror::notice_cleared() {
 void GradMirror::take_assigned(int index) {
   const Slot& slot = model_.slots[index];
   const Tensor grad = slot.param.grad();
-  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "rank ", model_.ranks->rank, ": ", slot.name,
+  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "rank ", model_.ranks->job_rank, ": ", slot.name,
               ".grad was set to a sharded gradient that is no longer its own. Assign a clone() instead.");
   store_.add(index, grad);
   exposed_[index].assigned = EditWatch::on(grad);
@@ -107,11 +107,11 @@ bool GradMirror::take_assigned() {
   bool any = false;
   for (const int index : c10::irange(exposed_.size())) {
     const Slot& slot = model_.slots[index];
-    TORCH_CHECK(!exposed_[index].damaged, "rank ", model_.ranks->rank,
+    TORCH_CHECK(!exposed_[index].damaged, "rank ", model_.ranks->job_rank,
                 ": a backward failed halfway, so the gradient of ", slot.name,
                 " is incomplete. Call zero_grad() on every rank before going on.");
     TORCH_CHECK(
-        exposed_[index].assigned.edits() == 0, "rank ", model_.ranks->rank, ": the tensor that was assigned to ",
+        exposed_[index].assigned.edits() == 0, "rank ", model_.ranks->job_rank, ": the tensor that was assigned to ",
         slot.name,
         ".grad has been edited, but the gradient is a copy of it by now. Edit .grad itself, or use zero_grad().");
     const bool retired = slot.param.requires_grad() && !slot.trainable();

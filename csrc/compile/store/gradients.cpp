@@ -16,7 +16,7 @@ Tensor GradientStore::target_for(int index, at::IntArrayRef sizes) {
   const auto shape = [](at::IntArrayRef dims) { return "(" + c10::Join(", ", dims) + (dims.size() == 1 ? ",)" : ")"); };
   TORCH_CHECK(slot.param.sizes() == at::IntArrayRef(slot.sizes), slot.name, " was resized from ", shape(slot.sizes),
               " to ", shape(slot.param.sizes()), " after prepare() or its first backward. Resize it before that.");
-  TORCH_CHECK(sizes == at::IntArrayRef(slot.sizes), "rank ", model_.ranks->rank, ": the gradient of ", slot.name,
+  TORCH_CHECK(sizes == at::IntArrayRef(slot.sizes), "rank ", model_.ranks->job_rank, ": the gradient of ", slot.name,
               " has shape ", shape(sizes), ", but the parameter has ", shape(slot.sizes),
               ".\nCheck the custom backward that produces it.");
   return slot.in(local_bucket(slot.bucket));
@@ -27,9 +27,13 @@ void GradientStore::wrote(int index, const Tensor& target) {
   if (model_.debug && first_non_finite < 0 && !target.isfinite().all().item<bool>()) first_non_finite = index;
 }
 
+double GradientStore::local_share(const Tensor& target) const {
+  return model_.ranks->local_share(target.scalar_type()) * model_.replicas->local_share(target.scalar_type());
+}
+
 void GradientStore::add(int index, const Tensor& grad) {
   Tensor target = target_for(index, grad.sizes());
-  const double share = model_.ranks->local_share();
+  const double share = local_share(target);
   if (marks[index].written) {
     target.add_(grad, share);
   } else if (grad.layout() != at::kStrided) {
@@ -46,12 +50,13 @@ void GradientStore::add(int index, const Tensor& grad) {
 void GradientStore::add_product(int index, const Tensor& left, const Tensor& right) {
   Tensor target = target_for(index, {left.size(0), right.size(1)});
   const bool accumulate = marks[index].written;
-  const double share = model_.ranks->local_share();
+  const double share = local_share(target);
   if (target.scalar_type() == left.scalar_type()) {
     accumulate || share != 1 ? target.addmm_(left, right, accumulate ? 1 : 0, share) : at::mm_out(target, left, right);
-  } else if (target.is_cuda() && share == 1 && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
+  } else if (target.is_cuda() && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
              target.is_contiguous()) {
-    accumulate ? at::addmm_out(target, target, left, right, at::kFloat) : at::mm_out(target, left, right, at::kFloat);
+    accumulate || share != 1 ? at::addmm_out(target, target, left, right, at::kFloat, accumulate ? 1 : 0, share)
+                             : at::mm_out(target, left, right, at::kFloat);
   } else {
     return add(index, at::mm(left, right));
   }
@@ -59,7 +64,8 @@ void GradientStore::add_product(int index, const Tensor& left, const Tensor& rig
 }
 
 void GradientStore::discard_local(int index) {
-  TORCH_CHECK(!marks[index].has_grad && !marks[index].sent, "rank ", model_.ranks->rank, ": ", model_.slots[index].name,
+  TORCH_CHECK(!marks[index].has_grad && !marks[index].sent, "rank ", model_.ranks->job_rank, ": ",
+              model_.slots[index].name,
               ".grad was replaced or cleared during backward, when a part of it had already been reduced. Let the "
               "custom backward return the gradient, or make the change after backward().");
   marks[index] = {};
@@ -103,42 +109,92 @@ void GradientStore::reduce(int index) {
   if (model_.shards_state) {
     gradient.arriving = ranks.own_shard(local);
     if (frees_local && has_scratch) gradient.arriving = model_.empty(gradient.arriving.numel(), local.scalar_type());
-    gradient.transfer = ranks.reduce_scatter(gradient.arriving, local, *model_.buffers, label);
+    gradient.reduction = ranks.reduce_scatter(gradient.arriving, local, *model_.buffers, label);
   } else {
     gradient.arriving = local;
-    gradient.transfer = ranks.all_reduce(local, label);
+    gradient.reduction = ranks.all_reduce(local, label);
   }
   ++gradient.reduces;
   model_.note("reduce", index);
   if (frees_local || has_scratch || gradient.reduced.defined()) in_flight_.push_back(index);
-  while (in_flight_.size() > kMostInFlight) receive(in_flight_.front());
+  while (in_flight_.size() > kMostInFlight) finish_reduction(in_flight_.front());
 }
 
-void GradientStore::receive(int index) {
-  const Bucket& bucket = model_.buckets[index];
+void GradientStore::finish_reduction(int index) {
   Gradient& gradient = buckets_[index];
   if (!gradient.arriving.defined()) return;
   in_flight_.erase(std::remove(in_flight_.begin(), in_flight_.end(), index), in_flight_.end());
   const Tensor arrived = std::exchange(gradient.arriving, {});
   model_.note("wait", index);
-  gradient.transfer.wait();
-  if (gradient.reduced.defined()) {
-    gradient.reduced = gradient.reduced.to(bucket.accumulate_dtype).add_(arrived);
+  gradient.reduction.wait();
+  if (model_.replicated()) {
+    accumulate(gradient.unmerged, arrived, arrived.scalar_type(), index);
   } else {
-    // Widening a single backward's bf16 gradient would cost a pass and add nothing. An fp16 one has yet to
-    // be unscaled, and would underflow.
-    const bool keep = arrived.scalar_type() == at::kBFloat16 && bucket.dtype == at::kBFloat16;
-    const bool leaves_whole = model_.shards_grads && arrived.storage().nbytes() > arrived.nbytes();
-    gradient.reduced = arrived.to(keep ? bucket.dtype : bucket.accumulate_dtype, false, /*copy=*/leaves_whole);
+    add_to_reduced(index, arrived);
   }
   model_.note("reduced", index);
+}
+
+// A first shard takes `first_dtype`, and a sum of several the bucket's widest.
+void GradientStore::accumulate(Tensor& sum, const Tensor& shard, at::ScalarType first_dtype, int index) const {
+  const bool leaves_whole = model_.shards_grads && shard.storage().nbytes() > shard.nbytes();
+  sum = sum.defined() ? sum.to(model_.buckets[index].accumulate_dtype).add_(shard)
+                      : shard.to(first_dtype, false, /*copy=*/leaves_whole);
+}
+
+void GradientStore::add_to_reduced(int index, const Tensor& shard) {
+  const Bucket& bucket = model_.buckets[index];
+  // Widening a single backward's bf16 gradient would cost a pass and add nothing. An fp16 one has yet to
+  // be unscaled, and would underflow.
+  const bool keep = shard.scalar_type() == at::kBFloat16 && bucket.dtype == at::kBFloat16;
+  accumulate(buckets_[index].reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
+}
+
+bool GradientStore::has_unmerged(int index) const {
+  return model_.replicated() && (buckets_[index].arriving.defined() || buckets_[index].unmerged.defined());
+}
+
+void GradientStore::merge(int index) {
+  const Bucket& bucket = model_.buckets[index];
+  Gradient& gradient = buckets_[index];
+  apply_scale();
+  receive(index);
+  const Tensor shard = std::exchange(gradient.unmerged, {});
+  gradient.merging = shard.defined() ? shard.to(bucket.reduce_dtype)
+                                     : model_.empty(bucket.numel / model_.ranks->size, bucket.reduce_dtype).zero_();
+  gradient.merger = model_.replicas->all_reduce(gradient.merging, bucket.label + " between replicas");
+  ++gradient.merges;
+}
+
+void GradientStore::receive(int index) {
+  Gradient& gradient = buckets_[index];
+  finish_reduction(index);
+  gradient.merger.wait();
+  if (gradient.merging.defined()) add_to_reduced(index, std::exchange(gradient.merging, {}));
+}
+
+void GradientStore::take_over(GradientStore& other) {
+  for (const int index : c10::irange(buckets_.size())) {
+    other.receive(index);
+    const Gradient theirs = std::exchange(other.buckets_[index], {});
+    if (theirs.unmerged.defined())
+      accumulate(buckets_[index].unmerged, theirs.unmerged, theirs.unmerged.scalar_type(), index);
+    if (theirs.reduced.defined()) add_to_reduced(index, theirs.reduced);
+    buckets_[index].reduces += theirs.reduces;
+    buckets_[index].merges += theirs.merges;
+  }
+}
+
+void GradientStore::clear(int index) {
+  receive(index);
+  buckets_[index].local = buckets_[index].unmerged = buckets_[index].reduced = Tensor();
 }
 
 void GradientStore::average_again() {
   for (const int index : c10::irange(buckets_.size())) {
     receive(index);
     if (const Tensor& reduced = buckets_[index].reduced; reduced.defined()) {
-      model_.ranks->all_reduce(reduced.mul_(model_.ranks->local_share()), model_.buckets[index].label).wait();
+      model_.ranks->all_reduce(reduced.mul_(local_share(reduced)), model_.buckets[index].label).wait();
     }
   }
 }
@@ -146,7 +202,9 @@ void GradientStore::average_again() {
 void GradientStore::zero(int index) {
   const Slot& slot = model_.slots[index];
   if (marks[index].written) slot.in(buckets_[slot.bucket].local).zero_();
-  if (buckets_[slot.bucket].reduced.defined()) slot.part_of(buckets_[slot.bucket].reduced).zero_();
+  for (const Tensor& shard : {buckets_[slot.bucket].unmerged, buckets_[slot.bucket].reduced}) {
+    if (shard.defined()) slot.part_of(shard).zero_();
+  }
 }
 
 void GradientStore::apply_scale() {

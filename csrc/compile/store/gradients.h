@@ -15,11 +15,13 @@ class GradientStore {
     bool has_grad = false;  // `reduced` holds a gradient for it
   };
 
-  // A bucket's gradient moves from `local` (whole) through `arriving` to `reduced` (this rank's shard).
+  // A bucket's gradient is whole in `local`, and this rank's shard from then on. Only replicas have the part in [].
+  //
+  //   local ─reduce()─► arriving ─► [unmerged ─merge()─► merging] ─► reduced
   struct Gradient {
-    Tensor local, arriving, reduced;
-    Transfer transfer;
-    int64_t reduces = 0;
+    Tensor local, arriving, unmerged, merging, reduced;
+    Transfer reduction, merger;
+    int64_t reduces = 0, merges = 0;
   };
 
   explicit GradientStore(Model& model) : marks(model.slots.size()), model_(model), buckets_(model.buckets.size()) {}
@@ -28,9 +30,13 @@ class GradientStore {
   void add_product(int slot, const Tensor& left, const Tensor& right);
   void discard_local(int slot);
   bool has_unsent(int bucket) const;
+  bool has_unmerged(int bucket) const;
 
   void reduce(int bucket);
-  void receive(int bucket);
+  void merge(int bucket);
+  void receive(int bucket);  // waits for both
+  void take_over(GradientStore& other);
+  void clear(int bucket);
   void average_again();  // for whole gradients that the ranks have edited apart
 
   void zero(int slot);
@@ -45,7 +51,11 @@ class GradientStore {
   Tensor local_bucket(int bucket);
   Tensor target_for(int slot, at::IntArrayRef sizes);
   void wrote(int slot, const Tensor& target);
+  double local_share(const Tensor& target) const;
   Tensor take_local(int bucket);
+  void finish_reduction(int bucket);
+  void accumulate(Tensor& sum, const Tensor& shard, at::ScalarType first_dtype, int bucket) const;
+  void add_to_reduced(int bucket, const Tensor& shard);
 
   Model& model_;
   std::vector<Gradient> buckets_;

@@ -54,12 +54,14 @@ struct Model {
   std::vector<Bucket> buckets;
   bool shards_state, shards_grads, shards_weights, debug;
   at::Device device;
-  std::shared_ptr<Collectives> ranks;
+  std::shared_ptr<Collectives> ranks;     // those that share one copy of the state; at stage 0, all
+  std::shared_ptr<Collectives> replicas;  // those that own the same shard
   std::shared_ptr<Buffers> buffers = std::make_shared<Buffers>();
 
   int64_t gathered_bytes = 0, peak_gathered_bytes = 0;
   std::deque<Event> events;  // the most recent ones
 
+  bool replicated() const { return replicas->size > 1; }
   Tensor empty(int64_t numel, at::ScalarType dtype) const { return buffers->empty(numel, dtype, device); }
 
   void note(const char* kind, int bucket = -1) {

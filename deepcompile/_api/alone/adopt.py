@@ -6,7 +6,6 @@ all of them, with names, and tells whether DDP or FSDP already reduces them.
 
 import functools
 import gc
-import sys
 import warnings
 from typing import Any
 
@@ -18,20 +17,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base import compat, ops
 from ..._base.config import Config, debug_from_environment
-from ..._base.modules import plain_name
+from ..._base.modules import plain_name, wrapper_of
 from ..._comm.ranks import ranks_of
 from ..._layout.buckets import make_layout
 from ..._layout.specs import spec_of
 from ..._model.debug import checksum, weight_difference
-from ..._model.registry import owner_of
+from ..._model.registry import owner_of, states_of
 from ..._model.runtime import attach, start_runtime
 from ..._model.state import ModelState
+from ..._optim.step import TO_ADD_PARAMETERS
 
 Named = dict[str, nn.Parameter]
 
 paused: list[nn.Module] = []  # inside no_sync()
 _wrapped: Any = WeakIdKeyDictionary()  # parameters that a wrapper reduces
-strays: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
+plain_leaves: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
 _loose_states: list[ModelState] = []  # for parameters outside any module
 
 
@@ -51,18 +51,6 @@ def is_unreduced(param: Tensor) -> bool:
     return not param.is_meta and param not in _wrapped and not compat.is_traceable_wrapper_subclass(param)
 
 
-def wrapper_of(model: nn.Module) -> str | None:
-    """The name of whatever already distributes the model."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules():
-        if isinstance(module, DistributedDataParallel):
-            return "DDP"
-        if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
-            return "FSDP"
-    tensor = sys.modules.get("torch.distributed.tensor")
-    return "DTensor" if tensor and any(isinstance(param, tensor.DTensor) for param in model.parameters()) else None
-
-
 def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
     """DDP reduces only what it holds. What FSDP or DTensor covers can't be told, so they keep all around them."""
     has_ddp = any(isinstance(each, DistributedDataParallel) for each in module.modules())
@@ -71,9 +59,23 @@ def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
     return [part for child in module.children() for part in _wrapped_parts(child)]
 
 
-def _live_roots() -> list[nn.Module]:
+def _live_objects(wanted: set[int]) -> list[Any]:
+    """With those that gc.freeze() has hidden, if any of the `wanted` ids is among them."""
+    objects = gc.get_objects()
+    if not gc.get_freeze_count() or not wanted.difference(map(id, objects)):
+        return objects
+    del objects
+    gc.collect()  # or freezing again would keep today's garbage for good
+    gc.unfreeze()
+    try:
+        return gc.get_objects()
+    finally:
+        gc.freeze()
+
+
+def _live_roots(wanted: set[int]) -> list[nn.Module]:
     # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
-    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    modules = [each for each in _live_objects(wanted) if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
     children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
     return [module for module in modules if id(module) not in children]
 
@@ -81,8 +83,12 @@ def _live_roots() -> list[nn.Module]:
 def roots_holding(params: list[Any]) -> list[nn.Module]:
     """The outermost live modules with any of these parameters: wrappers first, then the largest."""
     wanted = set(map(id, params))
-    roots = [root for root in _live_roots() if not wanted.isdisjoint(map(id, _named_parameters(root).values()))]
+    roots = [root for root in _live_roots(wanted) if not wanted.isdisjoint(map(id, _named_parameters(root).values()))]
     return sorted(roots, key=lambda root: (not wrapper_of(root), -len(_named_parameters(root))))
+
+
+def is_prepared(roots: list[nn.Module]) -> bool:
+    return any(state.prepared for root in roots for state in states_of(compat.parameters(root)))
 
 
 def _named_parameters(root: nn.Module) -> Named:
@@ -91,7 +97,7 @@ def _named_parameters(root: nn.Module) -> Named:
 
 def _adopt(leaves: list[Tensor]) -> None:
     """`leaves` come in the order of their use in forward, which is all that tells equal ones apart."""
-    strays.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
+    plain_leaves.update({leaf: True for leaf in leaves if not isinstance(leaf, nn.Parameter)})
     unknown = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in _wrapped}
     if not unknown:
         return
@@ -131,7 +137,7 @@ def _find_models(unknown: dict[int, nn.Parameter]) -> list[tuple[nn.Module | Non
         if named := {name: param for name, param in named.items() if id(param) in unknown or not owner_of(param)}:
             found.append((root, named))
     loose = [leaf for key, leaf in unknown.items() if key not in claimed]
-    if loose and "FSDP" in map(wrapper_of, _live_roots()):  # it keeps unsharded parameters out of the model
+    if loose and "FSDP" in map(wrapper_of, _live_roots(set(unknown))):  # it keeps unsharded parameters out of the model
         _wrapped.update({leaf: True for leaf in loose})
         wrappers.add("FSDP")
     elif loose := [leaf for leaf in loose if not compat.is_traceable_wrapper_subclass(leaf)]:
@@ -147,15 +153,18 @@ def _find_models(unknown: dict[int, nn.Parameter]) -> list[tuple[nn.Module | Non
 def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
     named = {name: param for name, param in named.items() if param.requires_grad or type(param) is nn.Parameter}
     config = Config(zero_stage=0, debug=debug_from_environment())
-    layout = make_layout([spec_of(*entry) for entry in named.items()], config, device.type, ranks=1)
-    state = ModelState(list(named.values()), layout, ranks_of(None, device), config, device)
-    if state.ranks.size > 1 and (difference := weight_difference(state)):
+    ranks, specs = ranks_of(None, device), [spec_of(*entry) for entry in named.items()]
+    layout = make_layout(specs, config, device.type, shards=1, replicas=ranks.size)
+    state = ModelState(list(named.values()), layout, ranks, config, device)
+    if ranks.size > 1 and (difference := weight_difference(state)):
+        if root is not None and is_prepared([root]):
+            raise RuntimeError(f"{plain_name(next(iter(named)))} was not the model's at prepare(). {TO_ADD_PARAMETERS}")
         raise RuntimeError(
             f"the ranks start from different models: {difference}. They were seeded differently, or have trained "
             "apart in eager code. Call deepcompile.prepare(), which gives every rank rank 0's weights."
         )
     for name, param in named.items():
-        if state.ranks.size > 1 and param.grad is not None and compat.has_post_accumulate_hooks(param):
+        if ranks.size > 1 and param.grad is not None and compat.has_post_accumulate_hooks(param):
             raise RuntimeError(
                 f"a hook on {plain_name(name)} has run on this rank's own gradient, before any compiled graph's "
                 "backward. Call deepcompile.prepare() on the model."

@@ -10,14 +10,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base import compat
-from ..._base.modules import plain_name
+from ..._base.modules import plain_name, wrapper_of
 from ..._graph.records import any_compiled, records_of
 from ..._model import debug
 from ..._model.registry import any_state, states_of
 from ..._model.runtime import step_purpose
 from ..._optim.copies import inner_optimizers
 from ..._optim.step import TO_ADD_PARAMETERS
-from .adopt import is_unreduced, roots_holding, strays, wrapper_of
+from .adopt import is_prepared, is_unreduced, plain_leaves, roots_holding
 
 _for_the_backend: Any = WeakIdKeyDictionary()  # by optimizer
 
@@ -52,13 +52,13 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         state.gradients.flush(step_purpose(optimizer))
         if state.config.debug:
             debug.check_weights(state)
-        state.steps += 1
+        state.end_step()
     for number, group in enumerate(optimizer.param_groups):
         for position, param in enumerate(group["params"]):
-            if is_unreduced(param) and (states or param in strays or _is_for_the_backend(optimizer, params)):
+            if is_unreduced(param) and (states or param in plain_leaves or _is_for_the_backend(optimizer, params)):
                 name = _describe(param, f"tensor {position} of parameter group {number}")
                 remedy = "Call deepcompile.prepare() on the model, of which it must be an nn.Parameter."
-                if _is_prepared(roots_holding([param])):
+                if is_prepared(roots_holding([param])):
                     remedy = f"It was not the model's at prepare(). {TO_ADD_PARAMETERS}"
                 raise RuntimeError(
                     f"the gradient of {name} was not averaged over the ranks, since no compiled graph took it. {remedy}"
@@ -86,16 +86,12 @@ def _compiled_with_backend(params: list[Any]) -> bool | None:
     roots = roots_holding(params)
     if any(map(wrapper_of, roots)):
         return False
-    if _is_prepared(roots):
+    if is_prepared(roots):
         return True
     backends = {compat.backend_of(module) for root in roots for module in root.modules()} - {None}
     if "deepcompile" in backends or any(records_of(compat.parameters(root)) for root in roots):
         return True
     return False if backends else None
-
-
-def _is_prepared(roots: list[nn.Module]) -> bool:
-    return any(state.prepared for root in roots for state in states_of(compat.parameters(root)))
 
 
 def _describe(param: Tensor, otherwise: str) -> str:

@@ -76,6 +76,11 @@ class ShardedGrad(ShardedTensor):
     @contextlib.contextmanager
     def editing(self, overwrite: bool, rounded: bool) -> Iterator[Tensor]:
         state, slot = self._locate()
+        if compat.current_autograd_node() is not None:  # its operands would be this rank's own
+            raise RuntimeError(
+                f"rank {state.ranks.rank}: {state.layout.slots[slot].name}.grad was edited during backward, but it is "
+                "already averaged. Let the custom backward return the gradient, or make the change after backward()."
+            )
         with contextlib.nullcontext(self.form.empty(self.device)) if overwrite else self.reading() as whole:
             yield whole
         if slot not in state.gradients.unused:

@@ -1,10 +1,8 @@
 """Refuses a stage-3 parameter in a higher-order operator, where torch's own errors name no remedy."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from ..._base import compat
@@ -20,31 +18,18 @@ def refuse_control_flow(operator: Any = None, /, *args: Any, **kwargs: Any) -> N
 
 def refuse_when_dispatched(subclass: type[Tensor]) -> None:
     """Gives each operator a rule for this subclass alone, in place of the error that it has none."""
-    for operator in _all_operators():
+    for operator in compat.higher_order_operators():
         operator.py_impl(subclass)(functools.partial(refuse_control_flow, operator))
 
 
 def refuse_when_traced(param: Tensor) -> None:
     """Dynamo fails before any such rule runs, so this looks at what it is tracing."""
-    for operator, operands in _calls_being_traced():
+    for operator, operands in compat.calls_being_traced():
         if _stays_in_graph(operator) and any(node.meta.get("example_value") is param for node in operands):
             refuse_control_flow(operator)
 
 
-def _all_operators() -> list[Any]:
-    return list(torch._ops._higher_order_ops.values())
-
-
-def _calls_being_traced() -> Iterator[tuple[Any, list[torch.fx.Node]]]:
-    """The operators whose bodies Dynamo is in, and the call that it recorded last, each with its operands."""
-    if translator := getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None):
-        for tracer in translator.output.tracers[1:]:
-            yield tracer.source_target, tracer.graph.find_nodes(op="placeholder")
-        if last := next(iter(reversed(translator.output.graph.nodes)), None):
-            yield last.target, last.all_input_nodes
-
-
 def _stays_in_graph(operator: Any) -> bool:
     """Checkpointing and autograd.Function are inlined, so they have no rule for fake tensors. A region may be."""
-    has_rule = operator in _all_operators() and compat.FakeTensorMode in operator.python_key_table
+    has_rule = operator in compat.higher_order_operators() and compat.FakeTensorMode in operator.python_key_table
     return has_rule and operator.name() != "invoke_subgraph"

@@ -5,6 +5,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from ..._base import ops
+
 _NO_MEMORY = (
     "a stage-3 parameter or a sharded gradient has no memory to save, share or point to, since each rank holds only "
     "a part of it. Use a clone() of it, taken on every rank. To save a model, use deepcompile.save() or "
@@ -19,7 +21,7 @@ def refuse_memory_access(*args: Any, **kwargs: Any) -> NoReturn:
 
 def forbid_memory_access(tensor: Tensor) -> None:
     """Makes C++ code raise where it would follow a null pointer."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    ops.load().forbid_memory_access(tensor, _NO_MEMORY)
 
 
 class AbsentStorage(torch.UntypedStorage):

@@ -125,7 +125,7 @@ class ShardedTensor(Tensor):
             raise RuntimeError("a sharded tensor can't change shape, dtype or device. Do that before prepare().")
         self.data.copy_(value.detach())
 
-    data = property(Tensor.data.__get__, lambda self, value: self.assign(value))  # type: ignore[assignment]
+    data = property(Tensor.data.__get__, lambda self, value: self.assign(value))  # type: ignore[assignment, attr-defined]
 
     def tolist(self) -> Any:
         return self.gathered_copy().tolist()
@@ -145,12 +145,6 @@ class ShardedTensor(Tensor):
     # torch.distributed.checkpoint calls this while it plans, before it overwrites any file.
     __create_write_items__ = refuse_memory_access
     __dlpack__ = refuse_memory_access
-
-    def data_ptr(self) -> int:
-        try:
-            return super().data_ptr()
-        except RuntimeError:  # torch's message is about fake tensors
-            refuse_memory_access()
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._absent_storage if type(self.handle) is Tensor else super().untyped_storage()

@@ -28,6 +28,7 @@ _NO_VALUES = "Note that plan runs it on tensors that have shapes but no values."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
     parser.add_argument("--world-size", type=positive_integer, required=True, metavar="N", help="ranks in all")
+    parser.add_argument("--shard-size", type=positive_integer, metavar="S", help="ranks to shard over; default: all")
     parser.add_argument("--zero-stage", type=int, choices=range(4), help="default: all four")
     parser.add_argument("--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's")
     parser.add_argument("--memory-budget", type=_size, metavar="B", help="per rank, such as 60GiB")
@@ -48,8 +49,12 @@ def run(options: argparse.Namespace) -> int:
     optimizer = torch.optim.AdamW(model.parameters())
     memories = []
     for stage in range(4) if options.zero_stage is None else [options.zero_stage]:
-        config = Config(stage, dtype)
-        layout = make_layout(specs_of(model, [optimizer], config), config, "cuda", options.world_size)
+        config = Config(stage, dtype, shard_size=options.shard_size)
+        try:
+            shards = config.shards(options.world_size)
+        except ValueError as error:
+            raise BadInput(str(error).replace("shard_size=", "--shard-size ")) from error
+        layout = make_layout(specs_of(model, [optimizer], config), config, "cuda", shards, options.world_size // shards)
         memories.append(MemoryModel(layout, config, state_sizes=[2], one_pass_step=True))
     try:
         ops.load()
@@ -61,9 +66,10 @@ def run(options: argparse.Namespace) -> int:
     result = {
         "parameters": sum(spec.numel for spec in specs),
         "world_size": options.world_size,
+        **({"shard_size": options.shard_size} if options.shard_size else {}),
         "param_dtype": dtype and str(dtype).removeprefix("torch."),
         "memory_budget": options.memory_budget,
-        "stages": [predict(memory, dry_run, options.world_size, options.memory_budget) for memory in memories],
+        "stages": [predict(memory, dry_run, options.memory_budget) for memory in memories],
     }
     print(json.dumps(result, indent=2) if options.json else _format(result))
     return 0
@@ -72,10 +78,12 @@ def run(options: argparse.Namespace) -> int:
 def _format(result: dict[str, Any]) -> str:
     stages, budget = result["stages"], result["memory_budget"]
     rows = [["per rank", *(f"stage {stage['zero_stage']}" for stage in stages)]]
-    for key in [*stages[0]["memory"], "peak", "least_budget", "sent_per_step"]:
+    is_mesh = "shard_size" in result
+    for key in [*stages[0]["memory"], "peak", "least_budget", "sent_per_step", *["sent_between_replicas"] * is_mesh]:
         rows.append([key.replace("_", " "), *(format_size((each | each["memory"])[key]) for each in stages)])
     if budget:
         rows.append([f"fits {format_size(budget)}", *("yes" if stage["fits"] else "no" for stage in stages)])
     dtype = result["param_dtype"] or "their own dtype"
     title = f"{result['parameters']:,} parameters in {dtype}, AdamW, world size {result['world_size']:,}"
+    title += f", shard size {result['shard_size']:,}" if is_mesh else ""
     return f"{title}\n{table(rows, '<' + '>' * len(stages))}"

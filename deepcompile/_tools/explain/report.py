@@ -75,15 +75,22 @@ def explain(model: nn.Module) -> Report:
 def _describe(state: ModelState, records: Sequence[GraphRecord]) -> list[Section]:
     mode = f"stage {state.config.zero_stage}" if state.prepared else "stage 0, without prepare()"
     setup = f"{mode}, rank {state.ranks.rank} of {state.ranks.size}, on {state.device}, after {state.steps} steps"
+    if _is_mesh(state):
+        setup += f", in {state.layout.replicas} replicas of {state.layout.shards} shards"
     slots = state.layout.slots
     eager = [slot.name for index, slot in enumerate(slots) if state.runtime.took_eager_path[index]]
     return [
         Section("Setup", setup + (", in debug mode" if state.config.debug else "")),
         Section("Buckets", _buckets(state)),
         Section("Schedule", _schedule(state)),
+        Section("Agreement", _agreement(state)),
         Section("Memory plan", _memory(state, records)),
         Section("Eager path", f"{len(eager)} of {len(slots)} parameters took the eager path" + _lines(eager)),
     ]
+
+
+def _is_mesh(state: ModelState) -> bool:
+    return state.config.shards_state and state.layout.replicas > 1
 
 
 def _buckets(state: ModelState) -> str:
@@ -100,22 +107,35 @@ def _buckets(state: ModelState) -> str:
 
 def _schedule(state: ModelState) -> str:
     config, rows = state.config, [("phase", "collective", "starts", "of")]
+    reduction = "reduce-scatter" if config.shards_state else "all-reduce"
     for phase in ("forward", "backward"):
         plan = state.runtime.agreed_plan(backward=phase == "backward")
-        needed = {step.number: step.bucket for step in plan if step.gather}
+        needed = {step.number: step.bucket for step in plan if step.kind == "gather"}
         for step in plan:
-            if step.gather:
+            if step.kind == "gather":
                 kind, start = "all-gather", f"when bucket {needed[step.start]} is needed"
+            elif step.kind == "merge":
+                kind, start = "all-reduce between replicas", "when its shard has arrived"
             else:
-                kind, start = (
-                    "reduce-scatter" if config.shards_state else "all-reduce",
-                    "when its gradients are complete",
-                )
+                kind, start = reduction, "when its gradients are complete"
             rows.append((phase, kind, start, state.layout.buckets[step.bucket].label))
     if config.shards_state and not config.shards_weights:
         trainable = [bucket for bucket in state.layout.buckets if bucket.trainable]
         rows += [("step", "all-gather", "when its shard is updated", bucket.label) for bucket in trainable]
     return table(rows, "<<<<") if rows[1:] else "None yet: the ranks agree on one during their second step."
+
+
+def _agreement(state: ModelState) -> str:
+    labels = "exchanges waited for", "plans announced", "negotiations", "of those, off the plan"
+    rows = zip(labels, state.agreement.last_step, state.agreement.so_far(), strict=True)
+    notes = [f"latest cause: {state.runtime.latest_detour}"] if state.runtime.latest_detour else []
+    if _is_mesh(state):
+        sent = sum(
+            state.runtime.bucket(index).merges * state.layout.shard_numel(index) * bucket.reduce_dtype.itemsize
+            for index, bucket in enumerate(state.layout.buckets)
+        )
+        notes.append(f"all-reduced between replicas so far: {format_size(sent)}")
+    return table([("", "last step", "so far"), *rows], "<>>") + _lines(notes)
 
 
 def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base import compat
+
 # One entry for each engine.backward under way. All engines share it: in a GAN, one's loss runs through the other.
 _scaled_backwards: list[None] = []
 
@@ -44,7 +46,8 @@ def _mark(output_number: int) -> str:
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-        yield from _tensors_in(value._base)  # once a view is changed in place, its gradient goes straight there
+        # Once a view is changed in place, its gradient goes straight to the base.
+        yield from _tensors_in(compat.view_base(value))
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(item)
@@ -55,7 +58,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 def _divide(call: object, on_backward: Callable[[bool], int], grad: Tensor | None) -> Tensor | None:
     if _scaled_backwards or grad is None:
         return None
-    edges = _edges_below(_current_node())
+    edges = _edges_below(compat.current_autograd_node())
     if not any(hasattr(child, "variable") for _, _, child, _ in edges):
         return None  # no .grad gets filled, as in torch.autograd.grad
     marked = [
@@ -86,20 +89,9 @@ def _edges_below(root: Any) -> list[tuple[Any, int, Any, int]]:
     while waiting:
         node = waiting.pop()
         for index, (child, number) in enumerate(node.next_functions):
-            if child is not None and _will_run(child):
+            if child is not None and compat.backward_will_run(child):
                 edges.append((node, index, child, number))
                 if child not in seen:
                     seen.add(child)
                     waiting.append(child)
     return edges
-
-
-def _current_node() -> Any:
-    return torch._C._current_autograd_node()
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # torch's answer for a leaf whose gradient autograd.grad returns
-        return False

@@ -104,6 +104,7 @@ class Settings:
         if self["zero_optimization.stage"] == 0:  # DeepSpeed offloads only what it has sharded
             self.ignored += self._offload_keys
             self._offload_keys = []
+        self.shard_key = self._choose_shard_key(world_size)
         if not self._problems:
             self._complete_batch_keys(world_size)
         if not self._problems:
@@ -130,9 +131,21 @@ class Settings:
             keywords.update(offload_optimizer="auto", memory_budget="auto")
         elif self._offload_keys:
             keywords["offload_optimizer"] = True
-        if self["fp16.enabled"] and not self["fp16.auto_cast"]:
-            keywords["cast_inputs"] = False
+        if self.shard_key:
+            keywords["shard_size"] = self[self.shard_key]
         return keywords
+
+    def _choose_shard_key(self, world_size: int) -> str | None:
+        """Both keep the gathers of stage 3 within groups of ranks, and change no result."""
+        mics, hpz = "zero_optimization.mics_shard_size", "zero_optimization.zero_hpz_partition_size"
+        given = [key for key, least in ((mics, 1), (hpz, 2)) if self[key] >= least]
+        chosen = given[0] if given and self["zero_optimization.stage"] == 3 else None
+        if chosen and world_size % self[chosen]:
+            if chosen == mics:
+                self._problems.append(f"{mics} is {self[mics]}, which does not divide the {world_size} ranks.")
+            chosen = None
+        self.ignored += [key for key in given if key != chosen]
+        return chosen
 
     def _choose_reduce_dtype(self) -> torch.dtype | None:
         """Stages 0 and 1 add up micro-batches in the dtype that they communicate in; stages 2 and 3 in fp32."""

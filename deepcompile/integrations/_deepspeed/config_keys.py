@@ -32,7 +32,6 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "bf16.enabled": (bool, False, None),
     "bf16.check_grad_overflow": (bool, True, None),
     "fp16.enabled": (bool, False, None),
-    "fp16.auto_cast": (bool, True, None),
     "fp16.loss_scale": (float, 0.0, 0),
     "fp16.initial_scale_power": (int, 16, 0),
     "fp16.loss_scale_window": (int, 1000, 1),
@@ -44,6 +43,8 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "zero_optimization.allgather_bucket_size": (int, None, 0),
     "zero_optimization.offload_optimizer.device": (("none", "cpu"), "none", None),
     "zero_optimization.cpu_offload": (bool, False, None),
+    "zero_optimization.zero_hpz_partition_size": (int, 1, 0),
+    "zero_optimization.mics_shard_size": (int, -1, -1),
     "compile.deepcompile": (bool, False, None),
     "compile.offload_opt_states": (bool, False, None),
 }
@@ -57,7 +58,7 @@ IGNORED = {
         prescale_gradients seq_parallel_communication_data_type steps_per_print tensorboard timers
         use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion
-        bf16.immediate_grad_update comms_config monitor_config""",
+        bf16.immediate_grad_update fp16.auto_cast comms_config monitor_config""",
     ),
     *_keys(
         "zero_optimization",
@@ -67,7 +68,7 @@ IGNORED = {
         offload_param overlap_comm override_module_apply parameter_alignment pipeline_loading_checkpoint
         reduce_scatter reflow retain_gpu_grad_partition_until_step round_robin_gradients
         save_muon_momentum_buffer_in_memory sub_group_size use_multi_rank_bucket_allreduce
-        zero_hpz_partition_size""",
+        mics_hierarchical_params_gather""",
     ),
     *(
         f"zero_optimization.{prefix}{name}"
@@ -113,12 +114,11 @@ UNSUPPORTED: dict[str, tuple] = {
             bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states data_types.param_dtype
             data_types.buffer_dtype data_parallel_size zero_optimization.zero_quantized_weights
             zero_optimization.zero_quantized_nontrainable_weights zero_optimization.zero_quantized_gradients
-            zero_optimization.zeropp_loco_param zero_optimization.mics_hierarchical_params_gather""",
+            zero_optimization.zeropp_loco_param""",
         ),
         (False, {}),
     ),
     "zero_optimization.zenflow": (),
-    "zero_optimization.mics_shard_size": (-1,),
     "gradient_allreduce_op": ("mean",),
     "managed_gradient_accumulation": (True,),
     "sequence_parallel_size": (1,),

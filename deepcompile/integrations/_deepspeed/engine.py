@@ -34,6 +34,8 @@ def _setting(key: str) -> Callable[["Engine"], Any]:
 class Engine(torch.nn.Module):
     """Adds accumulation, loss scaling, clipping and scheduling to a prepared model."""
 
+    _misuse: str | None = None  # why the gradients are unfit for a step
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -59,7 +61,6 @@ class Engine(torch.nn.Module):
         self._accumulated = 0  # calls of step() since the last boundary
         self._forced_boundary: bool | None = None
         self._saw_backward = self._step_applied = False
-        self._misuse: str | None = None  # why the gradients are unfit for a step
         self._grad_norm: torch.Tensor | None = None
 
     train_batch_size = _setting("train_batch_size")

@@ -54,8 +54,8 @@ def initialize(
 
     Every rank calls it. `optimizer` and `lr_scheduler` are objects or functions that build one, and take
     the place of the config's sections. A process group is made unless one exists, whatever
-    `dist_init_required` says. `cast_inputs` and `keep_fp32` are `prepare`'s, and take the place of the
-    config's `fp16.auto_cast` and `data_types.keep_in_fp32_modules`.
+    `dist_init_required` says. `cast_inputs` and `keep_fp32` are `prepare`'s; the latter takes the place of
+    the config's `data_types.keep_in_fp32_modules`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"initialize needs a torch.nn.Module as model=, but got {type(model).__name__}.")
@@ -78,6 +78,11 @@ def initialize(
             "activation checkpointing."
         )
     keywords = settings.prepare_keywords()
+    if "hpz" in (settings.shard_key or "") and keywords["shard_size"] < dist.get_world_size():
+        notify(
+            f"{settings.shard_key} shards gradients and optimizer state within each group of ranks too, so this job "
+            "needs more memory than under DeepSpeed. If it runs out, remove the key."
+        )
     if cast_inputs is not None:
         keywords["cast_inputs"] = cast_inputs
     if keep_fp32 is None:

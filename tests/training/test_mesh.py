@@ -1,0 +1,191 @@
+"""shard_size: shards within groups of neighbouring ranks, and replicas across them."""
+
+import functools
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from engine.engines import make_engine, micro_step, notices, weights
+from support import TINY_BUCKET_MB, assert_same, check, device, on_ranks, start, train
+from support.models import Decoder, Heads, Mlp, Stack
+from training.test_ranks_differ import Routed, decaying
+
+import deepcompile
+from deepcompile._model.registry import prepared_state
+
+SHARDED = [1, 2, 3]
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+
+
+def accumulate_and_clip(run):
+    for step in range(5):
+        with run.no_sync():
+            run.loss(step).backward()
+        run.loss(step + 10).backward()
+        if step == 3:  # a step may also end inside no_sync(), or have several backwards outside it
+            run.loss(step + 20).backward()
+            with run.no_sync():
+                run.loss(step + 30).backward()
+        run.record("norm", run.clip(0.05))
+        run.step()
+
+
+def matches_eager(stage, shard_size, model, optimizer):
+    check(stage, accumulate_and_clip, model, optimizer, shard_size=shard_size, bucket_mb=TINY_BUCKET_MB)
+
+
+JOBS = [(Decoder, adam), (Heads, decaying), (Routed, decaying)]
+
+
+@pytest.mark.parametrize(("model", "optimizer"), JOBS)
+@pytest.mark.parametrize("stage", SHARDED)
+def test_two_replicas_of_two_shards(ranks, stage, model, optimizer):
+    ranks.run(matches_eager, stage, 2, model, optimizer, world=4)
+
+
+@pytest.mark.parametrize(("model", "optimizer"), JOBS)
+@pytest.mark.parametrize("stage", SHARDED)
+def test_six_ranks_cut_either_way(cpu_ranks, stage, model, optimizer):
+    for shard_size in (2, 3):
+        cpu_ranks.expect(model)
+        cpu_ranks.run(matches_eager, stage, shard_size, model, optimizer, world=6)
+
+
+@pytest.mark.parametrize("stage", [0, *SHARDED])
+@on_ranks()
+def test_shards_of_one_rank_are_whole(stage):
+    matches_eager(stage, 1, Decoder, adam)
+
+
+def stock_idioms(run):
+    for step in range(3):
+        with run.no_sync():
+            run.loss(step).backward()
+        if step == 1:
+            run.optimizer.zero_grad(set_to_none=False)
+        run.loss(step + 10).backward()
+        run.record("norm", torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.05))
+        run.record("read", run.model.first.weight.grad.clone())
+        run.step()
+        with torch.no_grad(), run.gathered():
+            run.model.first.bias.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"debug": True}, {"offload_optimizer": True}, {"memory_budget": "1GiB"}, {"compiler": "inductor"}]
+)
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(4)
+def test_options_and_stock_idioms(stage, options):
+    check(stage, stock_idioms, optimizer=adam, shard_size=2, bucket_mb=TINY_BUCKET_MB, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("stage", SHARDED)
+@on_ranks(4)
+def test_replicas_stay_equal_bit_for_bit_in_16_bits(stage, dtype):
+    mesh, flat = (start(stage, compiler=None, param_dtype=dtype, shard_size=size) for size in (2, None))
+    for run in (mesh, flat):
+        accumulate_and_clip(run)
+    everyones = [None] * 4
+    dist.all_gather_object(everyones, mesh.weights())
+    assert_same(everyones[0], everyones[3], tolerance=0)
+    assert_same(mesh.weights(), flat.weights(), tolerance=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("stage", SHARDED)
+@on_ranks(4)
+def test_replicas_talk_during_backward_and_not_inside_no_sync(stage):
+    run = start(stage, functools.partial(Stack, 6), compiler=None, shard_size=2, bucket_mb=TINY_BUCKET_MB)
+    state = prepared_state(run.model, "the test")
+
+    def merges():
+        return sum(state.runtime.bucket(index).merges for index in range(len(state.layout.buckets)))
+
+    train(run, 3)
+    before, under_way = merges(), []
+    with run.no_sync():
+        run.loss(3).backward()
+    assert merges() == before
+    x = run.batch(4, run.rank)[0].requires_grad_()
+    hidden = run.model.blocks[0](x)
+    hidden.register_hook(lambda _: under_way.append(merges() - before))
+    torch.nn.Sequential(*run.model.blocks[1:])(hidden).square().mean().backward()
+    assert 0 < under_way[0] < merges() - before == len(state.layout.buckets)
+    run.step()
+    report = str(deepcompile.explain(run.model))
+    assert "in 2 replicas of 2 shards" in report and "all-reduce between replicas" in report
+
+
+def resume(folder, stage, shard_size):
+    """Loads the step that the last call saved, if any, and checks the next against an unbroken run."""
+    unbroken, run = start(0, optimizer=adam, compiler=None), start(stage, Mlp, adam, None, shard_size=shard_size)
+    done = deepcompile.load(folder, run.model, run.optimizer) if os.listdir(folder) else 0
+    train(unbroken, done + 1)
+    run.loss(done).backward()
+    run.step()
+    assert_same(run.weights(), unbroken.weights())
+    deepcompile.save(folder, run.model, run.optimizer, extra=done + 1)
+
+
+def test_a_checkpoint_goes_from_any_mesh_to_any_other(ranks, tmp_path):
+    for stage, shard_size in [(3, 2), (2, None), (1, 2), (3, 1), (0, 2), (2, 2), (3, 4)]:
+        ranks.run(resume, tmp_path, stage, shard_size, world=4)
+
+
+@on_ranks(6, cpu=True)
+def test_a_mesh_inside_a_subgroup():
+    members = [0, 2, 3, 5]
+    group = dist.new_group(members)
+    if dist.get_rank() in members:
+        check(3, accumulate_and_clip, shard_size=2, process_group=group)
+    dist.barrier()
+
+
+@on_ranks(4)
+def test_node_takes_the_launchers_count():
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
+        assert prepared_state(start(2, shard_size="node").model, "the test").layout.replicas == 2
+    with pytest.raises(ValueError, match=r"the launcher gives none.*LOCAL_WORLD_SIZE"):
+        start(2, shard_size="node")
+    uneven = mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="3" if dist.get_rank() < 3 else "1")
+    with uneven, pytest.raises(ValueError, match="nodes of one size: rank 0 has 3 ranks on its node, but rank 3 has 1"):
+        start(2, shard_size="node")
+
+
+@on_ranks(4)
+def test_sizes_that_cannot_work_leave_the_model_alone():
+    model = Mlp().to(device())
+    for size in (3, 8):
+        with pytest.raises(ValueError, match=f"shard_size={size} does not divide the 4 ranks. Use one of 1, 2, 4."):
+            deepcompile.prepare(model, None, shard_size=size)
+    for size in (0, -2, 2.0, True, "2"):
+        with pytest.raises(ValueError, match='shard_size must be a number of ranks, "node" or None'):
+            deepcompile.prepare(model, None, shard_size=size)
+    with pytest.raises(RuntimeError, match="rank 0 has shard_size=2, but rank 3 has shard_size=4"):
+        deepcompile.prepare(model, None, shard_size=4 if dist.get_rank() == 3 else 2)
+    deepcompile.prepare(model, None, shard_size=2)
+
+
+@on_ranks(4)
+def test_deepspeeds_keys_for_groups_of_ranks():
+    def trained(stage=3, **keys):
+        with notices() as said:
+            engine = make_engine(stage, zero_optimization=keys)
+        micro_step(engine)
+        assert_same(weights(engine), flat or weights(engine))
+        return prepared_state(engine.module, "the test").layout.shards, " ".join(said), weights(engine)
+
+    flat = None
+    _, _, flat = trained()
+    assert trained(mics_shard_size=2)[:2] == (2, "")
+    for stage, size, shards, notice in [(3, 2, 2, "more memory"), (3, 8, 4, "no effect"), (2, 2, 4, "no effect")]:
+        found, said, _ = trained(stage, zero_hpz_partition_size=size)
+        assert found == shards and (notice in said or dist.get_rank() > 0)
+    with pytest.raises(ValueError, match="mics_shard_size is 3, which does not divide the 4 ranks"):
+        trained(mics_shard_size=3)

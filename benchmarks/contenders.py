@@ -1,5 +1,8 @@
 """Each contender's training step, with the same precision, clipping and optimizer for all."""
 
+import os
+import random
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from settings import Setting
 from torch import Tensor
 
 MAX_NORM = 1.0
+_delays = random.Random(os.environ.get("RANK"))  # the same for every contender
 
 
 @dataclass
@@ -34,7 +38,14 @@ def stock_compile(function: Any, setting: Setting) -> Any:
     return torch.compile(function, backend="inductor" if setting.compiler == "inductor" else "aot_eager")
 
 
+def pause(setting: Setting) -> None:
+    """Stands for what holds up one host and not the others: loading data, logging, collecting garbage."""
+    if setting.delay_ms:
+        time.sleep(_delays.expovariate(1e3 / setting.delay_ms))
+
+
 def backpropagate(loss: Tensor, setting: Setting) -> Tensor:
+    pause(setting)
     (loss / setting.micro_batches if setting.micro_batches > 1 else loss).backward()
     return loss
 

@@ -27,6 +27,7 @@ from settings import Job, Setting
 
 GIB = 2**30
 CORES = len(os.sched_getaffinity(0))
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}  # as in launch/gloo.sh
 Row = dict[str, Any]
 COLUMNS = {
     "step_ms": ".1f",
@@ -72,7 +73,9 @@ class Group:
         return {
             "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
             "OMP_NUM_THREADS": str(1 if setting.device == "cpu" else max(1, CORES // setting.processes)),
+            **(MALLOC if setting.device == "cpu" else {}),
             **os.environ,
+            **({"PYTHONPATH": self.job.checkout} if self.job.checkout else {}),
             "RANK": str(rank),
             "LOCAL_RANK": "0",
             "WORLD_SIZE": str(setting.world_size),

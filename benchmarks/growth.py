@@ -86,7 +86,7 @@ def plan(ranks: int) -> None:
     def make() -> None:
         layout = make_layout(specs, config, "cuda", ranks)
         memory, order = MemoryModel(layout, config, [2], True), range(len(layout.buckets))
-        budget = memory.peak(memory.leanest()) + 20 * 2**30
+        budget = memory.bound(memory.leanest()) + 20 * 2**30
         chosen = memory.spend(budget, 0, dict.fromkeys(order, 2), GatherCost())
         sizes = [bucket.nbytes for bucket in layout.buckets]
         ops.load().make_plan([2 * bucket for bucket in order], sizes, chosen.prefetch_bytes)

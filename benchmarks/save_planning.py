@@ -85,7 +85,8 @@ def main():
     args = parser.parse_args()
 
     specs = llama()
-    layout = make_layout(specs, Config(zero_stage=3), "cuda", args.shards or args.ranks)
+    shard_size = args.shards or args.ranks
+    layout = make_layout(specs, Config(zero_stage=3), "cuda", shard_size, args.ranks // shard_size)
     messages = [pickle.dumps(offer(shards_of(layout, shard))) for shard in range(layout.shards)]
     with timed("planning, on each rank"):
         shards = shards_of(layout, 0)

@@ -20,6 +20,7 @@ class Setting:
     rounds: int = 9
     steps: int = 12  # per round
     compiler: str = "inductor"
+    delay_ms: float = 0  # the mean of a random pause before each forward, backward and update
 
     @property
     def processes(self) -> int:
@@ -39,6 +40,14 @@ class Job:
 
     @property
     def options(self) -> dict[str, Any]:
+        return {key: value for key, value in self._pairs().items() if key != "checkout"}
+
+    @property
+    def checkout(self) -> str | None:
+        """Another version of deepcompile to run, for comparing two in one run."""
+        return self._pairs().get("checkout")
+
+    def _pairs(self) -> dict[str, Any]:
         pairs = (pair.partition("=") for pair in self.contender.partition(":")[2].split(",") if pair)
         return {key: literal_or_text(value) for key, _, value in pairs}
 

@@ -2,6 +2,7 @@
 
     python benchmarks/step_time.py gloo2
     python benchmarks/step_time.py nccl1 fake8 --contenders floor stage2 stage2:bucket_mb=100 --profile
+    python benchmarks/step_time.py fake8 --contenders stage3 stage3:checkout=../older-checkout
 
 step_ms       the median over rounds, each the mean of its steps
 x_floor       step_ms over that of compiled forward and backward alone, in the same wave

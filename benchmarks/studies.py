@@ -5,6 +5,7 @@ offload  offload_optimizer="auto" against FSDP2's CPU offload, under a cap on GP
 overlap  the share of communication that is hidden behind compute, on a slow link
 startup  time to the first step, from a cold and from a warm cache, against plain Inductor
 memory   memory per rank by kind, against the ZeRO arithmetic
+scaling  step time on 2 to 16 gloo ranks whose hosts pause at random; wants a core for each rank
 """
 
 import importlib.util
@@ -121,11 +122,20 @@ def memory(bench: Driver) -> None:
     print_table(rows, dict.fromkeys(kinds, ",.0f") | {"ratio": ".3f"})
 
 
+def scaling(bench: Driver) -> None:
+    for ranks in bench.args.ranks:
+        meshes = [f"stage3:shard_size={ranks // 2}"] * (ranks > 2)
+        contenders = ("ddp", "stage0", "stage2", "stage3", *meshes, "fsdp2")
+        setting = Setting(f"gloo{ranks}", contenders, "gloo", ranks, "narrow", tokens=256, micro_batches=4)
+        bench.run(jobs(bench.adjust(replace(setting, device="cpu", compiler="eager", rounds=5, steps=2, delay_ms=5))))
+
+
 def main() -> None:
-    studies = {study.__name__: study for study in (budget, offload, overlap, startup, memory)}
+    studies = {study.__name__: study for study in (budget, offload, overlap, startup, memory, scaling)}
     parser = driver.parser(__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--cap", type=float, default=8, help="GiB of GPU memory for offload (%(default)s)")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8, 16], help="for scaling (%(default)s)")
     args = parser.parse_args()
     bench = Driver(args.study, args)
     studies[args.study](bench)

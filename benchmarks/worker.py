@@ -16,7 +16,7 @@ from typing import Any
 import models
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS
+from contenders import CONTENDERS, pause
 from settings import Job
 from torch import Tensor
 
@@ -100,12 +100,14 @@ class Rank:
         }
 
     def backward(self) -> Tensor:
-        for _ in range(self.setting.micro_batches - 1):
-            self.trainer.backward(self.batch, False)
-        return self.trainer.backward(self.batch, True)
+        for left in reversed(range(self.setting.micro_batches)):
+            pause(self.setting)
+            loss = self.trainer.backward(self.batch, left == 0)
+        return loss
 
     def step(self) -> None:
         self.backward()
+        pause(self.setting)
         self.trainer.update()
 
     def synchronize(self) -> None:

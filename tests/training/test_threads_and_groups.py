@@ -61,12 +61,12 @@ class SkipsBelowACollective(Stack):
     skips = False
 
     def __init__(self):
-        super().__init__(depth=5)
+        super().__init__(depth=6)
 
     def forward(self, x):
-        for block in self.blocks[: 1 if self.skips else None]:
+        for block in self.blocks[: 1 if self.skips else -1]:
             x = block(x)
-        return AllReduceInBackward.apply(x * self.blocks[0].linear.bias).sum() + self.blocks[0].linear.bias.sum()
+        return self.blocks[-1](AllReduceInBackward.apply(x)).square().mean()
 
 
 @on_ranks(cpu=True, fresh=True)

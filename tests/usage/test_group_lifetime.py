@@ -136,7 +136,7 @@ def outlive_a_peer(folder, stage, call):
     dist.barrier()
     if rank == 1:  # to its peer, closed connections are a death
         return dist.destroy_process_group()
-    with pytest.raises(RuntimeError, match="rank 0: gave up waiting.*Another rank has died"):
+    with pytest.raises(RuntimeError, match=r"rank 0: gave up waiting.*Another rank has died"):
         CALLS[call](run, folder)
 
 

@@ -15,7 +15,7 @@ _SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from st
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    prefetch_bytes: int = 0  # as in csrc/compile/plan.h
+    prefetch_bytes: int = 0  # as in csrc/compile/schedule/plan.h
     resident: frozenset[int] = frozenset()  # buckets that stay gathered until the weights change
     offloaded: frozenset[int] = frozenset()  # buckets whose optimizer state lives on the host
 

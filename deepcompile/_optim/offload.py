@@ -31,15 +31,15 @@ class Offload:
         with on_device(self.device):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self._on_gpu).copy_(tensor)
 
-    def fetch(self, homes: Flats) -> tuple[Any, Flats]:
+    def fetch(self, on_host: Flats) -> tuple[Any, Flats]:
         """Starts the copy to the device. Pass the result to arrive()."""
         while len(self._leaving) > STAGED_BUCKETS - 2:
             # Staging memory belongs to the compute stream, which may reuse it only once the copy is over.
             self.arrive(self._leaving.popleft())
-        staged = {key: torch.empty_like(home, device=self.device) for key, home in homes.items()}
+        staged = {key: torch.empty_like(flat, device=self.device) for key, flat in on_host.items()}
         with self._beside_compute("in") as done:
-            for key, home in homes.items():
-                staged[key].copy_(home, non_blocking=True)
+            for key, flat in on_host.items():
+                staged[key].copy_(flat, non_blocking=True)
         return done, staged
 
     def arrive(self, fetched: tuple[Any, Flats]) -> Flats:
@@ -48,10 +48,10 @@ class Offload:
             done.wait()
         return staged
 
-    def send_home(self, staged: Flats, homes: Flats) -> None:
+    def send_back(self, staged: Flats, on_host: Flats) -> None:
         with self._beside_compute("out") as done:
             for key, tensor in staged.items():
-                homes[key].copy_(tensor, non_blocking=True)
+                on_host[key].copy_(tensor, non_blocking=True)
         self._leaving.append((done, staged))
 
     def finish_step(self) -> None:

@@ -81,20 +81,20 @@ class OptimizerState:
         member, address = self._members.get((slot, key), (None, 0))
         return member is not None and value is member and member.data_ptr() == address
 
-    def join(self, slot: int, key: str, value: Tensor, home: Tensor) -> Tensor:
-        """Moves a state tensor into `home`. The one that was there keeps its values, for whoever still holds it."""
-        earlier, _ = self._members.get((slot, key), (home, 0))
+    def join(self, slot: int, key: str, value: Tensor, target: Tensor) -> Tensor:
+        """Moves a state tensor into `target`. The one that was there keeps its values, for whoever still holds it."""
+        earlier, _ = self._members.get((slot, key), (target, 0))
         if self.is_joined(slot, key, earlier):
             earlier.data = earlier.clone()
-        return self._point(slot, key, value, home.copy_(value))
+        return self._point(slot, key, value, target.copy_(value))
 
-    def _point(self, slot: int, key: str, value: Tensor, home: Tensor) -> Tensor:
+    def _point(self, slot: int, key: str, value: Tensor, target: Tensor) -> Tensor:
         """The same object over the new memory where that can be, so that references to it follow."""
-        is_plain = type(value) is Tensor and value.dtype == home.dtype and not value.is_inference()
+        is_plain = type(value) is Tensor and value.dtype == target.dtype and not value.is_inference()
         if is_plain and compat.view_base(value) is None:  # a view would keep its old memory alive
-            value.data = home
+            value.data = target
         else:
-            value = home.data
+            value = target.data
         self._members[slot, key] = value, value.data_ptr()
         return value
 

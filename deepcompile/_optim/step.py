@@ -134,17 +134,17 @@ class ShardOptimizer(OptimizerState):
 
     def _update_offloaded(self, work: dict[int, Work], update: Update) -> None:
         order = list(work)
-        homes = {bucket: self.joined(bucket) for bucket in order}
-        arriving = self.offload.fetch(homes[order[0]]) if order else None
+        on_host = {bucket: self.joined(bucket) for bucket in order}
+        arriving = self.offload.fetch(on_host[order[0]]) if order else None
         for position, bucket in enumerate(order):
             assert arriving
             self.rebind(bucket, self.offload.arrive(arriving))
-            arriving = self.offload.fetch(homes[order[position + 1]]) if order[position + 1 :] else None
+            arriving = self.offload.fetch(on_host[order[position + 1]]) if order[position + 1 :] else None
             update({bucket: work[bucket]})
-            staged, home = self.joined(bucket, self.state.device), homes[bucket]
-            home |= {key: self.offload.place(flat, bucket) for key, flat in staged.items() if key not in home}
-            self.offload.send_home(staged, home)
-            self.rebind(bucket, home)
+            staged, flats = self.joined(bucket, self.state.device), on_host[bucket]
+            flats |= {key: self.offload.place(flat, bucket) for key, flat in staged.items() if key not in flats}
+            self.offload.send_back(staged, flats)
+            self.rebind(bucket, flats)
         self.offload.finish_step()
 
     def _run_fused_adam(self, work: dict[int, Work]) -> None:
@@ -167,7 +167,7 @@ class ShardOptimizer(OptimizerState):
         watched = state.config.shards_state and not self.is_known
         has_grads = state.runtime.has_grads() if name == "step" else [False] * len(state.params)
         pieces: dict[int, Tensor] = {}
-        homes: dict[int, Tensor] = {}
+        parts: dict[int, Tensor] = {}
         backups: list[tuple[Tensor, Tensor]] = []
         for bucket, slots in work.items():
             shard = state.weights.shard(bucket)
@@ -178,8 +178,8 @@ class ShardOptimizer(OptimizerState):
             if any(has_grads[slot] for slot, _ in slots):
                 grads = state.runtime.bucket(bucket).reduced.to(shard.dtype)
             for slot, group in slots:
-                homes[slot] = self.piece(slot, shard)
-                pieces[slot] = self._stand_in(self._pieces, slot, homes[slot])
+                parts[slot] = self.piece(slot, shard)
+                pieces[slot] = self._stand_in(self._pieces, slot, parts[slot])
                 pieces[slot].grad = self.piece(slot, grads) if has_grads[slot] else None
                 entry = optimizer.state.get(state.params[slot], {})
                 if "step" in entry and any(optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")):
@@ -191,11 +191,11 @@ class ShardOptimizer(OptimizerState):
             for shard, backup in backups:  # a refusal may come halfway through the parameters
                 shard.copy_(backup)
             raise
-        for slot, home in homes.items():
+        for slot, part in parts.items():
             piece = pieces[slot]
-            if piece.data_ptr() != home.data_ptr():  # the optimizer has assigned to .data
-                home.copy_(piece)
-            piece.grad, piece.data = None, home.new_empty(0)
+            if piece.data_ptr() != part.data_ptr():  # the optimizer has assigned to .data
+                part.copy_(piece)
+            piece.grad, piece.data = None, part.new_empty(0)
         for bucket in work.keys() & state.weights.masters.keys():
             state.weights.shard(bucket).copy_(state.weights.masters[bucket])
 

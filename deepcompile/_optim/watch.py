@@ -147,7 +147,7 @@ class Watch(TorchFunctionMode):
 
 
 class _Operators(compat.TorchDispatchMode):
-    """Sees what a call consists of. It is slow, so only for calls that their name doesn't flush."""
+    """Sees what a call consists of. It is slow, so only for calls that can't be judged by their name."""
 
     def __init__(self, judge: Callable[[Any], None]) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ class Runner:
             self._record.params[param] = True
             if state := owner_of(param):
                 if state.config.shards_weights:
-                    refuse_cuda_graph(state)
+                    refuse_cuda_graph()
                 state.gradients.scales_loss |= self._fp16
                 if set(state.passes) - self._passes or (self._passes and not state.passes):
                     raise RuntimeError(

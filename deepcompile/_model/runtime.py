@@ -54,8 +54,8 @@ def step_purpose(optimizer: torch.optim.Optimizer) -> str:
     return f"optimizer.step() at lr {', '.join(f'{rate:.6g}' for rate in on_host)}" if on_host else "optimizer.step()"
 
 
-def refuse_cuda_graph(state: ModelState) -> None:
-    if state.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+def refuse_cuda_graph() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "this can't be recorded in a CUDA graph: the order of collectives, the step count and the learning rate "
             "are kept on the host, which a replay skips. Run it outside torch.cuda.graph()."

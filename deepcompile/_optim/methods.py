@@ -41,7 +41,7 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
 
 def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     held = optimizer._deepcompile
-    refuse_cuda_graph(held.state)
+    refuse_cuda_graph()
     closure = kwargs.pop("closure", None)
     if args and (args[0] is None or callable(args[0])):
         closure, args = args[0], (None, *args[1:]) if args[1:] else ()
@@ -72,7 +72,7 @@ def _on_parts(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         held, results = optimizer._deepcompile, []
         if held.is_holding or not any(any(each.state.values()) for each in (optimizer, *inner_optimizers(optimizer))):
             return method(optimizer, *args, **kwargs)
-        refuse_cuda_graph(held.state)
+        refuse_cuda_graph()
         with torch.inference_mode(False), compat.no_autocast(), kernels.on_device(held.state.device):
             held.move_weights(lambda: results.append(method(optimizer, *args, **kwargs)), name)
         return results[-1]

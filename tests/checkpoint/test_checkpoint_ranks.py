@@ -18,6 +18,7 @@ from torch import nn
 import deepcompile
 from deepcompile._checkpoint import export
 from deepcompile._checkpoint.manifest import MANIFEST, fingerprint
+from deepcompile._layout import blocks
 
 
 def saves_without_its_group(folder, replaced):
@@ -30,7 +31,7 @@ def saves_without_its_group(folder, replaced):
     if replaced:
         dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
     for call in (deepcompile.save, deepcompile.load):
-        with pytest.raises(RuntimeError, match=r"has been destroyed.*before destroy_process_group"):
+        with pytest.raises(RuntimeError, match=r"has been destroyed.*Call destroy_process_group.. last"):
             call(folder / "ck", model, optimizer)
     plain = Mixed()
     assert deepcompile.load(folder / "ck", plain, None) == "good"
@@ -56,7 +57,7 @@ def test_ranks_that_pass_different_things_are_refused(tmp_path):
 
     refused("rank 0 has 1 optimizers, but rank 1 has 0 optimizers", model, None if odd else optimizer)
     refused("rank 1: optimizer 0 ", model, adam(Mixed()) if odd else optimizer)
-    refused("frozen.weight.*the same model, optimizers and options", model, optimizer, trainable_only=odd)
+    refused("frozen.(weight|bias).*the same model, optimizers and options", model, optimizer, trainable_only=odd)
     refused("the same model", model.first if odd else model.conv, None)
     refused("shape", nn.Linear(2, 2 + odd), None)
     if odd:
@@ -144,9 +145,9 @@ def test_coverage_agrees_with_counting_each_element(shape):
     boxes = [([start for start, _ in box], [size for _, size in box]) for box in itertools.product(*spans)]
     choose, outcomes = random.Random(0), set()
     for _ in range(2000):
-        blocks, counts = choose.choices(boxes, k=choose.randrange(5)), torch.zeros(shape)
-        for block in blocks:
+        chosen, counts = choose.choices(boxes, k=choose.randrange(5)), torch.zeros(shape)
+        for block in chosen:
             counts[tuple(slice(at, at + size) for at, size in zip(*block, strict=True))] += 1
         outcomes.add(expected := bool((counts == 1).all()))
-        assert blocks.covers(shape, blocks) == expected
+        assert blocks.covers(shape, chosen) == expected
     assert outcomes == {False, True}

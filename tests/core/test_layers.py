@@ -66,7 +66,8 @@ def test_no_files_import_each_other_in_a_circle():
 def test_integrations_use_public_names_only():
     for file in (PACKAGE / "integrations").rglob("*.py"):
         imported = {name for name in own_imports(file) if layer_of(name) != "integrations"}
-        assert imported <= {"deepcompile", "deepcompile._base.compat"}, file  # the latter holds only torch's names
+        public = {"deepcompile", *(f"deepcompile.{name}" for name in deepcompile.__all__)}
+        assert imported <= public | {"deepcompile._base.compat"}, file  # which holds only torch's names
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "deepcompile":
                 assert node.attr in deepcompile.__all__, file

@@ -197,4 +197,4 @@ def test_a_frozen_heap_hides_no_model():
 @on_ranks()
 def test_a_prepared_model_needs_no_search_of_the_heap(stage):
     with mock.patch("gc.get_objects", side_effect=AssertionError):
-        check(stage, model=Heads)
+        train(start(stage, Heads))

@@ -107,16 +107,18 @@ def test_replicas_talk_during_backward_and_not_inside_no_sync(stage):
     def merges():
         return sum(state.runtime.bucket(index).merges for index in range(len(state.layout.buckets)))
 
+    def note_merges(_module, _args, hidden):
+        hidden.register_hook(lambda _: under_way.append(merges()))
+
+    under_way = []
+    run.model.blocks[0].register_forward_hook(note_merges)
     train(run, 3)
-    before, under_way = merges(), []
+    before = merges()
     with run.no_sync():
         run.loss(3).backward()
     assert merges() == before
-    x = run.batch(4, run.rank)[0].requires_grad_()
-    hidden = run.model.blocks[0](x)
-    hidden.register_hook(lambda _: under_way.append(merges() - before))
-    torch.nn.Sequential(*run.model.blocks[1:])(hidden).square().mean().backward()
-    assert 0 < under_way[0] < merges() - before == len(state.layout.buckets)
+    run.loss(4).backward()
+    assert before < under_way[-1] < merges() == before + len(state.layout.buckets)
     run.step()
     report = str(deepcompile.explain(run.model))
     assert "in 2 replicas of 2 shards" in report and "all-reduce between replicas" in report

@@ -61,7 +61,7 @@ void give_up(int rank, const std::string& awaited, const std::exception& cause) 
 void Transfer::wait() {
   if (!pending()) return;
   const Transfer done = std::exchange(*this, {});
-  RECORD_USER_SCOPE("deepcompile: wait for " + done.name);
+  RECORD_USER_SCOPE("deepcompile: wait for " + done.name + " on rank " + std::to_string(done.rank));
   try {
     for (const auto& work : done.works) {
       if (work) work->wait();

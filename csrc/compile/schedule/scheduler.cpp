@@ -123,6 +123,7 @@ void Scheduler::begin_backward(const std::vector<int>& missing, const std::strin
   const bool gathers_first =
       !start.plan.empty() && start.plan[0].kind == Step::kGather && start.plan[0].bucket == first;
   start.skips_first = gathers_first && !reply->proposal && !reply->lacks_first;
+  coordinator_->outdated |= gathers_first && reply->proposal;  // `first` was the old plan's, so ask again next time
   start_agreed(start);
 }
 

@@ -125,9 +125,9 @@ def memory(bench: Driver) -> None:
 def scaling(bench: Driver) -> None:
     for ranks in bench.args.ranks:
         meshes = [f"stage3:shard_size={ranks // 2}"] * (ranks > 2)
-        contenders = ("ddp", "stage0", "stage2", "stage3", *meshes, "fsdp2")
-        setting = Setting(f"gloo{ranks}", contenders, "gloo", ranks, "narrow", tokens=256, micro_batches=4)
-        bench.run(jobs(bench.adjust(replace(setting, device="cpu", compiler="eager", rounds=5, steps=2, delay_ms=5))))
+        contenders = ("ddp", "stage2", "stage3", *meshes, "fsdp2")
+        setting = Setting(f"gloo{ranks}", contenders, "gloo", ranks, "narrow", tokens=64, micro_batches=4)
+        bench.run(jobs(bench.adjust(replace(setting, device="cpu", compiler="eager", rounds=5, steps=2, delay_ms=10))))
 
 
 def main() -> None:

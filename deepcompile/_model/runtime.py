@@ -30,7 +30,7 @@ def start_runtime(state: ModelState) -> None:
     model = core.Model(slots, buckets, *policies, config.debug, state.device, state.in_replica, state.across_replicas)
     callbacks = core.Callbacks(
         _callback(state, _make_stand_ins),
-        _callback(state, refuse_cuda_graph) if state.device.type == "cuda" else None,
+        torch.compiler.disable(refuse_cuda_graph) if state.device.type == "cuda" else None,
         _callback(state, _run_reduced_graph),
         _callback(state, debug.check_finite),
     )

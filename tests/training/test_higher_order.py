@@ -56,9 +56,19 @@ def region(x, weight):
     return (x @ weight).sin()
 
 
+@on_ranks(world=1)
+def test_a_nested_region():
+    model = functools.partial(Through, region)
+    if torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match=r"higher-order operator.*stage-3 parameter.*clone"):
+            train(start(3, model), 1)
+        model = functools.partial(model, clone=True)
+    check(3, functools.partial(train, steps=1), model)
+
+
 def inlined(x, weight):
     x = torch.cond(x.sum() > 0, lambda x: x * weight.shape[0], torch.cos, (x,))
-    x = func.vmap(lambda row: row @ weight)(region(x, weight))
+    x = func.vmap(lambda row: row @ weight)(x)
     return x @ func.grad(lambda weight: (x @ weight).sin().sum())(weight)
 
 

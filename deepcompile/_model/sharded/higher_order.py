@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ..._base import compat
@@ -30,6 +31,7 @@ def refuse_when_traced(param: Tensor) -> None:
 
 
 def _stays_in_graph(operator: Any) -> bool:
-    """Checkpointing and autograd.Function are inlined, so they have no rule for fake tensors. A region may be."""
+    """Checkpointing and autograd.Function are inlined, so they have no rule for fake tensors."""
     has_rule = operator in compat.higher_order_operators() and compat.FakeTensorMode in operator.python_key_table
-    return has_rule and operator.name() != "invoke_subgraph"
+    inlines_regions = torch.__version__ >= "2.13"
+    return has_rule and not (inlines_regions and operator.name() == "invoke_subgraph")

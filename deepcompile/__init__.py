@@ -2,6 +2,7 @@
 
 from . import _backend, experimental
 from ._api.alone import step_guard
+from ._api.blocks import compile_blocks
 from ._api.loop import clip_grad_norm_, full_grads, full_state_dict, gathered, no_sync
 from ._api.prepare import prepare
 from ._checkpoint import load, save
@@ -17,6 +18,7 @@ __all__ = [
     "add_config_arguments",
     "clip_grad_norm_",
     "comm",
+    "compile_blocks",
     "experimental",
     "explain",
     "full_grads",

@@ -12,8 +12,7 @@ from ._api.alone import adopt
 from ._api.runner import Runner, wrapping
 from ._api.trace_errors import naming_parameters
 from ._base import compat, ops
-from ._graph.compilers import compile_eagerly, compile_with_inductor, with_gathers_in_order
-from ._graph.passes import OPTIONAL_PASSES
+from ._graph.compilers import compile_eagerly, compile_with_inductor, read_options, with_gathers_in_order
 from ._graph.records import GraphRecord
 from ._graph.rewriter import Rewriter, source_digest
 from ._model.registry import owner_of, states_of
@@ -29,9 +28,7 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Never communicates: ranks may compile different graphs, at different times."""
-    options = dict(options or {})
-    compiler, disabled = options.pop("compiler", "inductor"), options.pop("disable_passes", ())
-    settings = _inductor_settings(compiler, disabled, mode, options)
+    compiler, disabled, settings = read_options(mode, options)
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if any(tensor.is_meta for tensor in tensors):
         return graph.forward  # there is nothing to compute or reduce, and eager gets the shapes right
@@ -71,23 +68,6 @@ def register_if_not_installed() -> None:
     """An installed package is found through its entry point; a checkout has none."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="deepcompile"):
         compat.register_backend(backend, name="deepcompile")
-
-
-def _inductor_settings(compiler: str, disabled: Any, mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    if compiler not in ("inductor", "eager"):
-        raise ValueError(f'the option "compiler" must be "inductor" or "eager", not {compiler!r}.')
-    if isinstance(disabled, str) or not set(disabled) <= set(OPTIONAL_PASSES):
-        raise ValueError(
-            f'the option "disable_passes" must be a list of names from {OPTIONAL_PASSES}, not {disabled!r}.'
-        )
-    settings = compat.inductor_settings(mode, options)
-    if settings.get("triton.cudagraphs", compat.inductor_config.triton.cudagraphs):
-        culprit = f'mode="{mode}"' if mode else "the option triton.cudagraphs"
-        raise ValueError(
-            f"{culprit} replays CUDA graphs, which would skip the reduction of gradients. "
-            'Use mode="default" or "max-autotune-no-cudagraphs".'
-        )
-    return settings
 
 
 def _name(param: Tensor, placeholder: str) -> str:

@@ -8,22 +8,35 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.config import Config
+from .._base.modules import bucketed_parameters, is_quantized
 from .._comm.ranks import Ranks
 from .._layout.buckets import Spec
+from .._model.debug import checksum
 from .._model.registry import states_of
+from .._model.state import ModelState
 from .overlap import check_no_overlap
 from .wrappers import refuse_wrapper_inside
+
+
+def earlier_state(named: dict[str, nn.Parameter], optimizers: list[Optimizer], config: Config) -> ModelState | None:
+    """That of an earlier prepare(), to which this call may only add optimizers."""
+    if not (states := [state for state in states_of(named.values()) if state.prepared]):
+        return None
+    state, problem = states[0], "prepare() was already called on this model, or on one that shares parameters with it."
+    are_new = optimizers and not any(hasattr(each, "_deepcompile") for each in optimizers)
+    if not are_new or state.slot_of.keys() != set(map(id, named.values())):
+        raise RuntimeError(
+            f"{problem} A second call can only add new optimizers. To add adapters or resize parameters later, load "
+            "deepcompile.full_state_dict(model) into a new model, change that, and prepare it with a new optimizer."
+        )
+    if changed := [f"{key}={value!r}" for key, value in vars(state.config).items() if value != vars(config)[key]]:
+        raise RuntimeError(f"{problem} To add an optimizer, pass the same options again: {', '.join(changed)}.")
+    return state
 
 
 def check_model(module: nn.Module, named: dict[str, nn.Parameter]) -> None:
     if not named:
         raise ValueError("the model has no parameters, so there is nothing to prepare.")
-    if any(state.prepared for state in states_of(named.values())):
-        raise RuntimeError(
-            "prepare() was already called on this model, or on one that shares parameters with it. Call it once. "
-            "To add adapters or resize parameters later, load deepcompile.full_state_dict(model) into a new model, "
-            "change that, and prepare it with a new optimizer."
-        )
     refuse_wrapper_inside(module)
     for name, each in module.named_modules():
         if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm is not None:
@@ -49,6 +62,8 @@ def check_optimizers(optimizers: list[Optimizer], named: dict[str, nn.Parameter]
             raise ValueError(f"this {kind}'s step() has been replaced. Call prepare() first, and wrap it afterwards.")
         for number, group in enumerate(optimizer.param_groups):
             for param in group["params"]:
+                if is_quantized(param):
+                    continue
                 if id(param) not in names:
                     raise ValueError(
                         f"group {number} of the optimizer ({kind}) holds a parameter of shape {tuple(param.shape)} "
@@ -92,7 +107,12 @@ def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config
     params = [
         f"{spec.name} of shape {spec.size} and strides {spec.stride}, {param.dtype}, "
         f"requires_grad={spec.trainable}, in optimizer {spec.optimizer}, group {spec.param_group}"
-        for spec, param in zip(specs, module.parameters(), strict=True)
+        for spec, param in zip(specs, bucketed_parameters(module).values(), strict=True)
+    ]
+    params += [  # these can't be sent from rank 0
+        f"the quantized {name} with checksum {'none, on meta' if param.is_meta else checksum(param.data)}"
+        for name, param in module.named_parameters()
+        if is_quantized(param)
     ]
     buffers = [
         f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}" for name, buffer in module.named_buffers()

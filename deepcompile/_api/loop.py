@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base import compat
-from .._base.modules import plain_name, unwrap
+from .._base.modules import is_quantized, plain_name, unwrap
 from .._model.registry import owner_of, states_of
 from .._model.state import ModelState
 from .._model.state_dict import StateDict, has_master
@@ -44,7 +44,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     states = states_of(params)
     for state in states:
         state.gradients.flush("clip_grad_norm_()")
-    if len(states) != 1 or states[0].slot_of.keys() != set(map(id, params)):
+    if len(states) != 1 or states[0].slot_of.keys() != {id(param) for param in params if not is_quantized(param)}:
         return nn.utils.clip_grad_norm_(params, max_norm)
     return states[0].gradients.clip(max_norm)
 

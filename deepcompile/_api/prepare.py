@@ -1,5 +1,6 @@
 """prepare(): checks everything first, then moves the weights into buckets."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from .. import _module_hooks
 from .._base import ops
 from .._base.config import Config, debug_from_environment
-from .._base.modules import unwrap
+from .._base.modules import bucketed_parameters, is_quantized, unwrap
 from .._budget.planner import Planner, planners
 from .._comm.ranks import ranks_of
 from .._graph.passes.reduced_graph import ReducedGraph
@@ -26,10 +27,11 @@ from .._optim.fused_adam import has_kernel, is_plain_adam
 from .._optim.methods import take_over
 from .._optim.probe import probe
 from .._optim.step import ShardOptimizer
-from . import checks, wrappers
+from . import checks, methods, wrappers
 from .alone import adopt
 from .initializers import check_initializers
 from .materialize import Materializer
+from .receive import rank_0_has_values, receive_attributes
 from .swap import Swapper
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,25 +59,34 @@ def prepare(
 ) -> tuple[Model, Optimizers]:
     """Sets up ZeRO for a model and its optimizers, and returns the same objects. Collective.
 
-    Every rank gets rank 0's weights and buffers. See docs/api.md for the keywords.
+    Every rank gets rank 0's weights and buffers. A second call with the same keywords adds optimizers.
+    See docs/api.md for the keywords.
     """
     config = Config(
         zero_stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, memory_budget, offload_optimizer,
         debug or debug_from_environment(), cast_inputs, keep_fp32, shard_size,
     )  # fmt: skip
     module, optimizers = unwrap(model), optimizer_list(optimizer)
-    named = dict(module.named_parameters())
+    named = bucketed_parameters(module)
+    if state := checks.earlier_state(named, optimizers, config):
+        checks.check_optimizers(optimizers, named)
+        state.ranks.meet("prepare()")
+        sizes = [probe(each, config, state.device) for each in optimizers]
+        planners[state].add_optimizers(sizes, one_pass_step=all(map(is_plain_adam, optimizers)))
+        _take_optimizers(optimizer, state)
+        return model, optimizer
     checks.check_model(module, named)
     checks.check_optimizers(optimizers, named)
     target = checks.choose_device(named, device, init_fn)
-    if init_fn is None:
-        check_initializers(module)
     may_be_inside_ddp = wrappers.may_be_inside_ddp(named.values())
     ops.load()
     state_sizes = [probe(each, config, target) for each in optimizers]
     specs = specs_of(module, optimizers, config)
     ranks = ranks_of(process_group, target)
     checks.check_ranks_agree(ranks, module, specs, config)
+    has_values = rank_0_has_values(ranks, module)
+    if not has_values and init_fn is None:
+        check_initializers(module)
     shards = checks.agree_on_shards(ranks, config)
     warn_of_rounded_teachers(module, specs)
     rounds = any(spec.dtype.itemsize == 2 < p.itemsize for spec, p in zip(specs, named.values(), strict=True))
@@ -89,7 +100,7 @@ def prepare(
         forget(earlier)
     state.weights.place_master = planner.offload.place
     with torch.no_grad():
-        _install(state, module, init_fn)
+        _install(state, module, init_fn, has_values)
     state.prepared, planners[state] = True, planner
     attach(state, module.modules())
     for param, grad in zip(state.params, grads, strict=True):
@@ -99,10 +110,8 @@ def prepare(
             param.grad = grad.to(param.device, param.dtype)
     if grad_transform:
         state.reduced_graph = ReducedGraph(layout, grad_transform, ())
-    for each in optimizers:
-        held = ShardOptimizer(each, state, planner)
-        planner.optimizers.add(held)
-        take_over(each, held)
+    _take_optimizers(optimizer, state)
+    methods.install(module, state.params[0])
     _module_hooks.install(module, state, rounds)
     wrappers.install(module, optimizers, state, may_be_inside_ddp)
     planner.start()
@@ -110,8 +119,18 @@ def prepare(
     return model, optimizer
 
 
+def _listed(optimizer: Any) -> list[Any]:
+    return [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+
+
+def _without_wrapper(optimizer: Any) -> Any:
+    """Those of Accelerate and Lightning only decide when the optimizer inside them steps."""
+    wraps = {"AcceleratedOptimizer", "LightningOptimizer"} & {cls.__name__ for cls in type(optimizer).__mro__}
+    return _without_wrapper(optimizer.optimizer) if wraps else optimizer
+
+
 def optimizer_list(optimizer: Any) -> list[Optimizer]:
-    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [_without_wrapper(each) for each in _listed(optimizer)]
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise TypeError(
@@ -120,29 +139,53 @@ def optimizer_list(optimizer: Any) -> list[Optimizer]:
     return optimizers
 
 
-def _install(state: ModelState, module: nn.Module, init_fn: Callable[[nn.Module], None] | None) -> None:
+def _take_optimizers(given: Any, state: ModelState) -> None:
+    for outer, optimizer in zip(_listed(given), optimizer_list(given), strict=True):
+        for group in optimizer.param_groups:
+            kept = [not is_quantized(param) for param in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key][:] = itertools.compress(group[key], kept)
+        held = ShardOptimizer(optimizer, state, planners[state])
+        planners[state].optimizers.add(held)
+        take_over(optimizer, held)
+        if outer is not optimizer and getattr(outer, "scaler", None):
+            outer.__setstate__({})  # Accelerate's wrapper then looks up step() again
+
+
+def _install(
+    state: ModelState, module: nn.Module, init_fn: Callable[[nn.Module], None] | None, has_values: bool
+) -> None:
+    """`has_values` tells whether rank 0 has them. If not, the model is initialised here."""
     sharded, swapper = state.config.shards_weights, Swapper(module)
-    materializer = Materializer(swapper, init_fn, state.ranks, state.device)
+    materializer = None if has_values else Materializer(swapper, init_fn, state.ranks, state.device)
     with swapper.replacing():
         if sharded:
             swapper.make_replaceable()
-        else:
+        elif materializer:
             materializer.allocate_params()
             materializer.initialize()
         sources = [param.detach() for param in state.params]
         for index in range(len(state.layout.buckets)):
-            _fill_bucket(state, index, sources)
+            _fill_bucket(state, index, sources, swapper, has_values)
         start_runtime(state)
         if sharded:
             for slot, param in enumerate(state.params):
                 swapper.replace(param, ShardedParam.for_slot(state, slot))
-            materializer.initialize(state)
+            if materializer:
+                materializer.initialize(state)
+        for buffer in module.buffers():
+            if buffer.is_meta:
+                swapper.replace(buffer, torch.empty_like(buffer, device=state.device))
+    for param in filter(is_quantized, module.parameters()):
+        param.data = param.to(state.device).data  # its to() moves its other parts in place
     for buffer in module.buffers():
         buffer.data = buffer.to(state.device)
         state.ranks.broadcast(buffer)
+    if has_values:
+        receive_attributes(state.ranks, module)
 
 
-def _fill_bucket(state: ModelState, index: int, sources: list[Any]) -> None:
+def _fill_bucket(state: ModelState, index: int, sources: list[Any], swapper: Swapper, has_values: bool) -> None:
     bucket, sharded = state.layout.buckets[index], state.config.shards_weights
     precise_dtype = bucket.master_dtype if bucket.trainable else bucket.dtype
     whole = torch.zeros(bucket.numel, dtype=precise_dtype, device=state.device)
@@ -151,7 +194,7 @@ def _fill_bucket(state: ModelState, index: int, sources: list[Any]) -> None:
             state.layout.slots[slot].view(whole).copy_(sources[slot])
         else:
             Materializer.poison(state.layout.slots[slot].view(whole))
-    if not all(sources[slot].is_meta for slot in bucket.slots):
+    if has_values or not all(sources[slot].is_meta for slot in bucket.slots):
         state.ranks.broadcast(whole)
     shard = state.shard.of_bucket(whole)
     if precise_dtype != bucket.stored_dtype:
@@ -160,5 +203,7 @@ def _fill_bucket(state: ModelState, index: int, sources: list[Any]) -> None:
     for slot in bucket.slots:
         sources[slot] = None
         if not sharded:
+            if state.params[slot].is_meta:
+                swapper.replace(state.params[slot], whole.new_empty(0))
             state.params[slot].grad = None
             state.params[slot].data = state.layout.slots[slot].view(state.weights.flats[index])

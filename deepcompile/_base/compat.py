@@ -59,6 +59,10 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 foreach_norm = torch._foreach_norm
 current_autograd_node = torch._C._current_autograd_node
 scoped_library = torch.library._scoped_library
+# Returns the function that undoes it. Without it, a checkpoint around any Python side effect isn't compiled.
+allow_side_effects_in_checkpoints = torch._dynamo.config._make_closure_patcher(
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True
+)
 
 
 def torch_is_tested() -> bool:
@@ -194,6 +198,10 @@ def running_ddp() -> torch.nn.Module | None:
 
 def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._state_dict_hooks.values())
+
+
+def hook_tables(module: torch.nn.Module) -> list[Any]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
 def backward_will_run(node: Any) -> bool:

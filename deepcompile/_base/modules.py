@@ -1,8 +1,8 @@
-"""The wrappers that torch.compile, DDP and FSDP put around a module."""
+"""What other libraries do to a module: torch.compile, DDP and FSDP wrap it, and bitsandbytes quantizes it."""
 
 import sys
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import compat
@@ -18,6 +18,16 @@ def unwrap(model: nn.Module) -> nn.Module:
     while isinstance(model, compat.OptimizedModule):
         model = model.get_submodule("_orig_mod")
     return model
+
+
+def is_quantized(param: Tensor) -> bool:
+    """A frozen parameter that moves itself, as bitsandbytes' do, has parts that a bucket would lose."""
+    return not param.requires_grad and type(param).to is not Tensor.to
+
+
+def bucketed_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that prepare() takes. Quantized ones stay whole on every rank."""
+    return {name: param for name, param in model.named_parameters() if not is_quantized(param)}
 
 
 def wrapper_of(model: nn.Module) -> str | None:

@@ -41,13 +41,13 @@ class DryRun(compat.FakeTensorMode):
     def train(
         self,
         model: nn.Module,
-        args: Any,
+        batch: tuple[Sequence[Any], dict[str, Any]],
         specs: Sequence[Spec],
         dtype: torch.dtype | None,
         loss_of: Callable[[Any], Tensor],
     ) -> None:
         """Takes a model and batch on the meta device, and uses the model up."""
-        args = compat.tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, args)
+        batch = compat.tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, batch)
         install_casts(model, Config(param_dtype=dtype, cast_inputs=False))
         with self, _attention_as_on_gpus():
             fakes: dict[Tensor, Tensor] = dict(zip(model.parameters(), map(self._new_param, specs), strict=True))
@@ -60,9 +60,9 @@ class DryRun(compat.FakeTensorMode):
             for module in model.modules():
                 for members in (vars(module), vars(module)["_parameters"], vars(module)["_buffers"]):
                     members |= {name: fake(each) for name, each in members.items() if isinstance(each, Tensor)}
-            args = compat.tree_map_only(Tensor, fake, args)
+            args, kwargs = compat.tree_map_only(Tensor, fake, batch)
             compiled = torch.compile(model, backend=self._backend, dynamic=False)
-            loss = loss_of(compiled(*args))
+            loss = loss_of(compiled(*args, **kwargs))
             self.held = sum(self._alive.values())
             self.reads.append([])
             loss.backward()

@@ -52,6 +52,14 @@ class Planner:
             if self._state.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats(self._state.device)
 
+    def add_optimizers(self, state_sizes: Sequence[int], one_pass_step: bool) -> None:
+        """Those that come after prepare(). Refuses them if the budget can't hold their state."""
+        size = max(self.model.later_state_size, *state_sizes)
+        model = replace(self.model, later_state_size=size, one_pass_step=self.model.one_pass_step and one_pass_step)
+        if self.budget:
+            model.require(self.budget, model.usage(model.leanest(), self.activations))
+        self.model, self._planned_for = model, None
+
     def before_graph(self, peak: int, params: Sequence[object]) -> None:
         """Refuses a graph that can't fit, before it runs. Those of other models only count towards the next plan."""
         if params:

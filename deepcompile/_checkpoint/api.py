@@ -106,10 +106,11 @@ def _refuse_different_copies(checksums: list[dict[tuple[str, int], int]]) -> Non
 
 
 @torch.no_grad()
-def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> Any:
+def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers, *, strict: bool = True) -> Any:
     """Loads a checkpoint and returns its `extra`, or loads safetensors weights and returns None. Collective.
 
-    Everything is read and checked before anything changes.
+    Everything is read and checked before anything changes. Without `strict`, keys that only the file or only the
+    model has are skipped, with a warning.
     """
     from .reader import Checkpoint, open_source
 
@@ -127,7 +128,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
             )
         if not isinstance(source, Checkpoint):
             with peers.together(failed):
-                values = weights.read(source, {}, [])
+                values = weights.read(source, {}, [], strict)
             weights.restore(values)
             return None
 
@@ -136,7 +137,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers) -> An
             failed = f"Can't load {path}, whose {MANIFEST} has no checksum: "
         with peers.together(failed):
             local = source.local(peers.rank if same_world else 0)
-            values = weights.read(source, local["buffers"], source.manifest["omitted"])
+            values = weights.read(source, local["buffers"], source.manifest["omitted"], strict)
             summaries = local["optimizers"]
             if len(optimizers) not in (0, len(summaries)):
                 raise RuntimeError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,6 +20,11 @@ from .._model.state_dict import StateDict, has_master
 
 if TYPE_CHECKING:
     from .reader import Checkpoint, Safetensors
+
+_FROM_PRETRAINED = (
+    " A Hub checkpoint's keys and shapes often aren't the model's: load it with from_pretrained() before prepare(), "
+    "on rank 0 alone if memory is short, with the other ranks' model on the meta device."
+)
 
 
 def slot_of(param: Tensor) -> tuple[ModelState, int] | None:
@@ -127,12 +133,15 @@ class Weights:
                 shards[f"model.{key}"] = FlatRange(nothing, 0, digest.shape, range(len(digest.shape)))
         return shards, own
 
-    def read(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> dict[str, Any]:
+    def read(
+        self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str], strict: bool
+    ) -> dict[str, Any]:
         """Checks the source against the model, and returns this rank's values. Changes nothing."""
         for state in self.states:
             state.weights.refuse_inside_gathered("load()")
-        self._check_keys(source, own, omitted)
-        values = {key: own[key] if key in own else source.weight(key) for key in self.buffers}
+        self._check_keys(source, own, omitted, strict)
+        stored = [key for key in self.buffers if key in own or key in source.shapes]
+        values = {key: own[key] if key in own else source.weight(key) for key in stored}
         for keys in self.keys_of.values():
             shard = None
             if place := slot_of(self.entries[keys[0]]):
@@ -145,7 +154,9 @@ class Weights:
                     raise RuntimeError(f"{present[0]} and {key} are tied in the model, but differ in the file.")
         return values
 
-    def _check_keys(self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str]) -> None:
+    def _check_keys(
+        self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str], strict: bool
+    ) -> None:
         stored = {*source.shapes, *own, *omitted}
         missing = [key for key, value in self.entries.items() if stored.isdisjoint(self.keys_of.get(id(value), [key]))]
         # Older Hugging Face files hold rotary_emb.inv_freq for each layer; today's models compute it.
@@ -154,14 +165,20 @@ class Weights:
         unknown = [key for key in {*source.shapes, *own} - self.entries.keys() if key.split(".")[-2:] not in computed]
         problems = [f"the file lacks {listed(missing)}"] if missing else []
         problems += [f"the model has no {listed(unknown)}"] if unknown else []
-        if problems:
-            raise RuntimeError(f"{', and '.join(problems)}. Build the model that was saved.")
+        advice = _FROM_PRETRAINED if hasattr(self.module, "save_pretrained") else ""
+        if problems and strict:
+            remedy = "Build the model that was saved, or pass strict=False to skip these keys."
+            raise RuntimeError(f"{', and '.join(problems)}. {remedy}{advice}")
         for key, value in self.entries.items():
             shape = getattr(own[key], "shape", None) if key in own else source.shapes.get(key)
             if shape is not None and not key.endswith("_extra_state") and shape != value.shape:
                 raise RuntimeError(
-                    f"{key} has shape {tuple(shape)} in the file, but {tuple(value.shape)} in the model."
+                    f"{key} has shape {tuple(shape)} in the file, but {tuple(value.shape)} in the model.{advice}"
                 )
+        if problems:
+            skipped = {"Missing in the file": missing, "Not in the model": unknown}
+            lists = [f"{label}: {', '.join(sorted(keys))}." for label, keys in skipped.items() if keys]
+            warnings.warn(f"load() skipped some keys. {' '.join(lists)}{advice}", stacklevel=1)
 
     def restore(self, values: dict[str, Any]) -> None:
         """Collective."""

@@ -8,9 +8,30 @@ from torch.fx import GraphModule
 from .._base import compat
 from .._base.ops import dc
 from .lowerings import register_lowerings
+from .passes import OPTIONAL_PASSES
 from .passes.gather_params import ReleaseAfterLastUse
 from .passes.graphs import calls
 from .rewriter import Rewriter
+
+
+def read_options(mode: str | None, options: dict[str, Any] | None) -> tuple[str, Any, dict[str, Any]]:
+    """From torch.compile's arguments: the compiler, the disabled passes and Inductor's settings."""
+    options = dict(options or {})
+    compiler, disabled = options.pop("compiler", "inductor"), options.pop("disable_passes", ())
+    if compiler not in ("inductor", "eager"):
+        raise ValueError(f'the option "compiler" must be "inductor" or "eager", not {compiler!r}.')
+    if isinstance(disabled, str) or not set(disabled) <= set(OPTIONAL_PASSES):
+        raise ValueError(
+            f'the option "disable_passes" must be a list of names from {OPTIONAL_PASSES}, not {disabled!r}.'
+        )
+    settings = compat.inductor_settings(mode, options)
+    if settings.get("triton.cudagraphs", compat.inductor_config.triton.cudagraphs):
+        culprit = f'mode="{mode}"' if mode else "the option triton.cudagraphs"
+        raise ValueError(
+            f"{culprit} replays CUDA graphs, which would skip the reduction of gradients. "
+            'Use mode="default" or "max-autotune-no-cudagraphs".'
+        )
+    return compiler, disabled, settings
 
 
 def compile_eagerly(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, decompositions: Any = None) -> Any:

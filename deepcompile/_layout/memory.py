@@ -33,12 +33,14 @@ class MemoryModel:
     state_sizes: Sequence[int]  # by optimizer, the state tensors that it keeps per weight
     one_pass_step: bool  # a fused kernel does the update, with no temporaries
     accumulates: bool = False  # several backwards a step
+    later_state_size: int = 0  # as in state_sizes, for optimizers that came after the layout
 
     def state_bytes(self, index: int) -> int:
         """Master weights and optimizer state of one bucket."""
         bucket = self.layout.buckets[index]
         optimizer = self.layout.slots[bucket.slots[0]].spec.optimizer
-        tensors = (bucket.master_dtype != bucket.stored_dtype) + (self.state_sizes[optimizer] if optimizer >= 0 else 0)
+        tensors = max(self.state_sizes[optimizer] if optimizer >= 0 else 0, self.later_state_size)
+        tensors += bucket.master_dtype != bucket.stored_dtype
         return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
 
     def leanest(self) -> MemoryPlan:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from .._base.modules import bucketed_parameters
 from .buckets import Spec
 
 AVERAGES = (
@@ -32,10 +33,10 @@ def explain_clash(error: BaseException | None, dtype: torch.dtype) -> None:
 
 def warn_of_rounded_teachers(model: nn.Module, specs: Sequence[Spec]) -> None:
     """Updates by hand go unseen, so this looks for an untrained model, or an untrained twin of a trained part."""
-    spec_of = {id(param): spec for param, spec in zip(model.parameters(), specs, strict=True)}
+    spec_of = {id(param): spec for param, spec in zip(bucketed_parameters(model).values(), specs, strict=True)}
     trained, rounded = set(), {}
     for name, module in model.named_modules():
-        params = dict(module.named_parameters())
+        params = bucketed_parameters(module)
         if any(map(str.isdigit, name.split("."))) or (name and all(param.dim() < 2 for param in params.values())):
             continue  # repeated blocks and norms look alike anyway
         form = type(module), tuple((key, param.shape) for key, param in params.items())

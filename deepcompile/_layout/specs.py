@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._base import compat
 from .._base.config import Config
-from .._base.modules import plain_name
+from .._base.modules import bucketed_parameters, plain_name
 from .buckets import Spec
 from .keep_fp32 import kept_params
 
@@ -35,7 +35,7 @@ def specs_of(module: nn.Module, optimizers: Sequence[Optimizer], config: Config)
     norms = [each for each in module.modules() if getattr(each, "running_mean", None) is not None]
     uncast = {id(param) for norm in norms for param in norm.parameters(recurse=False)} | kept_params(module, config)
     specs, block = [], ""
-    for name, param in module.named_parameters():
+    for name, param in bucketed_parameters(module).items():
         if (prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None)) is not None:
             block = prefix + name[len(prefix) :].split(".")[0]
         elif block and not block.startswith("after "):

@@ -31,12 +31,13 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
             methods[name] = _on_parts(method, name)
         elif sharded and not (hasattr(Optimizer, name) or held.is_known) and _names_state(method):
             methods[name] = _watched(method, name)
-    if held.state.weights.masters:
+    if sharded:
+        _refuse_copies(optimizer)
+    # A wrapper's load_state_dict() would pass whole state on to the optimizer inside it.
+    if not inner_optimizers(optimizer) if sharded else held.state.weights.masters:
         methods["load_state_dict"] = _load_state_dict
     for name, method in methods.items():
         setattr(optimizer, name, types.MethodType(method, optimizer))
-    if sharded:
-        _refuse_copies(optimizer)
 
 
 def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +71,7 @@ def _on_parts(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         held, results = optimizer._deepcompile, []
-        if held.is_holding or not any(any(each.state.values()) for each in (optimizer, *inner_optimizers(optimizer))):
+        if held.is_holding or not _has_state(optimizer):
             return method(optimizer, *args, **kwargs)
         refuse_cuda_graph()
         with torch.inference_mode(False), compat.no_autocast(), kernels.on_device(held.state.device):
@@ -108,26 +109,57 @@ def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    """Loading casts state to each parameter's dtype, so it is shown fp32 ones."""
+    """Loading casts state to each parameter's dtype, so it is shown fp32 ones. State to be cut stays on the host."""
     held = optimizer._deepcompile
+    sharded = held.state.config.shards_state
     stand_ins = {
-        held.state.slot_of[id(param)]: param.new_empty(0, dtype=torch.promote_types(param.dtype, torch.float32))
+        held.state.slot_of[id(param)]: torch.empty(
+            0, dtype=torch.promote_types(param.dtype, torch.float32), device="cpu" if sharded else param.device
+        )
         for group in optimizer.param_groups
         for param in group["params"]
     }
     with held.holding(stand_ins):
         type(optimizer).load_state_dict(optimizer, state_dict)
+    if sharded:
+        held.take_whole_state()
+        for bucket in held.offload.buckets:
+            held.relocate(bucket)
+        _refuse_pickles(optimizer.state)
 
 
 def _refuse_copies(optimizer: Optimizer) -> None:
-    optimizer.register_state_dict_pre_hook(_refuse_copy)  # for calls through the class
-    optimizer.register_load_state_dict_pre_hook(_refuse_copy)
+    optimizer.register_state_dict_pre_hook(_refuse_copy_of_state)  # these two are for calls through the class
+    optimizer.register_load_state_dict_pre_hook(_refuse_uncut_load)
     for each in (optimizer, *inner_optimizers(optimizer)):
-        vars(each).update(
-            dict.fromkeys(["state_dict", "load_state_dict", "__getstate__", "__reduce_ex__"], _refuse_copy)
-        )
-        if isinstance(each.state, collections.defaultdict):
-            each.state.default_factory = _Unpicklable(each.state.default_factory or dict)
+        vars(each).update(dict.fromkeys(["load_state_dict", "__getstate__", "__reduce_ex__"], _refuse_copy))
+        vars(each)["state_dict"] = types.MethodType(_state_dict, each)
+        _refuse_pickles(each.state)
+
+
+def _refuse_pickles(state: Any) -> None:
+    if isinstance(state, collections.defaultdict):
+        state.default_factory = _Unpicklable(state.default_factory or dict)
+
+
+def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """Frameworks ask for it before the first step, when there is nothing to lose."""
+    _refuse_copy_of_state(optimizer)
+    return type(optimizer).state_dict(optimizer)
+
+
+def _refuse_copy_of_state(optimizer: Optimizer) -> None:
+    if _has_state(optimizer):
+        _refuse_copy()
+
+
+def _refuse_uncut_load(optimizer: Any, _: Any) -> None:
+    if not optimizer._deepcompile.is_holding:
+        _refuse_copy()
+
+
+def _has_state(optimizer: Optimizer) -> bool:
+    return any(any(each.state.values()) for each in (optimizer, *inner_optimizers(optimizer)))
 
 
 def _refuse_copy(*args: Any, **kwargs: Any) -> NoReturn:

@@ -23,8 +23,12 @@ class OptimizerState:
         self.flats: dict[int, Flats] = {}
         # By slot and key: the state tensor that was put into a joined one, and its address there.
         self._members: dict[tuple[int, str], tuple[Tensor, int]] = {}
-        for param, entry in optimizer.state.items():
-            if (slot := state.slot_of.get(id(param))) is not None:
+        self.take_whole_state()
+
+    def take_whole_state(self) -> None:
+        """Keeps this rank's parts of state that has the parameters' own shapes."""
+        for param, entry in self.optimizer.state.items():
+            if (slot := self.state.slot_of.get(id(param))) is not None:
                 entry.update({key: self._shard_state(slot, value) for key, value in entry.items() if key != "step"})
 
     @property
@@ -34,7 +38,6 @@ class OptimizerState:
         return optimizer
 
     def _shard_state(self, slot: int, value: Any) -> Any:
-        """State that the optimizer had before prepare()."""
         state, place = self.state, self.state.layout.slots[slot]
         if not isinstance(value, Tensor) or value.shape != place.spec.size:
             return value

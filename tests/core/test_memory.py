@@ -69,6 +69,15 @@ def test_memory_follows_the_zero_arithmetic(stage):
     assert held_bytes(run) == pytest.approx(expected, rel=0.01)
 
 
+@on_ranks()
+def test_a_models_zero_grad_frees_the_gradients_at_once():
+    run = start(2)
+    run.loss(0).backward()
+    assert held_bytes(run)["gradients"] > 0
+    run.model.zero_grad()
+    assert held_bytes(run)["gradients"] == 0
+
+
 def most_alive(run, pick):
     """The most storages that `pick(bucket)` has named and that are alive together, during a step."""
     state = prepared_state(run.model, "the test")

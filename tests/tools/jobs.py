@@ -124,3 +124,11 @@ def raises(rank):
 
 def takes_nothing():
     return noisy(0)
+
+
+def with_keywords(rank):
+    from transformers import BatchEncoding, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = torch.randint(16, (2, 5))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes)), BatchEncoding({"input_ids": text, "labels": text})

@@ -32,6 +32,11 @@ def test_a_right_model_passes(capsys):
     assert verdict.startswith("OK")
 
 
+def test_a_batch_of_keywords(capsys, quick_start):
+    assert main(["check", f"{jobs.__file__}:with_keywords", "--compiler", "eager"]) == 0
+    assert "lm_head.weight" in capsys.readouterr().out
+
+
 def test_a_wrong_gradient_and_a_shared_batch_are_named(capsys, quick_start):
     assert main(["check", f"{jobs.__file__}:wrong_with_one_batch", "--compiler", "eager"]) == 1
     out = capsys.readouterr().out

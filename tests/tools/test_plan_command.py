@@ -23,6 +23,12 @@ def plan(capsys):
     return run
 
 
+def test_a_batch_of_keywords(plan):
+    result = plan("with_keywords", "--world-size", 2, "--json")
+    assert result["parameters"] == jobs.with_keywords(0)[0].num_parameters()
+    assert all(stage["memory"]["activations"] > 0 for stage in result["stages"])
+
+
 def test_each_stage_shards_one_more_kind(plan):
     result = plan("layers", "--world-size", 4, "--param-dtype", "bfloat16", "--json")
     stages = result.pop("stages")

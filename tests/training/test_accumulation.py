@@ -5,6 +5,8 @@ import torch
 from support import STAGES, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start
 from support.models import Heads
 
+from deepcompile._model.registry import prepared_state
+
 
 @against_eager(inductor=[1], bucket_mb=TINY_BUCKET_MB)
 def test_one_three_then_two_backwards(run):
@@ -22,6 +24,16 @@ def test_no_sync_for_all_but_the_last_backward(run):
                 run.loss(10 * step + turn + 1).backward()
         run.loss(10 * step).backward()
         run.step()
+
+
+@on_ranks()
+def test_a_prepared_model_has_ddps_no_sync():
+    run = start(0)
+    with run.model.no_sync():
+        run.loss(0).backward()
+    assert prepared_state(run.model, "the test").runtime.bucket(0).reduces == 0
+    run.loss(1).backward()
+    assert prepared_state(run.model, "the test").runtime.bucket(0).reduces == 1
 
 
 @pytest.mark.parametrize("then", ["step", "clip", "stock clip", "zero_grad", "read", "zeros"])

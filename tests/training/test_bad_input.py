@@ -164,6 +164,21 @@ def test_prepare_called_twice(stage):
     assert_same_records(run, oracle)
 
 
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks()
+def test_a_second_prepare_adds_an_optimizer(stage):
+    plain = build(Mlp)
+    oracle, run = Oracle(plain, sgd(plain)), start(stage, optimizer=lambda model: None)
+    for _ in range(2):
+        oracle.optimizer, run.optimizer = sgd(plain), sgd(run.model)
+        with pytest.raises(REFUSAL, match=f"same options again: zero_stage={stage}"):
+            deepcompile.prepare(run.model, run.optimizer, zero_stage=3 - stage)
+        deepcompile.prepare(run.model, run.optimizer, zero_stage=stage)
+        train(oracle)
+        train(run)
+    assert_same_records(run, oracle)
+
+
 @on_ranks()
 def test_a_model_in_ddp():
     wrapped = DistributedDataParallel(build(Mlp))

@@ -176,8 +176,22 @@ def test_optimizer_hooks(run):
 @pytest.mark.parametrize("stage", SHARDED)
 @on_ranks()
 def test_the_state_dict_of_a_sharded_optimizer(stage):
+    run = start(stage)
+    assert run.optimizer.state_dict() == sgd(build(Mlp)).state_dict()
+    train(run, 1)
     with pytest.raises(RuntimeError, match=r"deepcompile\.save"):
-        start(stage).optimizer.state_dict()
+        run.optimizer.state_dict()
+
+
+@against_eager(SHARDED, optimizer=lambda model: optim.Adam(model.parameters(), 0.05, eps=0.01))
+def test_a_sharded_optimizer_loads_the_state_of_a_plain_one(run):
+    plain = build(Mlp, seed=1)
+    other = optim.Adam(plain.parameters(), 0.02, eps=0.01)
+    plain(*run.batch(7, 0)).backward()
+    other.step()
+    for _ in range(2):
+        run.optimizer.load_state_dict(copy.deepcopy(other.state_dict()))
+        train(run, 2)
 
 
 @against_eager([ALONE, 0], optimizer=lambda model: optim.Adam(model.parameters(), 0.05, eps=0.01))

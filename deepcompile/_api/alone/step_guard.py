@@ -42,8 +42,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
             raise RuntimeError(
                 f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
                 "prepare(). Pass it there, in a list if there are several, and in place of any optimizer that wraps "
-                "it. To change optimizers or add parameters in mid-run, build a new model, load this one's "
-                "deepcompile.full_state_dict() into it, and prepare that."
+                "it. A second prepare() with the same options adds an optimizer. To add parameters in mid-run, build "
+                "a new model, load this one's deepcompile.full_state_dict() into it, and prepare that."
             )
         if not state.prepared and state.ranks.size != world:
             raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")

@@ -33,11 +33,11 @@ def run(options: argparse.Namespace) -> int:
     if options.tolerance is not None and not 0 < options.tolerance < math.inf:
         raise BadInput(f"--tolerance must be a positive number, not {options.tolerance}.")
     job = Job(options.job)
-    model, args = job.build(0)
+    model, (args, kwargs) = job.build(0)
     if elsewhere := {param.device.type for param in model.parameters()} - {"cpu"}:
         raise BadInput(f"check runs on CPUs, but the model is on {elsewhere.pop()}. Build it with no device.")
     with job.running("the model"):
-        loss_of(model(*args)).backward()
+        loss_of(model(*args, **kwargs)).backward()
     tolerance = options.tolerance or (5e-2 if any(param.itemsize == 2 for param in model.parameters()) else 1e-4)
 
     with tempfile.TemporaryDirectory(prefix="deepcompile-") as folder:
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     rows = [[name, *(f"{error:.1e}" for error in row), "MISMATCH" * (name in wrong)] for name, row in worst.items()]
     print(f"Worst relative error of each gradient in {STEPS} steps on {options.ranks} ranks:")
     print(table([["parameter", *(f"stage {stage}" for stage in STAGES), ""], *rows], "<>>>><"))
-    if all(_same(runs[0]["args"], other["args"]) for other in runs[1:]):
+    if all(_same(runs[0]["batch"], other["batch"]) for other in runs[1:]):
         print("Warning: all ranks were given the same data, which proves little. Vary it by rank.")
     verdict = f"FAILED: {len(wrong)} of {len(worst)} gradients differ by more than" if wrong else "OK: all within"
     print(f"{verdict} {tolerance:g}.")
@@ -77,7 +77,7 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
         try:
             torch.compiler.reset()
             torch.manual_seed(rank)
-            model, args = job.build(rank)
+            model, (args, kwargs) = job.build(rank)
             start = {name: value.detach().clone() for name, value in _tensors(model).items() if rank == 0}
             model, optimizer = prepare(model, torch.optim.AdamW(model.parameters()), zero_stage=stage, debug=True)
             # fallback_random makes dropout draw what eager draws.
@@ -85,11 +85,12 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
             compiled, steps = torch.compile(model, backend="deepcompile", options=settings), []
             for step in range(STEPS):
                 _seed(step, rank)
-                loss_of(compiled(*args)).backward()
+                loss_of(compiled(*args, **kwargs)).backward()
                 steps.append(full_grads(model))
                 optimizer.step()
                 optimizer.zero_grad()
-            torch.save({"args": args, "start": start, "steps": steps * (rank == 0)}, folder / f"{stage}-{rank}.pt")
+            record = {"batch": (args, kwargs), "start": start, "steps": steps * (rank == 0)}
+            torch.save(record, folder / f"{stage}-{rank}.pt")
         except Exception as error:
             cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
             with (folder / "failures").open("a", encoding="utf-8") as failures:
@@ -110,7 +111,7 @@ def _replay(job: Job, runs: list[dict[str, Any]]) -> dict[str, float]:
     for step, reduced in enumerate(runs[0]["steps"]):
         for rank, each in enumerate(runs):
             _seed(step, rank)
-            (loss_of(torch.func.functional_call(model, buffers[rank], each["args"])) / len(runs)).backward()
+            (loss_of(torch.func.functional_call(model, buffers[rank], *each["batch"])) / len(runs)).backward()
         scales = {name: _largest(_dense(param.grad)) for name, param in params.items()}
         # A gradient that is zero on paper is rounding noise, whose size the others set.
         floor = max(max(scales.values()) / 100, sys.float_info.min)

@@ -5,13 +5,15 @@ import contextlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..._base.modules import unwrap
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]  # a call's arguments and keywords
 
 
 class BadInput(Exception):
@@ -27,7 +29,7 @@ def positive_integer(text: str) -> int:
 class Job:
     """A user's function that takes a rank and returns (model, args)."""
 
-    HELP = "a function that takes the rank and returns (model, args); model(*args), or its .loss, is the loss"
+    HELP = "a function from the rank to (model, args); model(*args) or model(**args), or its .loss, is the loss"
 
     def __init__(self, target: str) -> None:
         file, _, self._name = target.rpartition(":")
@@ -46,15 +48,17 @@ class Job:
         if not callable(self._function):
             raise BadInput(f"{file} has no function {self._name}.")
 
-    def build(self, rank: int, advice: str = "") -> tuple[nn.Module, tuple[Any, ...]]:
+    def build(self, rank: int, advice: str = "") -> tuple[nn.Module, Batch]:
         with self.running(f"{self._name}({rank})", advice):
             result = self._function(rank)
         match result:
-            case (nn.Module() as model, tuple() | list() as args):
+            case (nn.Module() as model, tuple() | list() | Mapping() as args):
                 if not any(param.requires_grad for param in model.parameters()):
                     raise BadInput(f"the model from {self._name}() has no trainable parameters.")
-                return unwrap(model), tuple(args)
-        raise BadInput(f"{self._name}() must return (model, args), a module and a tuple, not {_describe(result)}.")
+                return unwrap(model), ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
+        raise BadInput(
+            f"{self._name}() must return (model, args), a module and a tuple or dict, not {_describe(result)}."
+        )
 
     @contextlib.contextmanager
     def running(self, what: str, advice: str = "") -> Iterator[None]:

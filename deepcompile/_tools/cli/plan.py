@@ -45,7 +45,7 @@ def _size(text: str) -> int:
 def run(options: argparse.Namespace) -> int:
     job, dtype = Job(options.job), _DTYPES.get(options.param_dtype)
     with torch.device("meta"):
-        model, args = job.build(0, _NO_VALUES)
+        model, batch = job.build(0, _NO_VALUES)
     optimizer = torch.optim.AdamW(model.parameters())
     memories = []
     for stage in range(4) if options.zero_stage is None else [options.zero_stage]:
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
     dry_run, specs = DryRun(), [slot.spec for slot in memories[0].layout.slots]
     with job.running("the model", _NO_VALUES):
-        dry_run.train(model, args, specs, dtype, loss_of)
+        dry_run.train(model, batch, specs, dtype, loss_of)
     result = {
         "parameters": sum(spec.numel for spec in specs),
         "world_size": options.world_size,

@@ -1,1 +1,11 @@
 """Other libraries' interfaces, built on the public names of deepcompile alone."""
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Each framework is optional, and is imported when it is first named."""
+    if name not in ("accelerate", "lightning", "transformers"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

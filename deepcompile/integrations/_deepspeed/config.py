@@ -70,7 +70,7 @@ class Settings:
     """A checked config by dotted key, as in `settings["zero_optimization.stage"]`.
 
     `overridden` names the sections that give way to an object that the caller passed.
-    `samples` is the length of the training data, if it is known.
+    `samples` is the length of the training data, if it is known. `defaults` take the place of DeepSpeed's.
     """
 
     def __init__(
@@ -80,6 +80,7 @@ class Settings:
         args: Any = None,
         overridden: Collection[str] = (),
         samples: int | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(source, Mapping | str | os.PathLike):
             raise TypeError(f"config must be a dict or the path of a file, not a {type(source).__name__}.")
@@ -91,7 +92,7 @@ class Settings:
         self.raw = source
         self.ignored: list[str] = []
         self.missing_offloads: list[str] = []
-        self._values = {key: default for key, (_, default, _) in SUPPORTED.items()}
+        self._values = {key: default for key, (_, default, _) in SUPPORTED.items()} | dict(defaults or {})
         self._args, self._overridden = args, overridden
         self._problems: list[str] = []
         self._read_section(self.raw, "")

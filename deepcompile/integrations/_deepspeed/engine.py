@@ -23,7 +23,7 @@ _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
 
 def notify(message: str) -> None:
-    if dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.get_rank() == 0:
         logging.getLogger("deepcompile").warning("deepcompile: %s", message)
 
 

@@ -69,24 +69,11 @@ def initialize(
     passed = [name for name, given in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if given]
     samples = len(training_data) if isinstance(training_data, Sized) else None
     settings = Settings(sources[0], dist.get_world_size(), args, passed, samples)
-    if settings.ignored:
-        notify(f"These config keys have no effect here: {', '.join(settings.ignored)}.")
-    for key in settings.missing_offloads:
-        notify(
-            f"{key} has no effect: {OFFLOADS[key]} stay on the device, so this job may need more of its memory "
-            "than under DeepSpeed. If it runs out, use more ranks at stage 3, offload_optimizer or "
-            "activation checkpointing."
-        )
-    keywords = settings.prepare_keywords()
-    if "hpz" in (settings.shard_key or "") and keywords["shard_size"] < dist.get_world_size():
-        notify(
-            f"{settings.shard_key} shards gradients and optimizer state within each group of ranks too, so this job "
-            "needs more memory than under DeepSpeed. If it runs out, remove the key."
-        )
+    keywords = keywords_for(settings, dist.get_world_size())
     if cast_inputs is not None:
         keywords["cast_inputs"] = cast_inputs
     if keep_fp32 is None:
-        keep_fp32 = _matching_parameters(model, settings["data_types.keep_in_fp32_modules"])
+        keep_fp32 = matching_parameters(model, settings["data_types.keep_in_fp32_modules"])
     if keep_fp32:
         keywords["keep_fp32"] = keep_fp32
 
@@ -111,7 +98,26 @@ def initialize(
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _matching_parameters(model: torch.nn.Module, patterns: list[Any]) -> list[str]:
+def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
+    """Those of `prepare`. Tells the user what the config asks for and won't get."""
+    if settings.ignored:
+        notify(f"These config keys have no effect here: {', '.join(settings.ignored)}.")
+    for key in settings.missing_offloads:
+        notify(
+            f"{key} has no effect: {OFFLOADS[key]} stay on the device, so this job may need more of its memory "
+            "than under DeepSpeed. If it runs out, use more ranks at stage 3, offload_optimizer or "
+            "activation checkpointing."
+        )
+    keywords = settings.prepare_keywords()
+    if "hpz" in (settings.shard_key or "") and keywords["shard_size"] < world_size:
+        notify(
+            f"{settings.shard_key} shards gradients and optimizer state within each group of ranks too, so this job "
+            "needs more memory than under DeepSpeed. If it runs out, remove the key."
+        )
+    return keywords
+
+
+def matching_parameters(model: torch.nn.Module, patterns: list[Any]) -> list[str]:
     """DeepSpeed's patterns are regular expressions, found anywhere in a name, in which `*` is any text."""
     try:
         expressions = [re.compile(str(pattern).replace("*", ".*")) for pattern in patterns]

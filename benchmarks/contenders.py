@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from models import Batch, Llama
+from models import SHAPES, Batch, Decoder, Model
 from settings import Setting
 from torch import Tensor
 
@@ -26,8 +26,8 @@ class Trainer:
     warm_up_steps: int = 3
 
 
-def adamw(model: Llama) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+def adamw(model: Model) -> torch.optim.AdamW:
+    return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
 
 
 def compute_dtype(setting: Setting) -> torch.dtype:
@@ -59,29 +59,32 @@ def updater(optimizer: torch.optim.Optimizer, clip: Callable[[float], object]) -
     return update
 
 
-def stock_updater(model: Llama) -> Callable[[], None]:
+def stock_updater(model: Model) -> Callable[[], None]:
     return updater(adamw(model), partial(torch.nn.utils.clip_grad_norm_, list(model.parameters())))
 
 
-def floor(model: Llama, setting: Setting) -> Trainer:
+def floor(model: Model, setting: Setting) -> Trainer:
     """Compiled forward and backward alone: no collective, no clipping, no optimizer."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(compute_dtype(setting))
-    compiled = stock_compile(model, setting)
+    if isinstance(model, Decoder):
+        model.compile_by_blocks(partial(stock_compile, setting=setting))
+    compiled = model if isinstance(model, Decoder) else stock_compile(model, setting)
     return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), model.zero_grad)
 
 
-def inductor(model: Llama, setting: Setting) -> Trainer:
+def inductor(model: Model, setting: Setting) -> Trainer:
     """A whole step on one device: the floor, with clipping and the optimizer on the 16-bit weights themselves."""
     return Trainer(floor(model, setting).backward, stock_updater(model))
 
 
-def ours(model: Llama, setting: Setting, **options: Any) -> Trainer:
+def ours(model: Model, setting: Setting, **options: Any) -> Trainer:
     import deepcompile
 
     model, optimizer = deepcompile.prepare(model, adamw(model), param_dtype=compute_dtype(setting), **options)
     compiler = None if setting.compiler == "inductor" else {"compiler": "eager"}
-    compiled = torch.compile(model, backend="deepcompile", options=compiler)
+    compile = deepcompile.compile_blocks if isinstance(model, Decoder) else torch.compile
+    compiled = compile(model, backend="deepcompile", options=compiler)
 
     def backward(batch: Batch, last: bool) -> Tensor:
         with nullcontext() if last else deepcompile.no_sync(model):
@@ -90,7 +93,7 @@ def ours(model: Llama, setting: Setting, **options: Any) -> Trainer:
     return Trainer(backward, updater(optimizer, partial(deepcompile.clip_grad_norm_, model)))
 
 
-def ddp(model: Llama, setting: Setting, **options: Any) -> Trainer:
+def ddp(model: Model, setting: Setting, **options: Any) -> Trainer:
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
     mixed = compute_dtype(setting) == torch.bfloat16
@@ -113,7 +116,7 @@ def ddp(model: Llama, setting: Setting, **options: Any) -> Trainer:
 
 
 def fsdp2(
-    model: Llama, setting: Setting, reshard: bool = True, offload: bool = False, no_sync: bool = False
+    model: Model, setting: Setting, reshard: bool = True, offload: bool = False, no_sync: bool = False
 ) -> Trainer:
     from torch.distributed import fsdp
 
@@ -123,11 +126,16 @@ def fsdp2(
         mp_policy=fsdp.MixedPrecisionPolicy(compute_dtype(setting), cast_forward_inputs=False),
         offload_policy=fsdp.CPUOffloadPolicy(setting.device == "cuda") if offload else fsdp.OffloadPolicy(),
     )
-    for module in [*model.blocks, model.head]:  # the head includes the loss
-        module.forward = stock_compile(module.forward, setting)
-    for module in [model.embedding, *model.blocks]:
+    if isinstance(model, Decoder):
+        model.compile_by_blocks(partial(stock_compile, setting=setting))
+        units, tail = model.units()
+    else:
+        for module in [*model.blocks, model.head]:  # the head includes the loss
+            module.forward = stock_compile(module.forward, setting)
+        units, tail = [model.embedding, *model.blocks], [model.head]
+    for module in units:
         shard(module, reshard_after_forward=reshard)
-    shard(model.head, reshard_after_forward=False)  # backward needs it at once
+    shard(tail, reshard_after_forward=False)  # backward needs it at once
     root: Any = shard(model)
 
     def backward(batch: Batch, last: bool) -> Tensor:
@@ -140,11 +148,11 @@ def fsdp2(
     return Trainer(backward, stock_updater(model))
 
 
-def deepspeed_deepcompile(model: Llama, setting: Setting, stage: int, **options: Any) -> Trainer:
+def deepspeed_deepcompile(model: Model, setting: Setting, stage: int, **options: Any) -> Trainer:
     import deepspeed
 
     config = {
-        "train_micro_batch_size_per_gpu": setting.tokens // model.shape.context,
+        "train_micro_batch_size_per_gpu": setting.tokens // SHAPES[setting.model].context,
         "gradient_accumulation_steps": setting.micro_batches,
         "gradient_clipping": MAX_NORM,
         "bf16": {"enabled": compute_dtype(setting) == torch.bfloat16},
@@ -165,6 +173,38 @@ def deepspeed_deepcompile(model: Llama, setting: Setting, stage: int, **options:
     return Trainer(backward, engine.step, warm_up_steps=8)  # stage 3 compiles again after five steps
 
 
+def in_trainer(trainer_class: type, model: Decoder, setting: Setting, **arguments: Any) -> Trainer:
+    from trainer_loop import SteppedTrainer
+
+    loop = SteppedTrainer(trainer_class, model.inner, setting, max_grad_norm=MAX_NORM, **arguments)
+
+    def backward(batch: Batch, last: bool) -> Tensor:
+        if last:
+            loop.step(batch[0])
+        return torch.tensor(float("nan"))  # Trainer keeps its losses to itself
+
+    return Trainer(backward, lambda: None)
+
+
+def trainer_with_zero(model: Decoder, setting: Setting, **options: Any) -> Trainer:
+    import transformers
+
+    from deepcompile.integrations.transformers import with_zero
+
+    backend = None if setting.compiler == "inductor" else "aot_eager"
+    return in_trainer(with_zero(transformers.Trainer, **options), model, setting, torch_compile_backend=backend)
+
+
+def trainer_with_fsdp2(model: Decoder, setting: Setting, reshard: bool = True, compile: bool = True) -> Trainer:
+    """Compiled by hand, since Accelerate's regional compilation leaves out the loss."""
+    import transformers
+
+    if compile:
+        model.compile_by_blocks(partial(stock_compile, setting=setting))
+    config = {"version": 2, "reshard_after_forward": reshard}
+    return in_trainer(transformers.Trainer, model, setting, fsdp=True, fsdp_config=config)
+
+
 @dataclass(frozen=True)
 class Contender:
     build: Callable[..., Trainer]
@@ -183,6 +223,10 @@ CONTENDERS = {
     "ddp": Contender(ddp, 19, 0),
     "fsdp2": Contender(fsdp2, 1, 16),
     "fsdp2-keep": Contender(partial(fsdp2, reshard=False), 3, 16),
+    "trainer2": Contender(partial(trainer_with_zero, zero_stage=2), 3, 16),
+    "trainer3": Contender(partial(trainer_with_zero, zero_stage=3), 2, 17),
+    "trainer-fsdp2": Contender(trainer_with_fsdp2, 1, 16),
+    "trainer-fsdp2-keep": Contender(partial(trainer_with_fsdp2, reshard=False), 3, 16),
     "deepspeed1": Contender(partial(deepspeed_deepcompile, stage=1), 8, 20),
     "deepspeed3": Contender(partial(deepspeed_deepcompile, stage=3), 8, 20),
 }

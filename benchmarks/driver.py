@@ -33,6 +33,7 @@ COLUMNS = {
     "step_ms": ".1f",
     "x_floor": ".3f",
     "host_ms": ".1f",
+    "compute_ms": ".1f",
     "peak_mib": ",.0f",
     "first_step_s": ".1f",
     "third_loss": ".4f",
@@ -42,8 +43,8 @@ COLUMNS = {
 class Group:
     """The processes of one job. After a failure it holds the error, and its processes are gone."""
 
-    def __init__(self, job: Job, folder: Path, compile_threads: int) -> None:
-        self.job = job
+    def __init__(self, job: Job, folder: Path, compile_threads: int, cold: bool) -> None:
+        self.job, self.cold = job, cold
         self.row: Row = {"contender": job.contender, "setting": asdict(job.setting), "rounds": []}
         self.processes: list[subprocess.Popen[bytes]] = []
         self.pipes: list[Connection] = []
@@ -76,9 +77,11 @@ class Group:
             **(MALLOC if setting.device == "cpu" else {}),
             **os.environ,
             **({"PYTHONPATH": self.job.checkout} if self.job.checkout else {}),
+            **dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] * self.cold, self.scratch.name),
             "RANK": str(rank),
             "LOCAL_RANK": "0",
             "WORLD_SIZE": str(setting.world_size),
+            "MASTER_ADDR": "127.0.0.1",  # Accelerate asks for it, though the group exists by then
             "GLOO_SOCKET_IFNAME": "lo",
             # NCCL lets two ranks share a GPU if it takes them for two hosts.
             "NCCL_HOSTID": f"rank{rank}",
@@ -160,7 +163,8 @@ class Driver:
         """The setting with the command line's changes."""
         if self.args.smoke:
             backend = setting.backend.replace("nccl", "gloo")
-            setting = replace(setting, backend=backend, model="tiny", tokens=64, device="cpu")
+            model = f"tiny-{setting.model}" if f"tiny-{setting.model}" in models.SHAPES else "tiny"
+            setting = replace(setting, backend=backend, model=model, tokens=64, device="cpu")
             setting = replace(setting, rounds=2, steps=1, compiler="eager")
         if setting.device == "cuda" and not self.machine["gpu"]:
             sys.exit(f"{setting.name} needs a GPU. Without one, choose the setting gloo2, or pass --smoke.")
@@ -172,6 +176,9 @@ class Driver:
         if not importlib.util.find_spec("deepspeed") and any("deepspeed" in job.kind for job in jobs):
             print("deepspeed is not installed: its contenders are left out.")
             jobs = [job for job in jobs if "deepspeed" not in job.kind]
+        if left_out := [job for job in jobs if "trainer-fsdp2" in job.kind and job.setting.device == "cpu"]:
+            print("Trainer runs FSDP2 on GPUs only: those contenders are left out.")
+            jobs = [job for job in jobs if job not in left_out]
         waiting = [job for job in jobs if job.kind != "floor"] or list(jobs)
         floors = [job for job in jobs if job not in waiting]
         rows: list[Row] = []
@@ -207,9 +214,8 @@ class Driver:
         print(f"\n{jobs[0].setting.name}: compiling", *(job.contender for job in jobs), flush=True)
         compile_threads = max(1, CORES // sum(job.setting.processes for job in jobs))
         with contextlib.ExitStack() as stack:
-            groups = [
-                stack.enter_context(contextlib.closing(Group(job, self.args.out, compile_threads))) for job in jobs
-            ]
+            starting = (Group(job, self.args.out, compile_threads, self.args.cold) for job in jobs)
+            groups = [stack.enter_context(contextlib.closing(group)) for group in starting]
             collect(groups, self.deadline(self.args.timeout))
             for group in groups:
                 if not group.failed:
@@ -279,6 +285,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add("--rounds", type=int, help="turns that each contender takes")
     add("--steps", type=int, help="steps in a turn")
     add("--profile", action="store_true", help="also write each contender's torch.profiler tables")
+    add("--cold", action="store_true", help="give each contender an empty compile cache of its own")
     add("--out", type=Path, default=Path("build/benchmarks"), help="folder for results (%(default)s)")
     add("--room", type=float, help="GiB of GPU memory that a wave may plan on (93%% of the GPU)")
     add("--timeout", type=float, default=300, help="seconds for a wave to compile and warm up (%(default)s)")

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+import transformers_models
 from llama import Llama, Shape
+from transformers_models import Decoder
 
 SHAPES = {
     "tiny": Shape(width=64, layers=2, heads=2, feed_forward=128, vocabulary=256, context=32),
@@ -17,29 +19,36 @@ SHAPES = {
     "small": Shape(width=512, layers=6, heads=8, feed_forward=1408, vocabulary=8192, context=256),
     "large": Shape(width=2048, layers=8, heads=16, feed_forward=5632, vocabulary=32000, context=2048),
     "70b": Shape(8192, 80, 64, 28672, 128256, context=4096, key_value_heads=8),
+    **transformers_models.SHAPES,
 }
 
+Model = Llama | Decoder
 Batch = tuple[Tensor, Tensor]
 
 
-def build(name: str, tokens: int, rank: int) -> tuple[Llama, Batch]:
+def construct(name: str) -> Model:
+    return Decoder(name) if name in transformers_models.SHAPES else Llama(SHAPES[name])
+
+
+def build(name: str, tokens: int, rank: int) -> tuple[Model, Batch]:
     """The same weights on every rank, and a batch of random tokens that is the rank's own."""
     shape = SHAPES[name]
     torch.manual_seed(0)
-    model = Llama(shape)
+    model = construct(name)
     torch.manual_seed(1 + rank)
     text = torch.randint(shape.vocabulary, (tokens // shape.context, shape.context + 1))
     return model, (text[:, :-1].contiguous(), text[:, 1:].contiguous())
 
 
 def count_parameters(name: str) -> int:
+    """Of a transformers model, those of our own decoder of its shape, which is close."""
     with torch.device("meta"):
         return sum(parameter.numel() for parameter in Llama(SHAPES[name]).parameters())
 
 
-def large(rank: int) -> tuple[Llama, Batch]:
+def large(rank: int) -> tuple[Model, Batch]:
     return build("large", 4096, rank)
 
 
-def llama_70b(rank: int) -> tuple[Llama, Batch]:
+def llama_70b(rank: int) -> tuple[Model, Batch]:
     return build("70b", 4096, rank)

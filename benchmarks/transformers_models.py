@@ -1,0 +1,62 @@
+"""Unmodified transformers decoders with random weights and SDPA. They need transformers and peft."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from llama import Shape
+from torch import Tensor, nn
+
+SHAPES = {
+    "1b": Shape(2048, 16, 32, 8192, 128256, context=4096, key_value_heads=8),
+    "lora": Shape(896, 24, 14, 4864, 151936, context=512, key_value_heads=2),
+    "tiny-1b": Shape(64, 3, 4, 128, 256, context=32, key_value_heads=2),
+    "tiny-lora": Shape(64, 3, 4, 128, 256, context=32, key_value_heads=2),
+}
+
+
+class Decoder(nn.Module):
+    """An untied Llama, or for "lora" a tied Qwen2 in bf16 with fp32 adapters of rank 16 on all linear layers."""
+
+    def __init__(self, name: str) -> None:
+        import peft
+        import transformers
+
+        super().__init__()
+        shape, has_adapters = SHAPES[name], name.endswith("lora")
+        config = (transformers.Qwen2Config if has_adapters else transformers.LlamaConfig)(
+            hidden_size=shape.width,
+            num_hidden_layers=shape.layers,
+            num_attention_heads=shape.heads,
+            num_key_value_heads=shape.key_value_heads,
+            intermediate_size=shape.feed_forward,
+            vocab_size=shape.vocabulary,
+            max_position_embeddings=shape.context,
+            tie_word_embeddings=has_adapters,
+            use_cache=False,
+        )
+        dtype = torch.bfloat16 if has_adapters and torch.get_default_device().type != "cpu" else torch.float32
+        self.inner: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+        if has_adapters:
+            adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+            self.inner = peft.get_peft_model(self.inner, adapters)
+
+    def forward(self, tokens: Tensor, _targets: Tensor) -> Tensor:
+        return self.inner(input_ids=tokens, labels=tokens).loss  # which shifts the labels itself
+
+    @property
+    def _base(self) -> Any:
+        return self.inner.get_base_model() if hasattr(self.inner, "peft_config") else self.inner
+
+    def compile_by_blocks(self, compile: Callable[[Any], Any]) -> None:
+        """For a peer: the parts that deepcompile.compile_blocks() compiles."""
+        base = self._base
+        for module in [*base.model.layers, base.model.norm, base.lm_head]:
+            module.forward = compile(module.forward)
+        base.loss_function = compile(base.loss_function)
+
+    def units(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """For FSDP2: the modules that are sharded one by one, and those at the end, which are sharded as one."""
+        base = self._base
+        embedding, blocks, tail = base.model.embed_tokens, list(base.model.layers), [base.model.norm, base.lm_head]
+        return (blocks, [embedding, *tail]) if base.config.tie_word_embeddings else ([embedding, *blocks], tail)

@@ -4,7 +4,4 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 set_up
-
-launcher=gloo.sh
-if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then launcher=gpus.sh; fi
-exec "$CHECKOUT/launch/$launcher" "$CHECKOUT/examples/train.py" "$@"
+exec "$(launcher)" "$CHECKOUT/examples/train.py" "$@"

@@ -30,3 +30,12 @@ set_up() {
   fi
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
+
+# Prints the script that suits this machine.
+launcher() {
+  if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "$CHECKOUT/launch/gpus.sh"
+  else
+    echo "$CHECKOUT/launch/gloo.sh"
+  fi
+}

@@ -71,12 +71,13 @@ class Group:
 
     def environment(self, rank: int, compile_threads: int) -> dict[str, str]:
         setting = self.job.setting
+        paths = os.pathsep.join(filter(None, [self.job.checkout, os.environ.get("PYTHONPATH")]))
         return {
             "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
             "OMP_NUM_THREADS": str(1 if setting.device == "cpu" else max(1, CORES // setting.processes)),
             **(MALLOC if setting.device == "cpu" else {}),
             **os.environ,
-            **({"PYTHONPATH": self.job.checkout} if self.job.checkout else {}),
+            "PYTHONPATH": paths,
             **dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] * self.cold, self.scratch.name),
             "RANK": str(rank),
             "LOCAL_RANK": "0",

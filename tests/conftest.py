@@ -1,9 +1,13 @@
 """Options and fixtures for all tests. support/__init__.py says how to use the pool of ranks."""
 
+import os
+
 import pytest
 import torch
 from support import RankError
 from support.pool import Pool
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer to the Hub
 
 
 def pytest_addoption(parser):

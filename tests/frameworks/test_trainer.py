@@ -75,6 +75,16 @@ def test_a_run_of_ddp_resumes_with_zero(tmp_path, model):
     assert_same_run(ours, theirs)
 
 
+@on_ranks()
+def test_resuming_without_readable_optimizer_state_is_refused(tmp_path):
+    trainer(decoder, tmp_path, None, max_steps=2).train()
+    if dist.get_rank() == 0:
+        (tmp_path / "checkpoint-2" / "optimizer.pt").rename(tmp_path / "checkpoint-2" / "optimizer.bin")  # as FSDP's
+    dist.barrier()
+    with pytest.raises(FileNotFoundError, match="from_pretrained"):
+        trainer(decoder, tmp_path, {}).train(True)
+
+
 @pytest.mark.parametrize("save_only_model", [False, True])
 @on_ranks()
 def test_rotation_and_the_best_model(tmp_path, save_only_model):

@@ -1,6 +1,7 @@
 import re
 import sys
 
+import pytest
 import torch
 from usage.commands import EXAMPLES, GLOO, run
 
@@ -16,23 +17,39 @@ def test_the_rewritten_graph_syncs_the_gradient_before_summing_it():
     assert re.search(".*".join(chain), output, re.DOTALL), output
 
 
-def test_fine_tuning_matches_eager_and_saves_a_model_that_loads(tmp_path):
+def save_a_tiny_model(folder):
     import tokenizers
     import transformers
 
     alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     vocabulary = {token: index for index, token in enumerate(alphabet)}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], eos_token="<end>").save_pretrained(tmp_path)
-    config = transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=1, n_head=2)
-    before = transformers.GPT2LMHeadModel(config)
-    before.save_pretrained(tmp_path)
+    tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], eos_token="<end>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=1, n_head=2))
+    model.save_pretrained(folder)
+    return model
 
+
+def test_fine_tuning_matches_eager_and_saves_a_model_that_loads(tmp_path):
+    before = save_a_tiny_model(tmp_path)
     options = ["--steps", 5, "--lr", 0.01, "--max-length", 200, "--compiler", "eager", "--check"]
     output = run(GLOO, EXAMPLES / "finetune.py", "--model", tmp_path, "--output", tmp_path / "out", *options)
     assert "The loss curve matches one eager process's" in output
-    after = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    after = type(before).from_pretrained(tmp_path / "out")
     change = (after.lm_head.weight - before.lm_head.weight).abs().max()
     assert torch.isclose(change, torch.tensor(5 * 0.01), rtol=0.2)  # AdamW moves by about lr a step
+
+
+def test_sft_saves_a_trained_adapter_and_answers(tmp_path):
+    pytest.importorskip("trl")
+    from peft import PeftModel
+
+    base = save_a_tiny_model(tmp_path)
+    options = ["--model", tmp_path, "--output", tmp_path / "out", "--steps", 2, "--compiler", "eager"]
+    assert "do?\nA: " in run(GLOO, EXAMPLES / "sft_lora.py", *options)
+    tuned = PeftModel.from_pretrained(base, tmp_path / "out")
+    assert [bool(param.any()) for name, param in tuned.named_parameters() if "lora_B" in name] == [True] * 4
 
 
 def test_the_custom_pass_clamps_only_the_matrices():

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedModel, Trainer
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import deepcompile
 
@@ -157,10 +157,18 @@ class _Zero(Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, FOLDER).exists():
-            return super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None:
+            return
         schedule = Path(checkpoint, SCHEDULER_NAME)  # missing under save_only_model
-        deepcompile.load(Path(checkpoint, FOLDER), self.model, self.optimizer if schedule.exists() else None)
+        if Path(checkpoint, FOLDER).exists():
+            deepcompile.load(Path(checkpoint, FOLDER), self.model, self.optimizer if schedule.exists() else None)
+        elif (whole := Path(checkpoint, OPTIMIZER_NAME)).exists():  # from DDP. Trainer would put all of it on the GPU
+            self.optimizer.load_state_dict(torch.load(whole, map_location="cpu", weights_only=True))
+        elif schedule.exists() or any(Path(checkpoint).glob("global_step*")):
+            raise FileNotFoundError(
+                f"{checkpoint} has neither {FOLDER}/ nor {OPTIMIZER_NAME}. Optimizer state of DeepSpeed or FSDP "
+                "can't be read. Load the weights with from_pretrained(), and train without resume_from_checkpoint."
+            )
         if schedule.exists():
             self.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
 

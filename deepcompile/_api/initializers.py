@@ -151,7 +151,7 @@ def _constructor_names(cls: type, subclass: type) -> frozenset[str]:
     while pending:
         code = pending.pop()
         pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        for name in set(code.co_names) - names - {*_RESETS, "_init_weights"}:
+        for name in set(code.co_names) - names - {*_RESETS, "_init_weights", "__init__"}:
             helper = inspect.unwrap(getattr(subclass, name, None) or constructor.__globals__.get(name, len))
             if inspect.isfunction(helper) and helper.__module__.partition(".")[0] == cls.__module__.partition(".")[0]:
                 pending.append(helper.__code__)

@@ -213,3 +213,24 @@ def test_a_tie_between_layers_that_initialise_differently_gets_a_warning():
     model[1].weight = model[0].weight
     with pytest.warns(UserWarning, match=r"0\.weight is tied.*init_fn"):
         deepcompile.prepare(model, None, device=device())
+
+
+class Inherits(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+
+
+class ResetsAgain(Inherits):
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+
+@on_ranks()
+def test_an_edit_shows_after_a_chain_of_constructors():
+    with torch.device("meta"):
+        plain, edited = ResetsAgain(), ResetsAgain()
+        nn.init.zeros_(edited.weight)
+    deepcompile.prepare(plain, None, device=device())
+    with pytest.raises(RuntimeError, match="weight was written to after"):
+        deepcompile.prepare(edited, None, device=device())

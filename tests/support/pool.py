@@ -24,6 +24,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "HF_HUB_OFFLINE": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",  # Accelerate switches TF32 on when it is given a compile backend
 }
 # Inductor's C++ kernels are most of the suite's time. Scalar ones without line tables build fastest, two at once.
 QUICK_KERNELS = {

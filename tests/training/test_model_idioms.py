@@ -197,7 +197,5 @@ def test_cond(run):
         run.loss(step, lambda x: run.forward(x, run.stage == 3)).backward()
         run.step()
     if run.stage == 3 and not run.is_oracle:
-        # On torch 2.11 Dynamo gives up first, before it calls any code of ours.
-        error, text = (AssertionError, "ShardedParam") if torch.__version__ < "2.13" else (RuntimeError, "clone")
-        with pytest.raises(error, match=text):
+        with pytest.raises(RuntimeError, match="clone"):
             run.forward(*run.batch(0, 0), False)

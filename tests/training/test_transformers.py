@@ -84,7 +84,9 @@ def experts():
 
     routing = {"moe_intermediate_size": 8, "n_routed_experts": 2, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
     sizes = SIZES | {"hidden_size": 16, "num_key_value_heads": 1}
-    return Glm4MoeForCausalLM(Glm4MoeConfig(**routing, **sizes, **COMMON))
+    model = Glm4MoeForCausalLM(Glm4MoeConfig(**routing, **sizes, **COMMON))
+    model._keep_in_fp32_modules_strict = {*model._keep_in_fp32_modules_strict, "gate.weight"}  # which 5.17 leaves out
+    return model
 
 
 def t5_with_lora():

@@ -110,13 +110,16 @@ void finish_after_task(std::shared_ptr<Backward> backward) {
 std::optional<uint64_t> caller_of(Node& node) {
   const uint64_t thread = at::RecordFunction::currentThreadId();
   if (node.device().is_cpu()) return thread;
+  const auto& listed = *autograd::get_current_graph_task_nodes_in_graph();
+  std::vector<const Node*> nodes{&node};  // the engine's list leaves out the root
+  nodes.insert(nodes.end(), listed.begin(), listed.end());
   std::optional<uint64_t> caller;
-  for (const Node* other : *autograd::get_current_graph_task_nodes_in_graph()) {
-    if (other->num_outputs() == 0) continue;  // a leaf is older than this forward
-    if (other->thread_id() == thread) return std::nullopt;
-    caller = other->thread_id();
+  for (const Node* each : nodes) {
+    if (each->num_outputs() == 0) continue;  // a leaf is older than this forward
+    if (each->thread_id() == thread) return std::nullopt;
+    caller = each->thread_id();
   }
-  return caller || node.num_outputs() == 0 ? caller : node.thread_id();
+  return caller;
 }
 
 std::pair<std::shared_ptr<Backward>, Task*> current_task() {

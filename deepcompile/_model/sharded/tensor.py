@@ -45,6 +45,7 @@ class ShardedTensor(Tensor):
     form: Geometry  # of the whole slot
     geometry: Geometry  # of this view of it
     token: Any  # what the subclass needs to tell whether the view is out of date
+    is_guarded: bool  # whether asking for its address raises
 
     __torch_function__ = compat.no_torch_function
 
@@ -53,6 +54,7 @@ class ShardedTensor(Tensor):
         size, stride, offset, dtype = geometry
         tensor = compat.make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=handle.device)
         tensor.handle, tensor.form, tensor.geometry, tensor.token = handle, form, geometry, token
+        tensor.is_guarded = guard
         if guard and type(handle) is Tensor:  # the compiler's fake ones need their storage
             forbid_memory_access(tensor)
         return tensor
@@ -69,7 +71,9 @@ class ShardedTensor(Tensor):
         raise NotImplementedError
 
     def view_of_slot(self, geometry: Geometry) -> Self:
-        return self.wrap(self.handle, self.form, geometry, self.token)
+        # nn.Parameter() takes a view, which must stay unguarded. Views of the parameter need not.
+        guard = self.is_guarded or isinstance(self, torch.nn.Parameter)
+        return self.wrap(self.handle, self.form, geometry, self.token, guard)
 
     def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__

@@ -108,12 +108,15 @@ class Group:
         else:
             self.replies[pipe] = reply
 
-    def call(self, method: str, steps: int, deadline: float) -> Row | None:
-        """Rank 0's reply, once all ranks have answered."""
+    def send(self, method: str, steps: int) -> None:
         self.replies.clear()
         for pipe in self.unanswered():
             with contextlib.suppress(OSError):  # a dead process shows when its reply is read
                 pipe.send((method, steps))
+
+    def call(self, method: str, steps: int, deadline: float) -> Row | None:
+        """Rank 0's reply, once all ranks have answered."""
+        self.send(method, steps)
         collect([self], deadline)
         return None if self.failed else self.replies[self.pipes[0]]
 
@@ -227,13 +230,21 @@ class Driver:
                 for group in random.Random(turn).sample(groups, len(groups)):
                     if reply := group.call("time", group.job.setting.steps, self.deadline(60)):
                         group.row["rounds"].append(reply)
-            for group in groups:
-                steps = min(3, group.job.setting.steps)
-                if profile and (reply := group.call("profile", steps, self.deadline(60))):
-                    with (self.args.out / f"{self.path.stem}-profiles.txt").open("a") as file:
-                        print(f"=== {group.log.stem}", reply.pop("tables"), sep="\n", file=file)
-                    group.row |= reply
+            if profile:
+                self.profile(groups, min(3, jobs[0].setting.steps))
         return summarize([group.row for group in groups])
+
+    def profile(self, groups: list[Group], steps: int) -> None:
+        for group in groups:
+            group.call("profile", steps, self.deadline(60))
+        for group in groups:  # reading is slow and needs no GPU, so all do it at once
+            group.send("read_profile", steps)
+        collect(groups, self.deadline(120))
+        with (self.args.out / f"{self.path.stem}-profiles.txt").open("a") as file:
+            for group in groups:
+                if not group.failed:
+                    group.row |= group.replies[group.pipes[0]]
+                    print(f"=== {group.log.stem}", group.row.pop("tables"), sep="\n", file=file)
 
     def deadline(self, seconds: float) -> float:
         return min(self.end, time.monotonic() + seconds)

@@ -77,20 +77,23 @@ class Rank:
         }
 
     def profile(self, steps: int) -> dict[str, Any]:
-        """Tables by kernel and by host op, and how long NCCL's kernels ran beside the others."""
         self.synchronize()
-        with torch.profiler.profile() as profiler:
+        with torch.profiler.profile() as self.profiler:
             for _ in range(steps):
                 self.step()
             self.synchronize()
+        return {}
+
+    def read_profile(self, steps: int) -> dict[str, Any]:
+        """Tables by kernel and by host op, and how long NCCL's kernels ran beside the others."""
         with tempfile.TemporaryDirectory() as folder:
-            profiler.export_chrome_trace(f"{folder}/trace.json")
+            self.profiler.export_chrome_trace(f"{folder}/trace.json")
             events = json.loads(Path(folder, "trace.json").read_text(errors="replace"))["traceEvents"]
         kernels = [event for event in events if event.get("cat") == "kernel"]
         communication = busy_ms([kernel for kernel in kernels if "nccl" in kernel["name"].lower()]) / steps
         compute = busy_ms([kernel for kernel in kernels if "nccl" not in kernel["name"].lower()]) / steps
         orders = ["self_device_time_total"] * self.cuda + ["self_cpu_time_total"]
-        averages = profiler.key_averages()
+        averages = self.profiler.key_averages()
         tables = [averages.table(sort_by=order, row_limit=45, max_name_column_width=80) for order in orders]
         return {
             "tables": f"Totals over {steps} steps\n" + "\n".join(tables),

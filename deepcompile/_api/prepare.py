@@ -31,7 +31,7 @@ from . import checks, methods, wrappers
 from .alone import adopt
 from .initializers import check_initializers
 from .materialize import Materializer
-from .receive import rank_0_has_values, receive_attributes
+from .receive import rank_0_has_values, receive_attributes, receive_settings
 from .swap import Swapper
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -85,7 +85,9 @@ def prepare(
     ranks = ranks_of(process_group, target)
     checks.check_ranks_agree(ranks, module, specs, config)
     has_values = rank_0_has_values(ranks, module)
-    if not has_values and init_fn is None:
+    if has_values:
+        receive_settings(ranks, module)
+    elif init_fn is None:
         check_initializers(module)
     shards = checks.agree_on_shards(ranks, config)
     warn_of_rounded_teachers(module, specs)

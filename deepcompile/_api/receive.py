@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from .._comm.ranks import Ranks
 from .initializers import tensors_of
 
+_SET_BY_LOADERS = ("training", "generation_config")
+
 
 def rank_0_has_values(ranks: Ranks, model: nn.Module) -> bool:
     """Otherwise all ranks have the same tensors on meta, and initialise them together. Collective."""
@@ -17,6 +19,17 @@ def rank_0_has_values(ranks: Ranks, model: nn.Module) -> bool:
             "parameters and buffers, or build the model on meta on every rank."
         )
     return False
+
+
+def receive_settings(ranks: Ranks, model: nn.Module) -> None:
+    """What from_pretrained() sets beside the weights. Collective."""
+    is_empty = any(tensor.is_meta for tensor in tensors_of(model).values())
+    if ranks.maximum([is_empty], "prepare()")[0]:
+        modules = {path: vars(module) for path, module in model.named_modules()}
+        own = {path: {key: each[key] for key in _SET_BY_LOADERS if key in each} for path, each in modules.items()}
+        sent = ranks.gather(own if ranks.rank == 0 else {})[0]
+        for path in sent.keys() & modules.keys() if is_empty else ():
+            modules[path].update(sent[path])
 
 
 def receive_attributes(ranks: Ranks, model: nn.Module) -> None:

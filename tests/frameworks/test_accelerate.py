@@ -5,9 +5,12 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import STAGES, assert_same, build, device, on_ranks
 from support.models import WIDTH, Block, Stack, randn
 from trainers import fresh_accelerate
+
+import deepcompile
 
 
 def accelerator_of(zero, **options):
@@ -104,3 +107,13 @@ for name in names:
     assert [line.split()[-1] for line in lines.splitlines()] == [
         f'"deepcompile[{name}]"' for name in ("accelerate", "lightning", "transformers")
     ]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks()
+def test_weights_of_one_bucket_are_not_taken_for_tied(tmp_path, stage):
+    loop = Loop({"zero_stage": stage})
+    expected = loop.accelerator.get_state_dict(loop.last)
+    with deepcompile.gathered(loop.last):
+        loop.accelerator.save(loop.last.state_dict(), tmp_path / "weights", safe_serialization=True)
+    assert_same(load_file(tmp_path / "weights"), expected, tolerance=0)

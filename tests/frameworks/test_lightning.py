@@ -108,3 +108,19 @@ def test_a_file_without_its_folder(tmp_path):
     copy = shutil.copy(tmp_path / "first" / "last.ckpt", tmp_path / f"{dist.get_rank()}.ckpt")
     with pytest.raises(FileNotFoundError, match="Copy that folder"):
         fit(tmp_path / "second", {}, 2, copy)
+
+
+@on_ranks()
+def test_averaging_weights_in_bf16_needs_them_in_fp32(tmp_path):
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
+    def averaged(name, zero):
+        trainer, model = start(tmp_path / name, zero, 1, precision="bf16-mixed")
+        trainer.callbacks.insert(0, EMAWeightAveraging(decay=0.9))
+        trainer.fit(model, batches(), batches())
+        return deepcompile.full_state_dict(model)
+
+    with pytest.raises(ValueError, match=r"EMAWeightAveraging.*param_dtype=None"):
+        averaged("refused", {})
+    expected = averaged("ddp", None)
+    assert_same(averaged("zero", {"param_dtype": None}), expected, tolerance=torch.finfo(torch.bfloat16).eps)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,14 @@ class Accelerator(accelerate.Accelerator):
         if not sharding.is_prepared(model):
             return super().get_state_dict(model, unwrap)
         return sharding.whole_state_dict(model, rank0_only=self._is_saving)
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        """Accelerate would take the weights of one bucket for tied ones, and keep only the first."""
+        if safe_serialization and isinstance(obj, OrderedDict) and self.is_main_process and not self._is_saving:
+            places = {key: (value.data_ptr(), value.shape) for key, value in obj.items() if isinstance(value, Tensor)}
+            copies = {place: obj[key].to("cpu", copy=True) for key, place in places.items()}
+            obj = obj | {key: copies[place] for key, place in places.items()}
+        super().save(obj, f, safe_serialization)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         trained = self._trained()

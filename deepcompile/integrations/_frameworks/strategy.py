@@ -46,6 +46,8 @@ class Strategy(DDPStrategy):
         options = sharding.under_autocast(self._options, _AUTOCAST.get(self.precision_plugin.precision))
         if is_fitting and getattr(self.precision_plugin, "scaler", None):
             sharding.refuse_fp16_gradients(self.model, options)
+        if is_fitting and options.get("param_dtype") in (torch.bfloat16, torch.float16):
+            _refuse_averages(trainer)
         sharding.compile_once(self.model)
         sharding.prepare(self.model, [self.model], self.optimizers * is_fitting, options | {"device": self.root_device})
         self.model_to_device()  # the weights are there; this tells the module, and moves its metrics
@@ -112,3 +114,12 @@ class Strategy(DDPStrategy):
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             assert part is not None
             part.teardown()
+
+
+def _refuse_averages(trainer: Any) -> None:
+    for callback in trainer.callbacks:
+        if any(cls.__name__.endswith("WeightAveraging") for cls in type(callback).__mro__):
+            raise ValueError(
+                f"{type(callback).__name__} would average 16-bit weights, and write them over the fp32 masters. "
+                "Pass Strategy(param_dtype=None), which keeps the weights in fp32 under autocast."
+            )

@@ -36,6 +36,8 @@ def install(model: nn.Module, state: ModelState, rounds: bool) -> None:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
         if has_masters:
             module.register_load_state_dict_pre_hook(load_masters)
+        if isinstance(module, nn.Embedding) and hasattr(model, "resize_token_embeddings"):
+            module.register_forward_pre_hook(_refuse_resized)
 
 
 def install_casts(model: nn.Module, config: Config) -> None:
@@ -101,6 +103,14 @@ def refuse_running_ddp(model: nn.Module, args: Any) -> None:
     ddp = compat.running_ddp()
     if ddp is not None and any(param.requires_grad and owner_of(param) for param in ddp.parameters()):
         refuse_wrapper("DDP")
+
+
+def _refuse_resized(module: Any, args: Any) -> None:
+    """In uncompiled code, autograd would fail first, and blame the layer's backward."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and (state := owner_of(module.weight)):
+        spec = state.layout.slots[state.slot_of[id(module.weight)]].spec
+        if module.weight.shape != spec.size:
+            raise RuntimeError(f"{spec.name} was resized after prepare(). Resize it before that.")
 
 
 def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:

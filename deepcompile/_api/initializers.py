@@ -126,6 +126,25 @@ def check_initializers(model: nn.Module) -> None:
             )
     for module, _ in _walk(model):
         _check_uncounted_writes(module, {id(originals[key][1]) for key in resetters})
+    _check_copies(model, {id(originals[key][1]) for key, resets in resetters.items() if resets})
+
+
+def _check_copies(model: nn.Module, self_initialised: set[int]) -> None:
+    """A parameter with no write, among others that have some, was put there after its layer had been built."""
+    adapters = {id(param) for each in model.modules() if _is_peft_layer(each) for param in each.parameters()}
+    stacks = [each for each in model.modules() if isinstance(each, nn.TransformerEncoder | nn.TransformerDecoder)]
+    clones = {id(param) for each in stacks for param in each.layers.parameters()}
+    own = self_initialised - adapters
+    judged = {name: param for name, param in model.named_parameters() if param.is_meta and id(param) in own}
+    unwritten = [name for name, param in judged.items() if not compat.version_of(param) and id(param) not in clones]
+    if clones & set(map(id, judged.values())):
+        warnings.warn(
+            f"each layer of this {type(stacks[0]).__name__} gets values of its own, where ordinary construction copies "
+            "one layer. Pass an init_fn to choose, unless you load them afterwards.",
+            stacklevel=4,
+        )
+    if unwritten and any(map(compat.version_of, judged.values())):
+        _refuse(f"{unwritten[0]} was copied or replaced after its layer had initialised it")
 
 
 def _check_uncounted_writes(module: nn.Module, self_initialised: set[int]) -> None:
@@ -136,7 +155,8 @@ def _check_uncounted_writes(module: nn.Module, self_initialised: set[int]) -> No
         return
     for name, tensor in tensors_of(module).items():
         if tensor.is_meta and id(tensor) in self_initialised:
-            is_named, is_fresh = name.rpartition(".")[2] in names, compat.version_of(tensor) == 0
+            is_named = not names.isdisjoint([name.rpartition(".")[2], "parameters", "named_parameters"])
+            is_fresh = compat.version_of(tensor) == 0
             edited = ("data" in names and is_named) or (names & _IN_PLACE and (is_fresh or "data" in names))
             replaced = "." in name and is_fresh and is_named and "Parameter" in names
             if edited or replaced:

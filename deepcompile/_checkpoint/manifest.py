@@ -54,7 +54,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if not file.is_file():
         found = "holds no finished deepcompile checkpoint" if path.exists() else "doesn't exist"
         raise RuntimeError(
-            f"{path} {found}: {MANIFEST} is missing. Weights from elsewhere can be loaded as safetensors."
+            f"{path} {found}: {MANIFEST} is missing. To load other weights, name their safetensors file."
         )
     if (version := read_json(file, {"version": int})["version"]) > VERSION:
         raise RuntimeError(f"{file} has format version {version}. Upgrade deepcompile: it reads {VERSION}.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._base import compat
 from .._layout.blocks import FlatRange
 from .._optim.copies import inner_optimizers
 from .weights import Weights, listed, shard_of, slot_of
@@ -80,7 +81,24 @@ class OptimizerEntries:
             for group, names in zip(self._optimizer.param_groups, self._groups, strict=True)
         ]
         kind = type(self._optimizer).__name__
-        return shards, {"type": kind, "groups": groups, "state": rest, "per_weight": per_weight}
+        return shards, {"type": kind, "groups": groups, "state": rest, "per_weight": per_weight, **self._common_state()}
+
+    def _common_state(self) -> dict[str, dict]:
+        """What belongs to no parameter: `state` under other keys, and the fields that its own state_dict() adds."""
+        optimizer, state = self._optimizer, dict(self._optimizer.state)
+        optimizer.state.clear()  # state_dict() refuses to show parts
+        try:
+            fields = {} if inner_optimizers(optimizer) else optimizer.state_dict()
+        finally:
+            optimizer.state.update(state)
+        common = {
+            "common_state": {key: value for key, value in state.items() if not isinstance(key, Tensor)},
+            "fields": {key: value for key, value in fields.items() if key not in ("state", "param_groups")},
+        }
+        for key, value in [*common["common_state"].items(), *common["fields"].items()] if self._sharded else ():
+            if any(isinstance(leaf, Tensor) and leaf.numel() > 1 for leaf in compat.tree_leaves(value)):
+                raise RuntimeError(f"the optimizer's {key!r} can't be resharded. Use zero_stage=0.")
+        return common
 
     def read(self, source: Checkpoint, summary: dict[str, Any]) -> None:
         """Checks the source against the optimizer, and keeps this rank's values for `restore`."""
@@ -113,6 +131,9 @@ class OptimizerEntries:
     def restore(self) -> None:
         optimizer, buckets = self._optimizer, set()
         optimizer.state.clear()
+        if fields := self._summary.get("fields"):
+            optimizer.load_state_dict(optimizer.state_dict() | fields)
+        optimizer.state.update(self._summary.get("common_state", {}))
         for group, saved in zip(optimizer.param_groups, self._summary["groups"], strict=True):
             for key in saved.keys() - {"params"}:
                 if isinstance(group.get(key), Tensor) and key == "lr":

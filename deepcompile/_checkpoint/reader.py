@@ -165,6 +165,7 @@ class Safetensors:
 
 
 def open_source(path: Path, rank: int, world: int) -> Checkpoint | Safetensors:
-    if not (path / MANIFEST).exists() and (path.is_file() or any(path.glob("*.safetensors"))):
+    is_checkpoint = (path / MANIFEST).exists() or any(path.glob("data-*/__0_0.distcp"))  # or what is left of one
+    if not is_checkpoint and (path.is_file() or any(path.glob("*.safetensors"))):
         return Safetensors(path)
     return Checkpoint(path, rank, world)

@@ -10,6 +10,7 @@ TO_RUN_ALONE = "If each process is meant to train on its own, set RANK=0 and WOR
 # The variables for the fields of Place. Inner launchers come first: torchrun may run under mpirun, and that under srun.
 _VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "Horovod": tuple(f"HOROVOD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     "Open MPI": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     "MVAPICH": tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     "PMI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
@@ -51,7 +52,7 @@ def ranks_per_node() -> int | None:
 def company() -> str | None:
     """What shows that this process is one of several, in words. None if it is alone."""
     for launcher, (rank, size, local_rank, per_node) in _accounts().items():
-        if size == 1 and not rank:
+        if size == 1 and rank == 0:
             return None
         if rank or local_rank or (size or 0) > 1 or (per_node or 0) > 1:
             return ", ".join(f"{name}={os.environ[name]}" for name in _VARIABLES[launcher] if os.environ.get(name))

@@ -53,34 +53,58 @@ def as_one_step(optimizer: Optimizer) -> Iterator[Callable[[], None]]:
 
 def copy_for_trial(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any]) -> Optimizer:
     """An optimizer of the same kind and attributes, over other groups and state."""
-    params = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    params = _param_ids(optimizer)
     trial = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
         if isinstance(value, Optimizer):
             shared = value.state is optimizer.state
             vars(trial)[key] = copy_for_trial(value, groups, state if shared else collections.defaultdict(dict))
-        elif isinstance(value, list | tuple | set | frozenset | dict) and any(
-            (item if isinstance(item, int) else id(item)) in params for item in value
-        ):
-            vars(trial)[key] = _refusing_lookups(key, value)
         elif not (isinstance(value, types.MethodType) and value.__self__ is optimizer) and key not in _NOT_COPIED:
-            vars(trial)[key] = copy.copy(value)
+            vars(trial)[key] = copy.copy(_refusing_lookups(f"self.{key}", value, params))
     vars(trial).update(state=state, param_groups=groups, _deepcompile=None)
     vars(trial).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
     return trial
+
+
+def copy_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    params = _param_ids(optimizer)
+    keys = [key for key in group if key != "params"]
+    return copy.deepcopy({key: _refusing_lookups(f"group[{key!r}]", group[key], params) for key in keys})
 
 
 class LooksUpParameters(Exception):
     pass
 
 
-def _refusing_lookups(attribute: str, held: Any) -> Any:
-    """A copy of a container of parameters, or of their ids, in which no stand-in would ever be found."""
+def _param_ids(optimizer: Optimizer) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}
 
+
+def _refusing_lookups(name: str, held: Any, params: set[int]) -> Any:
+    """No stand-in would be found in a container of parameters or of their ids, so a copy of that raises instead."""
+    if isinstance(held, types.FunctionType) and held.__closure__:
+        cells = tuple(_refusing_cell(name, cell, params) for cell in held.__closure__)
+        function = types.FunctionType(held.__code__, held.__globals__, held.__name__, held.__defaults__, cells)
+        function.__kwdefaults__ = held.__kwdefaults__
+        return function
+    return _refusing_container(name, held, params)
+
+
+def _refusing_cell(name: str, cell: types.CellType, params: set[int]) -> types.CellType:
+    with contextlib.suppress(ValueError):  # the cell is empty
+        return types.CellType(_refusing_container(name, cell.cell_contents, params))
+    return cell
+
+
+def _refusing_container(name: str, held: Any, params: set[int]) -> Any:
     def refuse(*_: object) -> None:
-        raise LooksUpParameters(f"self.{attribute}")
+        raise LooksUpParameters(name)
 
+    is_container = isinstance(held, list | tuple | set | frozenset | dict)
+    if not is_container or params.isdisjoint(item if isinstance(item, int) else id(item) for item in held):
+        return held
     base, lookups = (
         (dict, ["__contains__", "__getitem__", "get"]) if isinstance(held, dict) else (list, ["__contains__"])
     )
-    return type("Held", (base,), dict.fromkeys(lookups, refuse))(held)
+    copying = dict.fromkeys(["__copy__", "__deepcopy__"], lambda self, *_: self)
+    return type("Held", (base,), dict.fromkeys(lookups, refuse) | copying)(held)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import itertools
 import weakref
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from .._base.config import Config
-from .copies import LooksUpParameters, as_one_step, copy_for_trial, inner_optimizers, unhooked_step
+from .copies import LooksUpParameters, as_one_step, copy_for_trial, copy_settings, inner_optimizers, unhooked_step
 from .watch import NotElementwise, Watch, mark, refusal
 
 KNOWN_ELEMENTWISE = (
@@ -154,7 +153,7 @@ class _Trial:
 
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> None:
         self.params = [torch.nn.Parameter(weight.clone()) for weight in weights]
-        self.group = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+        self.group = copy_settings(optimizer, group)
         self.group["params"] = self.params
         if "param_names" in group:
             self.group["param_names"] = group["param_names"][:1] * len(weights)

@@ -46,7 +46,8 @@ class OptimizerState:
                 value, self.optimizer.defaults.get("initial_accumulator_value", 0), device=state.device
             )
         value = value if not state.config.shards_state else state.shard.of_param(slot, value)
-        return value.to(state.device, state.layout.buckets[place.bucket].master_dtype, copy=True)
+        dtype = state.layout.buckets[place.bucket].master_dtype if value.is_floating_point() else value.dtype
+        return value.to(state.device, dtype, copy=True)
 
     def piece(self, slot: int, shard: Tensor) -> Tensor:
         """What the optimizer sees of a slot: this rank's part, or the true shape at stage 0."""

@@ -168,6 +168,7 @@ class ShardOptimizer(OptimizerState):
         has_grads = state.runtime.has_grads() if name == "step" else [False] * len(state.params)
         pieces: dict[int, Tensor] = {}
         parts: dict[int, Tensor] = {}
+        grads: dict[int, Tensor] = {}
         backups: list[tuple[Tensor, Tensor]] = []
         for bucket, slots in work.items():
             shard = state.weights.shard(bucket)
@@ -176,11 +177,11 @@ class ShardOptimizer(OptimizerState):
             if watched:
                 backups.append((shard, shard.clone()))
             if any(has_grads[slot] for slot, _ in slots):
-                grads = state.runtime.bucket(bucket).reduced.to(shard.dtype)
+                grads[bucket] = state.runtime.bucket(bucket).reduced.to(shard.dtype)
             for slot, group in slots:
                 parts[slot] = self.piece(slot, shard)
                 pieces[slot] = self._stand_in(self._pieces, slot, parts[slot])
-                pieces[slot].grad = self.piece(slot, grads) if has_grads[slot] else None
+                pieces[slot].grad = self.piece(slot, grads[bucket]) if has_grads[slot] else None
                 entry = optimizer.state.get(state.params[slot], {})
                 if "step" in entry and any(optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")):
                     entry["step"] = entry["step"].to(state.device)
@@ -191,6 +192,8 @@ class ShardOptimizer(OptimizerState):
             for shard, backup in backups:  # a refusal may come halfway through the parameters
                 shard.copy_(backup)
             raise
+        if not self.is_known:
+            self._keep_edits_of_grads({slot: piece.grad for slot, piece in pieces.items() if has_grads[slot]}, grads)
         for slot, part in parts.items():
             piece = pieces[slot]
             if piece.data_ptr() != part.data_ptr():  # the optimizer has assigned to .data
@@ -199,12 +202,23 @@ class ShardOptimizer(OptimizerState):
         for bucket in work.keys() & state.weights.masters.keys():
             state.weights.shard(bucket).copy_(state.weights.masters[bucket])
 
+    def _keep_edits_of_grads(self, left: dict[int, Tensor | None], shown: dict[int, Tensor]) -> None:
+        """A step may clear its gradients itself. `left` is by slot, and `shown` has the shards that it was given."""
+        state = self.state
+        for slot, grad in left.items():
+            if grad is None:
+                state.params[slot].grad = None
+            elif grad.data_ptr() != (part := self.piece(slot, shown[state.layout.slots[slot].bucket])).data_ptr():
+                part.copy_(grad)
+        for bucket, shard in shown.items():
+            state.runtime.bucket(bucket).reduced.copy_(shard)  # does nothing unless the dtypes differ
+
     def _stand_in(self, made: dict[int, Tensor], slot: int, values: Tensor) -> Tensor:
         """What the optimizer gets in place of a parameter, with the attributes that the user gave that."""
         if slot not in made:
             made[slot] = values.new_empty(0).requires_grad_(values.is_floating_point() or values.is_complex())
         piece = made[slot]
-        vars(piece).update(vars(self.state.params[slot]), _is_param=False)
+        vars(piece).update(vars(self.state.params[slot]), _is_param=True)
         piece.data = values
         return piece
 

@@ -27,6 +27,7 @@ _UNTAGGED_ELEMENTWISE = frozenset([
     "alias", "copy", "to_copy", "detach", "lift_fresh", "fill", "zero", "masked_fill", "floor_divide", "rsub",
     "zeros_like", "ones_like", "empty_like", "full_like", "resize_as", "real", "imag", "conj", "complex",
     "view_as_real", "view_as_complex", "fused_adam", "fused_adamw", "fused_sgd", "fused_adagrad", "deepcopy",
+    "scalar_tensor",
     "data", "grad", "dtype", "device", "is_sparse", "is_complex", "is_floating_point", "is_cuda", "requires_grad",
 ])  # fmt: skip
 _RANK_QUERIES = frozenset(["ndim", "dim", "ndimension"])

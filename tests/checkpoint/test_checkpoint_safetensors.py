@@ -117,3 +117,15 @@ def fills_a_meta_llama(folder, tied):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_hugging_face_llama_built_on_meta(ranks, tmp_path, tied):
     ranks.run(fills_a_meta_llama, tmp_path, tied)
+
+
+def test_an_old_export_does_not_pass_for_a_checkpoint_that_lost_its_manifest(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    deepcompile.save(tmp_path, model, None)
+    write(tmp_path / "model.safetensors", model.state_dict())
+    (tmp_path / "deepcompile.json").unlink()
+    with pytest.raises(RuntimeError, match=r"deepcompile\.json is missing.*name their safetensors file"):
+        deepcompile.load(tmp_path, model, None)
+    fresh = torch.nn.Linear(2, 2)
+    deepcompile.load(tmp_path / "model.safetensors", fresh, None)
+    assert torch.equal(fresh.weight, model.weight)

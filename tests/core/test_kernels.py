@@ -102,10 +102,11 @@ def test_adam_on_extreme_values():
 
 
 @on_ranks(world=1)
-def test_launches_go_to_the_models_device():
+def test_launches_and_checkpoints_go_to_the_models_device(tmp_path):
     """With one GPU or none, a mock stands for torch's switch of the current device."""
     use_kernels()
     from deepcompile._base.kernels import adam, clip
+    from deepcompile._checkpoint import reader, writer
 
     with mock.patch("torch.cuda.device") as switch:
         kernels.on_device(torch.device("cuda:1"))
@@ -128,11 +129,16 @@ def test_launches_go_to_the_models_device():
         noting(adam, "step"),
         noting(clip, "scale"),
         noting(clip, "sum_of_squares"),
+        noting(writer, "write_checkpoint"),
+        noting(reader, "open_source"),
     ):
         run.loss(0).backward()
         run.clip(0.05)
         run.optimizer.step()
-    assert seen == dict.fromkeys(["sum_of_squares", "scale", "step"], next(run.model.parameters()).device)
+        deepcompile.save(tmp_path, run.model, run.optimizer)
+        deepcompile.load(tmp_path, run.model, run.optimizer)
+    calls = ["sum_of_squares", "scale", "step", "write_checkpoint", "open_source"]
+    assert seen == dict.fromkeys(calls, next(run.model.parameters()).device)
 
 
 @on_ranks(world=1)

@@ -234,3 +234,40 @@ def test_an_edit_shows_after_a_chain_of_constructors():
     deepcompile.prepare(plain, None, device=device())
     with pytest.raises(RuntimeError, match="weight was written to after"):
         deepcompile.prepare(edited, None, device=device())
+
+
+class InALoop(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 3))
+        for each in self.parameters():
+            each.data *= 0
+
+
+def with_a_replaced_weight():
+    model = nn.Sequential(nn.Linear(3, 3))
+    model[0].weight = nn.Parameter(torch.zeros(3, 3))
+    return model
+
+
+def with_a_teacher():
+    student = nn.Linear(3, 3)
+    return nn.ModuleList([student, copy.deepcopy(student)])
+
+
+@pytest.mark.parametrize("make", [InALoop, with_a_replaced_weight, with_a_teacher])
+@on_ranks()
+def test_loops_replacements_and_copies_need_an_init_fn(make):
+    with torch.device("meta"):
+        model = make()
+    with pytest.raises(RuntimeError, match="Pass an init_fn"):
+        deepcompile.prepare(model, None, device=device())
+    deepcompile.prepare(model, None, device=device(), init_fn=own_init)
+
+
+@on_ranks()
+def test_torchs_stack_of_copies_gets_a_warning():
+    with torch.device("meta"):
+        stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2)
+        model = nn.Sequential(nn.Embedding(3, 4), stack)
+    with pytest.warns(UserWarning, match="TransformerEncoder.*init_fn"):
+        deepcompile.prepare(model, None, device=device())

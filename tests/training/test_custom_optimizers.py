@@ -439,3 +439,114 @@ def test_an_adapter_added_after_prepare(route):
         return model
 
     check(2, model=rebuilt, compiler=None)
+
+
+class Clearing(optim.SGD):
+    def __init__(self, model, clear):
+        super().__init__(model.parameters(), 0.1)
+        self.clear = clear
+
+    def step(self):
+        super().step()
+        self.clear(self)
+
+
+def clear_to_none(optimizer):
+    optimizer.zero_grad()
+
+
+def clear_in_place(optimizer):
+    optimizer.zero_grad(set_to_none=False)
+
+
+def clear_by_assignment(optimizer):
+    for p in optimizer.param_groups[0]["params"]:
+        if p.grad is not None:
+            p.grad = torch.zeros_like(p)
+
+
+@pytest.mark.parametrize("clear", [clear_to_none, clear_in_place, clear_by_assignment])
+@pytest.mark.parametrize(("stage", "options"), [(0, {"param_dtype": torch.bfloat16}), (1, {}), (3, OFFLOAD)])
+@on_ranks()
+def test_a_step_that_clears_its_gradients(stage, options, clear):
+    ours = start(stage, optimizer=lambda model: Clearing(model, clear), compiler=None, **options)
+    usual = start(stage, optimizer=lambda model: optim.SGD(model.parameters(), 0.1), compiler=None, **options)
+    train(usual, 3)
+    for step in range(3):
+        ours.loss(step).backward()
+        ours.optimizer.step()
+    assert_same(ours.weights(), usual.weights())
+
+
+def only_parameters(p, name, group, state):
+    return p.grad * isinstance(p, nn.Parameter)
+
+
+@against_eager([0, 3], optimizer=ruled(only_parameters), compiler=None)
+def test_a_step_sees_parameters(run):
+    train(run)
+
+
+def exempt_by_closure(model):
+    exempt = {model.first.bias}
+    return Ruled(model, lambda p, *_: p.grad * (p not in exempt))
+
+
+def exempt_by_group(model):
+    optimizer = Ruled(model, lambda p, name, group, state: p.grad * (id(p) not in group["exempt"]))
+    optimizer.param_groups[0]["exempt"] = [id(model.first.bias)]
+    return optimizer
+
+
+@on_ranks()
+def test_other_places_to_look_parameters_up():
+    for make, place in ((exempt_by_closure, r"self\.rule"), (exempt_by_group, r"group\['exempt'\]")):
+        with pytest.raises(ValueError, match=f"looks parameters up in {place}"):
+            start(0, optimizer=make)
+
+
+def masked(model):
+    optimizer = Ruled(model, lambda p, name, group, state: torch.where(state.get("mask", p > 0), p.grad, 0))
+    optimizer.state.update({p: {"mask": p.detach() < 0} for p in model.parameters()})
+    return optimizer
+
+
+@against_eager([0, 2], optimizer=masked, compiler=None)
+def test_state_that_is_no_float_keeps_its_dtype(run):
+    train(run)
+
+
+class Counting(Ruled):
+    """One count is in `state`, as MADGRAD's is. The other is an attribute, which state_dict() adds."""
+
+    def __init__(self, model):
+        super().__init__(model, plain)
+        self.count = 0
+
+    def step(self):
+        self.count += 1
+        self.state["count"] = self.state.get("count", 0) + 1
+        super().step(scale=1 / (self.count + self.state["count"]))
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@on_ranks()
+def test_state_that_belongs_to_no_parameter_is_saved(tmp_path, stage):
+    first, resumed = (start(stage, optimizer=Counting, compiler=None) for _ in range(2))
+    train(first)
+    deepcompile.save(tmp_path, first.model, first.optimizer)
+    deepcompile.load(tmp_path, resumed.model, resumed.optimizer)
+    for run in (first, resumed):
+        train(run)
+    assert_same(resumed.weights(), first.weights(), tolerance=0)
+    if stage:
+        first.optimizer.state["table"] = torch.zeros(2)
+        with pytest.raises(RuntimeError, match="'table' can't be resharded"):
+            deepcompile.save(tmp_path, first.model, first.optimizer)

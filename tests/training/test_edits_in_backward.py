@@ -87,12 +87,17 @@ def test_what_cannot_count_names_the_remedy(stage, write, comes_last):
     run.optimizer.zero_grad()
 
 
+def add_a_scalar(weight, total):
+    weight.grad.add_(total.sum())
+
+
+@pytest.mark.parametrize("write", [add_in_place, add_a_scalar])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks()
-def test_adding_to_a_sharded_gradient_before_the_backend_sees_backward(stage):
+def test_adding_to_a_sharded_gradient_before_the_backend_sees_backward(stage, write):
     run = start(stage, Tiled)
     run.loss(0).backward()
-    run.model.write = add_in_place
+    run.model.write = write
     x = run.batch(1, run.rank)[0].requires_grad_()
     with pytest.raises(RuntimeError, match=r"(?s)weight\.grad.*during backward.*custom backward.* return"):
         run.model.tiled(x).sum().backward()

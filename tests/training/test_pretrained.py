@@ -110,3 +110,25 @@ def test_qlora(tmp_path):
     again = Subject(fresh := build(make), sgd(fresh), 2, None)
     deepcompile.load(tmp_path / "saved", fresh, again.optimizer)
     assert_same(again.weights(), run.weights(), tolerance=0)
+
+
+@on_ranks()
+def test_the_loaders_settings_arrive_too():
+    model = on_rank_0(decoder)
+    if dist.get_rank() == 0:
+        model.eval().generation_config.num_beams = 3
+    deepcompile.prepare(model, None, device=device())
+    assert model.generation_config.num_beams == 3
+    assert not any(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("compiler", [None, "eager"])
+@on_ranks()
+def test_resizing_embeddings_after_prepare(stage, compiler):
+    model = build(tied)
+    run = Subject(model, sgd(model), stage, compiler)
+    torch.manual_seed(0)
+    model.resize_token_embeddings(40, mean_resizing=False)
+    with pytest.raises(RuntimeError, match=r"embed_tokens\.weight was resized.*Resize it before"):
+        run.forward(**padded_batch(0, run.rank)).loss.backward()

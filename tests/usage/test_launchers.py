@@ -25,6 +25,7 @@ LAUNCHERS = {
     "MVAPICH": OPEN_MPI.replace("OMPI", "MV2"),
     "jsrun": OPEN_MPI.replace("OMPI_COMM_WORLD", "JSM_NAMESPACE"),
     "Flux": "FLUX_JOB_SIZE=2 FLUX_TASK_RANK={0} FLUX_TASK_LOCAL_ID={0}",
+    "Horovod": OPEN_MPI.replace("OMPI_COMM_WORLD", "HOROVOD"),
     "srun": SRUN,
     "srun with PMI": SRUN + " PMI_SIZE=2 PMI_RANK={0}",
     "srun typed in an srun shell": SRUN + " SLURM_PTY_PORT=1 SLURM_TASK_PID={pid}",
@@ -46,6 +47,7 @@ HALF_SET = [
     "RANK=1 WORLD_SIZE=1",
     "RANK=2 WORLD_SIZE=2",
     "WORLD_SIZE=2",
+    "WORLD_SIZE=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=0",
     f"WORLD_SIZE=2 {BATCH_SCRIPT}",
     "LOCAL_RANK=1",
     "LOCAL_WORLD_SIZE=2",
@@ -59,6 +61,7 @@ LONE = [
     "RANK= WORLD_SIZE= LOCAL_RANK=",
     "RANK=-1 LOCAL_RANK=-1",
     "RANK=0 LOCAL_RANK=0",
+    "WORLD_SIZE=1",
 ]
 ALONE_ON_PURPOSE = "RANK=0 WORLD_SIZE=1"
 

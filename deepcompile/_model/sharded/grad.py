@@ -57,9 +57,18 @@ class ShardedGrad(ShardedTensor):
             state.runtime.apply_scale()
         return state, slot
 
+    def _locate_for_edit(self) -> tuple[ModelState, int]:
+        state, slot = self._locate()
+        if compat.current_autograd_node() is not None:  # its operands would be this rank's own
+            raise RuntimeError(
+                f"rank {state.ranks.rank}: {state.layout.slots[slot].name}.grad was edited during backward, but it is "
+                "already averaged. Let the custom backward return the gradient, or make the change after backward()."
+            )
+        return state, slot
+
     def _part(self) -> Tensor:
         """This rank's elements, to be changed."""
-        state, slot = self._locate()
+        state, slot = self._locate_for_edit()
         state.gradients.norms.clear()
         return state.runtime.wait_grad(slot)
 
@@ -75,12 +84,7 @@ class ShardedGrad(ShardedTensor):
 
     @contextlib.contextmanager
     def editing(self, overwrite: bool, rounded: bool) -> Iterator[Tensor]:
-        state, slot = self._locate()
-        if compat.current_autograd_node() is not None:  # its operands would be this rank's own
-            raise RuntimeError(
-                f"rank {state.ranks.rank}: {state.layout.slots[slot].name}.grad was edited during backward, but it is "
-                "already averaged. Let the custom backward return the gradient, or make the change after backward()."
-            )
+        state, slot = self._locate_for_edit()
         with contextlib.nullcontext(self.form.empty(self.device)) if overwrite else self.reading() as whole:
             yield whole
         if slot not in state.gradients.unused:

@@ -91,7 +91,7 @@ class OptimizerEntries:
             fields = {} if inner_optimizers(optimizer) else optimizer.state_dict()
         finally:
             optimizer.state.update(state)
-        common = {
+        common: dict[str, dict] = {
             "common_state": {key: value for key, value in state.items() if not isinstance(key, Tensor)},
             "fields": {key: value for key, value in fields.items() if key not in ("state", "param_groups")},
         }

@@ -28,7 +28,7 @@ def assert_one_line(capsys, arguments, expected):
         ("{}", "expected FILE.py:FUNCTION"),
         ("{}:absent", "has no function absent"),
         ("{}:WIDTH", "has no function WIDTH"),
-        ("{}:no_batch", "must return (model, args), a module and a tuple, not Noisy"),
+        ("{}:no_batch", "must return (model, args), a module and a tuple or dict, not Noisy"),
         ("{}:bare_tensor", "not (Noisy, Tensor)"),
         ("{}:no_scalar", "must be a scalar loss, not a tensor of shape (8, 3)"),
         ("{}:frozen", "no trainable parameters"),

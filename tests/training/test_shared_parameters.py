@@ -1,5 +1,6 @@
 """One parameter gets several gradients, or one graph serves several parameters."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import ALONE, TINY_BUCKET_MB, against_eager, train
@@ -98,3 +99,18 @@ def test_mutated_inputs_that_alias_do_not_shift_the_parameters(run):
     for step in range(3):
         run.loss(step, lambda x: function(x[:3], x[1:])).backward()
         run.step()
+
+
+@against_eager([2, 3], model=Twins)
+def test_outputs_that_are_views_of_one_tensor(run):
+    def halves(x, clone):
+        whole = x * run.model.first + run.model.second
+        return (whole[:2].clone(), whole[1:].clone()) if clone else (whole[:2], whole[1:])
+
+    halves = run.compile(halves)
+    for step in range(2):
+        run.loss(step, lambda x: sum(half.square().mean() for half in halves(x, run.stage == 3))).backward()
+        run.step()
+    if run.stage == 3 and not run.is_oracle:
+        with pytest.raises(RuntimeError, match=r"several views of one tensor.*clone\(\)"):
+            halves(*run.batch(0, 0), False)

@@ -124,8 +124,9 @@ def check_initializers(model: nn.Module) -> None:
                 "Pass an init_fn to choose, unless you load it afterwards.",
                 stacklevel=3,
             )
+    self_initialised = {id(originals[key][1]) for key in resetters}
     for module, _ in _walk(model):
-        _check_uncounted_writes(module, {id(originals[key][1]) for key in resetters})
+        _check_uncounted_writes(module, self_initialised)
     _check_copies(model, {id(originals[key][1]) for key, resets in resetters.items() if resets})
 
 

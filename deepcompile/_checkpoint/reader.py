@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from .._layout.blocks import FlatRange, covers
-from .manifest import MANIFEST, damaged, fingerprint, read_json, read_manifest
+from .manifest import MANIFEST, damaged, fingerprint, rank_files, read_json, read_manifest
 
 
 class _Properties:
@@ -165,7 +165,8 @@ class Safetensors:
 
 
 def open_source(path: Path, rank: int, world: int) -> Checkpoint | Safetensors:
-    is_checkpoint = (path / MANIFEST).exists() or any(path.glob("data-*/__0_0.distcp"))  # or what is left of one
+    _, first_shards = rank_files(0)
+    is_checkpoint = (path / MANIFEST).exists() or any(path.glob(f"data-*/{first_shards}"))  # or what is left of one
     if not is_checkpoint and (path.is_file() or any(path.glob("*.safetensors"))):
         return Safetensors(path)
     return Checkpoint(path, rank, world)

@@ -146,7 +146,7 @@ class Accelerator(accelerate.Accelerator):
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         """Accelerate would take the weights of one bucket for tied ones, and keep only the first."""
-        if safe_serialization and isinstance(obj, OrderedDict) and self.is_main_process and not self._is_saving:
+        if safe_serialization and isinstance(obj, OrderedDict) and self.is_main_process:
             places = {key: (value.data_ptr(), value.shape) for key, value in obj.items() if isinstance(value, Tensor)}
             copies = {place: obj[key].to("cpu", copy=True) for key, place in places.items()}
             obj = obj | {key: copies[place] for key, place in places.items()}

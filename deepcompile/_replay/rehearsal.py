@@ -57,7 +57,8 @@ class Rehearsal:
         if self._is_traced:
             sys.setprofile(compat.never_compiled(on_event))
         try:
-            yield
+            with torch.autograd.set_multithreading_enabled(False):  # a GPU's backward has its own thread otherwise
+                yield
         finally:
             if self._is_traced:
                 sys.setprofile(None)

@@ -11,7 +11,7 @@ from frameworks.trainers import fresh_accelerate
 from support import device, on_ranks
 from support.models import Heads, Stack
 
-GAIN = 1.0
+GAIN = REVERSAL = 1.0
 
 
 class Weighted(Stack):
@@ -33,8 +33,18 @@ class Objective:
         return amplified(loss) * options.scale * self.schedule.weight * terms * float(self.mix.mean())
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -REVERSAL * grad
+
+
 def amplified(loss):
-    return loss * GAIN
+    return Reversed.apply(loss * GAIN)
 
 
 def swap_hook(run, objective):
@@ -44,6 +54,7 @@ def swap_hook(run, objective):
 
 CHANGES = {
     "a global of a helper": lambda run, objective: globals().update(GAIN=2.0),
+    "a global of a custom backward": lambda run, objective: globals().update(REVERSAL=2.0),
     "an attribute of a method": lambda run, objective: setattr(objective.schedule, "weight", 2.0),
     "a module's config": lambda run, objective: setattr(run.model.config.loss, "weight", 2.0),
     "an argument of a helper": lambda run, objective: setattr(objective.options, "scale", 2.0),
@@ -57,7 +68,7 @@ CHANGES = {
 @on_ranks(world=1)
 def test_what_helpers_methods_and_hooks_use(change):
     def loop(run, capture):
-        globals().update(GAIN=1.0)
+        globals().update(GAIN=1.0, REVERSAL=1.0)
         objective = Objective()
         objective.hook = run.model.blocks[0].linear.bias.register_hook(lambda grad: 2 * grad)
 

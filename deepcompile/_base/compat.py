@@ -22,7 +22,7 @@ from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn, CustomRuntimeEstimator
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._ops import OpOverload, _higher_order_ops
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -37,6 +37,7 @@ __all__ = [
     "AsyncCollectiveTensor",
     "CustomGraphPass",
     "CustomPartitionerFn",
+    "CustomRuntimeEstimator",
     "FakeTensorMode",
     "OpOverload",
     "OptimizedModule",

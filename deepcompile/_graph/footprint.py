@@ -14,13 +14,12 @@ from typing import Any, Self
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
-from torch.utils.flop_counter import flop_registry
 
 from .._base import compat
 from .._base.ops import dc
 from .._layout.calls import Activations
-from .passes.graphs import aten, base_of, is_elementwise, is_reduction, is_view, packet_of
+from .flops import flops
+from .passes.graphs import aten, base_of, is_elementwise, is_reduction, is_view, packet_of, traced_size
 
 Growth = tuple[tuple[str, int, float], ...]  # symbols, each with its value in the trace and the power that it enters by
 Lifetimes = dict[Node, tuple[int, int]]  # by buffer, the first and last node during which it is alive
@@ -64,9 +63,9 @@ def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Coll
         in_backward = _lifetimes(backward.graph, kept, owned, [outputs[index] for index in gradients], bases)
         elements = dict.fromkeys(backward.graph.nodes, 0)
         for index in gradients:
-            elements[base_of(outputs[index])] += _traced(outputs[index].meta["val"].numel())
+            elements[base_of(outputs[index])] += traced_size(outputs[index].meta["val"].numel())
         made, nodes = list(itertools.accumulate(elements.values())), [*nodes, *backward.graph.nodes]
-        recomputed.update(_kind(node) for node in backward.graph.nodes if node.name in bases and _flops(node))
+        recomputed.update(_kind(node) for node in backward.graph.nodes if node.name in bases and flops(node))
 
     growth_of = _growths(forward.graph)
     parts = []
@@ -77,7 +76,7 @@ def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Coll
             curve[count] = max(curve.get(count, 0), alive)
         most = max(_alive(in_forward, size, len(forward.graph.nodes)))
         held = sum(size.get(node, 0) for node in saved)
-        parts.append((growth, Activations(held, most, list(curve.items()), sum(map(_flops, size)))))
+        parts.append((growth, Activations(held, most, list(curve.items()), sum(map(flops, size)))))
     return Footprint(parts, dict(recomputed))
 
 
@@ -136,7 +135,8 @@ def _alive(lifetimes: Lifetimes, size: Mapping[Node, int], nodes: int) -> list[i
 def _growths(graph: Graph) -> Callable[[Node], Growth]:
     """Finds the powers by trying a far larger value, which also serves for sizes that are no plain product."""
     values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    traced = {each.node.expr: _traced(each) for each in values if isinstance(each, torch.SymInt) and _traced(each) > 0}
+    symbols = [each for each in values if isinstance(each, torch.SymInt) and traced_size(each) > 0]
+    traced = {each.node.expr: traced_size(each) for each in symbols}
     factor = 64
 
     @functools.cache
@@ -158,28 +158,9 @@ def _growths(graph: Graph) -> Callable[[Node], Growth]:
     return of_node
 
 
-def _traced(size: Any) -> int:
-    """A size that depends on data counts as zero."""
-    return size if isinstance(size, int) else size.node.hint or 0
-
-
 def nbytes(node: Node) -> int:
     value = node.meta.get("val")
-    return value.itemsize * _traced(value.numel()) if isinstance(value, torch.Tensor) else 0
-
-
-def _flops(node: Node) -> int:
-    if packet_of(node) not in flop_registry:
-        return 0
-
-    def without_symbols(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return torch.empty(list(map(_traced, value.shape)), device="meta")
-        return _traced(value) if isinstance(value, torch.SymInt) else value
-
-    values = map_arg((node.args, node.kwargs, node), lambda each: each.meta.get("val"))
-    args, kwargs, result = compat.tree_map_only((torch.Tensor, torch.SymInt), without_symbols, values)
-    return flop_registry[packet_of(node)](*args, **kwargs, out_val=result)
+    return value.itemsize * traced_size(value.numel()) if isinstance(value, torch.Tensor) else 0
 
 
 def _kind(node: Node) -> str:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .._base import compat
 from .._base.ops import dc
 from .changed_inputs import keep_out_of_backward
+from .flops import FlopsEstimator
 from .footprint import Footprint, nbytes
 from .passes.graphs import aten, base_of, calls, is_number, is_unpacking, is_view, packet_of, tangents_of
 from .splits import Splits
@@ -54,7 +55,8 @@ def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graph
     for source in joint.graph.find_nodes(op="placeholder"):
         if source.name in cut.loose_inputs.split():
             keep_out_of_backward(joint.graph, source)
-    with compat.functorch_config.patch(activation_memory_budget=cut.share), compat.forgetting_new_symbols():
+    settings = {"activation_memory_budget": cut.share, "activation_memory_budget_runtime_estimator": FlopsEstimator()}
+    with compat.functorch_config.patch(settings), compat.forgetting_new_symbols():
         return partition(joint)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import deepcompile
+from deepcompile._budget import allocator
 from deepcompile._budget.ledger import recomputation
 from deepcompile._budget.planner import planners
 from deepcompile._model.registry import prepared_state
@@ -80,18 +82,18 @@ def budget_for(share, stage, model, compile_it=whole, step=0, **options):
     dist.all_reduce(budget, dist.ReduceOp.MAX)
     del run, planner
     gc.collect()
-    return budget.item() + (in_use() if device().type == "cuda" else 0)
+    return budget.item()
 
 
-def in_use():
-    """On a GPU a budget holds cuBLAS's workspaces too."""
-    return torch.cuda.memory_allocated()
+def by_shapes_alone():
+    """As on a CPU. A GPU's allocator would show cuBLAS's workspaces and the oracle, which dwarf these models."""
+    return mock.patch.object(allocator, "read", lambda device: allocator.Reading())
 
 
 def check_recomputing(stage, model, compile_it=whole, share=0.4, steps=3, **options):
     """Compares with eager under a tight budget, and gives each step's choice."""
     options = {"compiler": None if compile_it is by_blocks else "eager"} | options
-    budget, choices = budget_for(share, stage, model, compile_it, **options), []
+    choices = []
 
     def loop(run):
         compile_it(run)
@@ -101,7 +103,9 @@ def check_recomputing(stage, model, compile_it=whole, share=0.4, steps=3, **opti
             if not run.is_oracle:
                 choices.append(choice_of(run))
 
-    check(stage, loop, model, recompute="auto", memory_budget=budget, **options)
+    with by_shapes_alone():
+        budget = budget_for(share, stage, model, compile_it, **options)
+        check(stage, loop, model, recompute="auto", memory_budget=budget, **options)
     return choices
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from budgets import Block, Tower, budget_for, by_blocks, check_recomputing, choice_of
+from budgets import Block, Tower, budget_for, by_blocks, by_shapes_alone, check_recomputing, choice_of
 from support import Oracle, build, device, on_ranks, sgd, start
 from support.models import tokens
 from torch import nn
@@ -30,6 +30,7 @@ def test_torchaos_float8_layers(stage):
 
 
 @on_ranks()
+@by_shapes_alone()
 def test_torchaos_float8_layers_under_inductor():
     """Fused kernels round some values to another float8, so the bound is how far float8 itself is from fp32."""
 

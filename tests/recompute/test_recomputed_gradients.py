@@ -8,7 +8,18 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from budgets import Block, Dropping, Tower, budget_for, by_blocks, check_recomputing, choice_of, planner_of, whole
+from budgets import (
+    Block,
+    Dropping,
+    Tower,
+    budget_for,
+    by_blocks,
+    by_shapes_alone,
+    check_recomputing,
+    choice_of,
+    planner_of,
+    whole,
+)
 from support import STAGES, assert_same_records, check, on_ranks, start, train
 from torch import nn
 from torch._dynamo.utils import counters
@@ -105,6 +116,32 @@ def test_what_cannot_be_repeated_is_kept(block):
     assert first.kept < first.kept_without
 
 
+class GroupedAttention(Block):
+    """Four heads of queries share one of keys and values. On a GPU only 16 bits take a kernel for that."""
+
+    def middle(self, hidden):
+        heads = hidden.view(2, -1, 4, 16).transpose(1, 2).bfloat16()
+        mixed = F.scaled_dot_product_attention(heads, heads[:, :1], heads[:, 1:2], is_causal=True, enable_gqa=True)
+        return mixed.transpose(1, 2).reshape_as(hidden).float()
+
+
+@on_ranks(world=1)
+def test_attention_with_fewer_heads_of_keys():
+    first, *_ = check_recomputing(3, functools.partial(Tower, GroupedAttention), by_blocks, steps=1)
+    assert first.kept < first.kept_without
+
+
+class Selecting(Block):
+    def middle(self, hidden):
+        doubled = torch.cat([hidden, hidden], dim=1)
+        return doubled[:, torch.arange(doubled.shape[1], device=hidden.device) % 2 == 0]
+
+
+@on_ranks(world=1)
+def test_a_matmul_whose_width_depends_on_data():
+    check(2, train, functools.partial(Tower, Selecting, 1), compile_args={"fullgraph": True})
+
+
 @on_ranks(world=1)
 def test_a_buffer_that_forward_changes():
     check(2, train, functools.partial(Tower, AnnealingByACopy, 1), compiler="inductor")
@@ -196,6 +233,7 @@ def test_ranks_choose_differently():
 
 
 @on_ranks()
+@by_shapes_alone()
 def test_accumulation_evaluation_and_a_retained_graph():
     budget = budget_for(0.3, 2, Tower)
 

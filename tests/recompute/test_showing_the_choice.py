@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from budgets import Block, Tower, budget_for, by_blocks, choice_of
+from budgets import Block, Tower, budget_for, by_blocks, by_shapes_alone, choice_of
 from support import on_ranks, start, train
 
 import deepcompile
@@ -62,6 +62,7 @@ def test_a_batch_that_cannot_grow_is_still_planned(plan):
 
 
 @on_ranks()
+@by_shapes_alone()
 def test_explain_shows_the_choice_and_the_activations():
     budget = budget_for(0.4, 3, Tower, by_blocks, compiler=None)
     run = by_blocks(start(3, Tower, compiler=None, recompute="auto", memory_budget=budget))

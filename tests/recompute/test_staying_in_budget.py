@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from budgets import Block, Tower, budget_for, by_blocks, choice_of, measuring, planner_of
-from support import check, on_ranks, start, train
+from support import check, device, on_ranks, start, train
 from support.models import randn
 from torch._dynamo.utils import counters
 
@@ -34,8 +34,9 @@ def steps(run, numbers):
 @on_ranks()
 def test_longer_batches_stay_under_the_budget_with_few_compiles():
     lengths = [8192, 8192, 9000, 20000, 8192, 12000, 26000, 10000, 26000]
-    model = functools.partial(Tower, Block, 8, rows=lambda step, rank: lengths[step] - rank)
-    budget = budget_for(0.02, 3, model, with_inductor, step=6, compiler=None)
+    scale = 128 if device().type == "cuda" else 1  # cuBLAS and the tuning of kernels take over 100 MiB there
+    model = functools.partial(Tower, Block, 8, rows=lambda step, rank: scale * lengths[step] - rank)
+    budget = budget_for(0.02, 3, model, with_inductor, step=6, compiler=None) + torch.cuda.memory_allocated()
     counters.clear()
     with measuring() as peak:
         run = with_inductor(start(3, model, compiler=None, recompute="auto", memory_budget=budget))

@@ -37,6 +37,19 @@ class Attention(nn.Module):
         return {"loss": F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True).sum()}
 
 
+class GroupedAttention(nn.Module):
+    """Four heads of queries share one of keys and one of values."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(64, 6 * 16), nn.Linear(64, 64)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (6, 16)).transpose(1, 2).split([4, 1, 1], dim=1)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return x + self.out(mixed.transpose(1, 2).flatten(2)).sin()
+
+
 class Noisy(nn.Module):
     """Has dropout, buffers, an unused parameter, and a bias whose gradient is zero on paper."""
 
@@ -80,6 +93,11 @@ def huge(rank):
 
 def long_attention(rank):
     return Attention(), (torch.randn(1, 2**14, 64),)
+
+
+def grouped_attention(rank):
+    layers = nn.Sequential(*(GroupedAttention() for _ in range(4)), nn.AdaptiveAvgPool2d(1))
+    return layers, (torch.randn(1, 1024, 64),)
 
 
 def noisy(rank):

@@ -1,6 +1,7 @@
 """`deepcompile plan` predicts what a real run does, with no weights."""
 
 import json
+import re
 
 import jobs
 import pytest
@@ -100,6 +101,11 @@ def test_the_least_budget_is_where_a_job_starts_to_fit(plan):
     least = plan(*options)["stages"][0]["least_budget"]
     for budget, fits in [(least, True), (least - 1, False)]:
         assert plan(*options, "--memory-budget", budget)["stages"][0]["fits"] is fits
+
+
+def test_attention_with_fewer_heads_of_keys(plan):
+    options = "--world-size", 1, "--zero-stage", 0, "--recompute", "--memory-budget", "1KiB"
+    assert re.search(r"recomputes .*\d attention", plan("grouped_attention", *options))
 
 
 def test_attention_with_dropout_is_sized_as_a_fused_kernel(plan):

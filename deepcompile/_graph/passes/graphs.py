@@ -125,3 +125,8 @@ def listing(graph: Graph) -> str:
             arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
             lines.append(f"{node.name} = {str(target).removesuffix('.default')}({arguments}){shape}")
     return "\n".join(lines)
+
+
+def traced_size(size: Any) -> int:
+    """A size that depends on data counts as zero."""
+    return size if isinstance(size, int) else size.node.hint or 0

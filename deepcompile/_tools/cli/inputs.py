@@ -90,6 +90,7 @@ def loss_of(output: Any) -> Tensor:
 
 
 def summary(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # Dynamo's wrapper only names the backend in its first line
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line.rstrip('.')}"
 

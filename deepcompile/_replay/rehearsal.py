@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import pickle
 import random
 import sys
 import traceback
@@ -34,7 +35,8 @@ class Rehearsal:
         self.call = observed.Call(is_rehearsal=True)
         self._settings = list(map(facts.of_settings, subject.optimizers))
         self._arguments = [(each.clone(), _version_of(each)) for each in before.arguments.tensors if is_dense(each)]
-        self._random, self._addresses = _random_states(), recorder.live_addresses()
+        self._generators = list(filter(_is_host_generator, before.variables.values()))
+        self._random, self._addresses = _random_states(self._generators), recorder.live_addresses()
         self._backwards, self._negotiations = self._count("backwards"), self._count("negotiations")
         self._state_entries = self._count_state_entries()
         self._steps: dict[type, str] = {}  # by the class whose step() was called, where that was
@@ -80,8 +82,7 @@ class Rehearsal:
         self._check_tensors(results)
         self._check_optimizers()
         self._check_changes(after)
-        has_generator = any(map(_is_host_generator, after.variables.values()))
-        if has_generator or not all(map(numpy.array_equal, self._random, _random_states())):
+        if _random_states(self._generators) != self._random:
             raise Obstacle("it draws random numbers on the host. Draw them on the GPU, or pass them as arguments.")
         expected = [*results.tensors, *(each for rest in after.rests for each in rest.tensors if each is not None)]
         known = {tensor.untyped_storage().data_ptr() for tensor in expected} | self._addresses
@@ -169,5 +170,12 @@ def _is_host_generator(value: Any) -> bool:
     return is_torchs or isinstance(value, random.Random | numpy.random.Generator | numpy.random.RandomState)
 
 
-def _random_states() -> list[Any]:
-    return [torch.get_rng_state().numpy(), random.getstate()[1], *numpy.random.get_state()[1:3]]  # type: ignore[index]
+def _random_states(generators: list[Any]) -> list[object]:
+    """Those of the default generators come first."""
+
+    def state_of(generator: Any) -> object:
+        if isinstance(generator, torch.Generator):
+            return generator.get_state().numpy().tobytes()
+        return object() if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
+
+    return list(map(state_of, [torch.default_generator, random.getstate(), numpy.random.get_state(), *generators]))

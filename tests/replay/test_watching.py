@@ -137,6 +137,20 @@ def test_a_generator_of_the_host(kind):
     assert replays(check_captured(0, loop, compiler=None, warns="random numbers on the host").model) == 0
 
 
+@on_ranks(world=1)
+def test_a_generator_that_nothing_draws_from():
+    def loop(run, capture):
+        train, generator, noise = whole_step(run), random.Random(0), 0
+
+        @capture
+        def step(x):
+            return train(x + noise * generator.random() if noise else x)
+
+        calls(run, step)
+
+    assert replays(check_captured(0, loop, compiler=None).model) > 0
+
+
 @pytest.mark.parametrize("edit", ["data", "replacement"])
 @on_ranks(world=1)
 def test_edits_of_arguments_that_leave_their_versions(edit):

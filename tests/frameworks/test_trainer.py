@@ -36,6 +36,9 @@ def trainer(model, folder, zero, **changes):
 )
 @on_ranks()
 def test_training_saving_and_resuming(tmp_path, model, stage, changes):
+    if "bnb" in changes.get("optim", ""):
+        pytest.importorskip("bitsandbytes")
+
     def make(folder, zero):
         return trainer(model, folder, zero, **EVALUATING, **changes)
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from models import SHAPES, Batch, Decoder, Model
 from settings import Setting
 from torch import Tensor
+from torch.utils import flop_counter
 
 MAX_NORM = 1.0
 _delays = random.Random(os.environ.get("RANK"))  # the same for every contender
@@ -127,6 +128,9 @@ def inductor(model: Model, setting: Setting) -> Trainer:
 def recompute_by_hand(model: Any, checkpoint: bool, share: float) -> None:
     """Checkpoints every block, or has the partitioner keep this share of each graph's activations."""
     torch._functorch.config.activation_memory_budget = share
+    if share < 1:  # torch 2.11's partitioner raises on fewer heads of keys than of queries
+        count = flop_counter.sdpa_flop_count
+        flop_counter.sdpa_flop_count = lambda q, k, v: count(q, (*q[:2], *k[2:]), (*q[:2], *v[2:]))
     if checkpoint:
         model.checkpoint_blocks()
 

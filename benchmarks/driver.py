@@ -237,7 +237,7 @@ class Driver:
                         group.row["rounds"].append(reply)
             self.compare_with_matmuls([group for group in groups if not group.failed])
             if profile:
-                self.profile(groups, min(3, jobs[0].setting.steps))
+                self.profile(groups)
         return summarize([group.row for group in groups])
 
     def compare_with_matmuls(self, groups: list[Group]) -> None:
@@ -247,11 +247,11 @@ class Driver:
             for group in groups:
                 group.row["matmul_ms"] = 1e3 * flops / reply["flops_a_second"]
 
-    def profile(self, groups: list[Group], steps: int) -> None:
+    def profile(self, groups: list[Group]) -> None:
         for group in groups:
-            group.call("profile", steps, self.deadline(60))
+            group.call("profile", group.job.profiled_steps, self.deadline(60))
         for group in groups:  # reading is slow and needs no GPU, so all do it at once
-            group.send("read_profile", steps)
+            group.send("read_profile", group.job.profiled_steps)
         collect(groups, self.deadline(120))
         with (self.args.out / f"{self.path.stem}-profiles.txt").open("a") as file:
             for group in groups:

@@ -47,6 +47,11 @@ class Job:
         """Another version of deepcompile to run, for comparing two in one run."""
         return self._pairs().get("checkout")
 
+    @property
+    def profiled_steps(self) -> int:
+        """A whole round where the trace is short: a GPU runs its first steps after a rest at a higher clock."""
+        return self.setting.steps if self.options.get("capture") else min(3, self.setting.steps)
+
     def _pairs(self) -> dict[str, Any]:
         pairs = (pair.partition("=") for pair in self.contender.partition(":")[2].split(",") if pair)
         return {key: literal_or_text(value) for key, _, value in pairs}

@@ -36,17 +36,17 @@ def succeeded(rows: list[Row]) -> list[Row]:
 def recompute(bench: Driver) -> None:
     """Each contender's cap is its budget or expected peak with room for fragmentation, which decides the waves."""
     caps = {f"stage3:recompute=auto,memory_budget={gib}GiB": gib for gib in (27, 44, 56)}
-    caps |= {"stage3:recompute=auto": CARD_GIB, "fsdp2:checkpoint=True": 27}
-    caps |= {f"{name}:share={share}": gib for share, gib in [(0.25, 42), (0.65, 64)] for name in ("stage3", "fsdp2")}
+    caps |= {"stage3:recompute=auto": CARD_GIB}
+    by_hand = {"checkpoint=True": 27, "share=0.25": 44, "share=0.7": CARD_GIB}
+    caps |= {f"{name}:{choice}": gib for choice, gib in by_hand.items() for name in ("fsdp2", "stage3")}
     setting = bench.adjust(Setting("8b", tuple(caps), "fake", 8, "8b", tokens=16384, rounds=2, steps=2))
     batch = [
         Job(setting, each, int(min(caps.get(each, CARD_GIB) / 0.85, CARD_GIB) * GIB)) for each in setting.contenders
     ]
     rows = succeeded(bench.run(batch))
     seconds = dict.fromkeys(["first_step_s", "warm_up_s"], ".1f")
-    print_table(
-        rows, {"step_ms": ".1f"} | dict.fromkeys(["budget_mib", "warm_up_peak_mib", "peak_mib"], ",.0f") | seconds
-    )
+    sizes = dict.fromkeys(["budget_mib", "least_budget_mib", "warm_up_peak_mib", "peak_mib"], ",.0f")
+    print_table(rows, {"step_ms": ".1f"} | sizes | seconds)
     plot_budget(rows, bench.path.with_suffix(".svg"))
 
 

@@ -38,7 +38,7 @@ def recompute(bench: Driver) -> None:
     caps = {f"stage3:recompute=auto,memory_budget={gib}GiB": gib for gib in (27, 44, 56)}
     caps |= {"stage3:recompute=auto": CARD_GIB}
     by_hand = {"checkpoint=True": 27, "share=0.25": 44, "share=0.7": CARD_GIB}
-    caps |= {f"{name}:{choice}": gib for choice, gib in by_hand.items() for name in ("fsdp2", "stage3")}
+    caps |= {f"{name}:{choice}": gib for choice, gib in by_hand.items() for name in ("stage3", "fsdp2")}
     setting = bench.adjust(Setting("8b", tuple(caps), "fake", 8, "8b", tokens=16384, rounds=2, steps=2))
     batch = [
         Job(setting, each, int(min(caps.get(each, CARD_GIB) / 0.85, CARD_GIB) * GIB)) for each in setting.contenders

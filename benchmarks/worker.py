@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -177,6 +178,7 @@ def busy_ms(kernels: list[dict[str, Any]]) -> float:
 
 def serve(pipe: Connection) -> None:
     rank = Rank()
+    warnings.filterwarnings("error", "a captured function runs plainly")  # or its row would pass for a replay's
     try:
         while True:
             name, *args = pipe.recv()

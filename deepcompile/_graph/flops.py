@@ -31,6 +31,12 @@ def flops(node: Node) -> int:
         return 0
 
 
+def kind_of(node: Node) -> str:
+    """Of a node that has flops."""
+    name = packet_of(node).__name__
+    return next((kind for kind in ("attention", "convolution") if kind in name), "matmul")
+
+
 class FlopsEstimator(compat.CustomRuntimeEstimator):
     """For torch's partitioner, whose own count raises where flops() takes care."""
 

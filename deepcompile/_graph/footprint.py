@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from .._base import compat
 from .._base.ops import dc
 from .._layout.calls import Activations
-from .flops import flops
+from .flops import flops, kind_of
 from .passes.graphs import aten, base_of, is_elementwise, is_reduction, is_view, packet_of, traced_size
 
 Growth = tuple[tuple[str, int, float], ...]  # symbols, each with its value in the trace and the power that it enters by
@@ -65,7 +65,7 @@ def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Coll
         for index in gradients:
             elements[base_of(outputs[index])] += traced_size(outputs[index].meta["val"].numel())
         made, nodes = list(itertools.accumulate(elements.values())), [*nodes, *backward.graph.nodes]
-        recomputed.update(_kind(node) for node in backward.graph.nodes if node.name in bases and flops(node))
+        recomputed.update(kind_of(node) for node in backward.graph.nodes if node.name in bases and flops(node))
 
     growth_of = _growths(forward.graph)
     parts = []
@@ -161,8 +161,3 @@ def _growths(graph: Graph) -> Callable[[Node], Growth]:
 def nbytes(node: Node) -> int:
     value = node.meta.get("val")
     return value.itemsize * traced_size(value.numel()) if isinstance(value, torch.Tensor) else 0
-
-
-def _kind(node: Node) -> str:
-    name = packet_of(node).__name__
-    return next((kind for kind in ("attention", "convolution") if kind in name), "matmul")

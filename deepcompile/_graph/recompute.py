@@ -1,5 +1,6 @@
 """The ways to cut a joint graph that keep fewer activations. Torch's partitioner makes each of them."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .._base import compat
 from .._base.ops import dc
 from .changed_inputs import keep_out_of_backward
-from .flops import FlopsEstimator
+from .flops import FlopsEstimator, flops, kind_of
 from .footprint import Footprint, nbytes
 from .passes.graphs import aten, base_of, calls, is_number, is_unpacking, is_view, packet_of, tangents_of
 from .splits import Splits
@@ -27,6 +28,7 @@ class Cut(NamedTuple):
     share: float = 1.0  # torch's activation_memory_budget; 1 leaves the partitioner as it is
     segments: int = 1  # backward recomputes one at a time, from what is saved between them
     loose_inputs: str = ""  # names of those that the usual cut doesn't save, so that other code may change them
+    keeps_attention: bool = False  # torch's partitioner takes cuDNN's for free, and would recompute it first
 
 
 class Leanest(NamedTuple):
@@ -50,7 +52,8 @@ class Option(NamedTuple):
 def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graphs]) -> Graphs:
     if cut.share == 1:
         return partition(joint)
-    for node in [*filter(_cannot_be_repeated, joint.graph.nodes), *Splits(joint.graph).boundaries(cut.segments)]:
+    kept = [*filter(_cannot_be_repeated, joint.graph.nodes), *Splits(joint.graph).boundaries(cut.segments)]
+    for node in [*kept, *_costly_attention(joint.graph)] if cut.keeps_attention else kept:
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's checkpoints have their own say
     for source in joint.graph.find_nodes(op="placeholder"):
         if source.name in cut.loose_inputs.split():
@@ -66,18 +69,35 @@ def survey(
     """From the leanest to the fastest, with no two that save the same."""
     usual = partition(_copy(joint))
     options = [Option(Cut(), estimate(*usual))]
-    most = least = options[0].footprint.at().saved
-    cut = Cut(1.0, Splits(joint.graph).best_count(most, repeats), _loose_inputs(joint.graph, usual[0].graph))
-    while least > _LEAST_GAIN * most and cut.share > _LEAST_SHARE:
-        cut, trial = cut._replace(share=max(min(cut.share, least / most) - _STEP, _LEAST_SHARE)), _copy(joint)
+    most = options[0].footprint.at().saved
+
+    def least() -> int:
+        return options[0].footprint.at().saved
+
+    def consider(cut: Cut) -> None:
+        trial = _copy(joint)
         graphs = apply(cut, trial, partition)
         footprint = estimate(*graphs)
-        if _is_sound(trial.graph, *graphs) and footprint.at().saved < least - _LEAST_GAIN * most:
+        if _is_sound(trial.graph, *graphs) and footprint.at().saved < least() - _LEAST_GAIN * most:
             options.insert(0, Option(cut, footprint))
-            least = footprint.at().saved
+
+    segments, loose_inputs = Splits(joint.graph).best_count(most, repeats), _loose_inputs(joint.graph, usual[0].graph)
+    cut = Cut(1.0, segments, loose_inputs, keeps_attention=bool(_costly_attention(joint.graph)))
+    while least() > _LEAST_GAIN * most and cut.share > _LEAST_SHARE:
+        consider(cut := cut._replace(share=max(min(cut.share, least() / most) - _STEP, _LEAST_SHARE)))
+    if cut.keeps_attention:
+        consider(cut._replace(share=_LEAST_SHARE, keeps_attention=False))
     # Saving less can raise the peak, and such a cut has no use.
     peaks = [(repeats - 1) * each.footprint.at().saved + each.footprint.at().peak for each in options]
     return options[max(index for index, peak in enumerate(peaks) if peak == min(peaks)) :]
+
+
+def _costly_attention(joint: Graph) -> list[Node]:
+    """Where keeping it spares more arithmetic for a byte than keeping the typical matmul does: on long sequences."""
+    forward = (node for node in joint.nodes if node.meta.get("partitioner_tag") != "is_backward")
+    worth = {node: flops(node) / (nbytes(node) or sum(map(nbytes, node.users)) or 1) for node in filter(flops, forward)}
+    typical = statistics.median([each for node, each in worth.items() if kind_of(node) != "attention"] or [0])
+    return [node for node, each in worth.items() if kind_of(node) == "attention" and each >= typical]
 
 
 def _loose_inputs(joint: Graph, forward: Graph) -> str:

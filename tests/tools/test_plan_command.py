@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import deepcompile
+from deepcompile._budget import dry_run
 from deepcompile._model.registry import prepared_state
 from deepcompile._tools.cli import main
 
@@ -106,6 +107,17 @@ def test_the_least_budget_is_where_a_job_starts_to_fit(plan):
 def test_attention_with_fewer_heads_of_keys(plan):
     options = "--world-size", 1, "--zero-stage", 0, "--recompute", "--memory-budget", "1KiB"
     assert re.search(r"recomputes .*\d attention", plan("grouped_attention", *options))
+
+
+def test_long_attention_is_the_first_to_be_kept_also_with_cudnns_kernel(plan, monkeypatch):
+    def cudnn(query, key, value, _=0, causal=False, **__):
+        output, sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0, causal)
+        return output, sums.flatten(2)
+
+    monkeypatch.setattr(dry_run, "_gpu_attention", cudnn)
+    arguments = "grouped_attention", "--world-size", 1, "--zero-stage", 0, "--recompute", "--memory-budget"
+    choice = plan(*arguments, "4MiB").splitlines()[-1]
+    assert "matmul" in choice and "attention" not in choice, choice
 
 
 def test_attention_with_dropout_is_sized_as_a_fused_kernel(plan):

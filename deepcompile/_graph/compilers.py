@@ -40,12 +40,14 @@ def compile_eagerly(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, d
         return compat.boxed(module)
 
     compilers = {"fw_compiler": "forward", "bw_compiler": "backward", "inference_compiler": "inference"}
-    return compat.aot_autograd(
-        **{key: functools.partial(compile_as, kind) for key, kind in compilers.items()},
-        partition_fn=rewriter,
-        decompositions=decompositions,
-        keep_inference_input_mutations=True,
-    )(graph, inputs)
+    # On a GPU, dropout inside a checkpoint would otherwise draw from a generator of its own.
+    with compat.functorch_config.patch(graphsafe_rng_functionalization=False):
+        return compat.aot_autograd(
+            **{key: functools.partial(compile_as, kind) for key, kind in compilers.items()},
+            partition_fn=rewriter,
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
+        )(graph, inputs)
 
 
 def compile_with_inductor(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, settings: dict[str, Any]) -> Any:

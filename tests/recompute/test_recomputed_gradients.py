@@ -69,7 +69,7 @@ class OwnNoise(Block):
 class DroppingAttention(Block):
     def middle(self, hidden):
         heads = hidden.view(32, 2, -1, hidden.shape[-1])
-        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2).view_as(hidden)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2).reshape_as(hidden)
 
 
 class Annealing(Block):

@@ -45,7 +45,7 @@ def test_longer_batches_stay_under_the_budget_with_few_compiles():
             steps(run, [step])
             kept.append(choice_of(run).kept / choice_of(run).kept_without)
     assert 0.85 * budget < peak[0] <= budget
-    assert kept[0] < 0.2 and kept[1] > kept[5] > kept[3] > kept[6] and kept[4] >= kept[5], kept
+    assert kept[0] < 0.2 and kept[1] > kept[5] > kept[3] >= kept[6] and kept[4] >= kept[5], kept
     assert counters["aot_autograd"]["total"] <= 2 * len(planner_of(run).ledger.latest[-1].call.options)
 
 

@@ -26,6 +26,7 @@ from support import (
 from support.models import Heads, Mlp
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepcompile
 from deepcompile._optim.offload import Offload
@@ -165,6 +166,30 @@ def through_raw_memory(p, name, group, state):
 def test_elementwise_steps_of_other_styles(rule):
     for options in ({}, OFFLOAD):
         check(2, lambda run: train(run, LATE + 1), optimizer=ruled(rule), compiler=None, **options)
+
+
+@on_ranks()
+def test_kernels_of_bitsandbytes_get_no_empty_part():
+    """On a GPU they would end the process."""
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    kernel, sizes = torch.ops.bitsandbytes.optimizer_update_32bit.default, []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is kernel:
+                sizes.append(args[1].numel())
+            return op(*args, **(kwargs or {}))
+
+    def loop(run):
+        for step in range(3):
+            run.loss(step).backward()
+            with Spy():
+                run.optimizer.step()
+            run.optimizer.zero_grad()
+        run.record("weight", run.weights())
+
+    check(2, loop, optimizer=lambda model: bitsandbytes.optim.AdamW(model.parameters(), 0.01, eps=0.01), compiler=None)
+    assert min(sizes) > 0
 
 
 class CountingInATensor(Ruled):

@@ -2,18 +2,16 @@
 
 import contextlib
 import gc
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import check, device, start
+from support import by_shapes_alone, check, device, start
 from support.models import Model, randn
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import deepcompile
-from deepcompile._budget import allocator
 from deepcompile._budget.ledger import recomputation
 from deepcompile._budget.planner import planners
 from deepcompile._model.registry import prepared_state
@@ -83,11 +81,6 @@ def budget_for(share, stage, model, compile_it=whole, step=0, **options):
     del run, planner
     gc.collect()
     return budget.item()
-
-
-def by_shapes_alone():
-    """As on a CPU. A GPU's allocator would show cuBLAS's workspaces and the oracle, which dwarf these models."""
-    return mock.patch.object(allocator, "read", lambda device: allocator.Reading())
 
 
 def check_recomputing(stage, model, compile_it=whole, share=0.4, steps=3, **options):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from budgets import Block, Tower, budget_for, by_blocks, by_shapes_alone, check_recomputing, choice_of
-from support import Oracle, build, device, on_ranks, sgd, start
+from budgets import Block, Tower, budget_for, by_blocks, check_recomputing, choice_of
+from support import Oracle, build, by_shapes_alone, device, on_ranks, sgd, start
 from support.models import tokens
 from torch import nn
 

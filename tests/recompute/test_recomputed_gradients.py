@@ -14,13 +14,12 @@ from budgets import (
     Tower,
     budget_for,
     by_blocks,
-    by_shapes_alone,
     check_recomputing,
     choice_of,
     planner_of,
     whole,
 )
-from support import STAGES, assert_same_records, check, on_ranks, start, train
+from support import STAGES, assert_same_records, by_shapes_alone, check, on_ranks, start, train
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint

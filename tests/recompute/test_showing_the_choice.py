@@ -6,8 +6,8 @@ import re
 
 import pytest
 import torch
-from budgets import Block, Tower, budget_for, by_blocks, by_shapes_alone, choice_of
-from support import on_ranks, start, train
+from budgets import Block, Tower, budget_for, by_blocks, choice_of
+from support import by_shapes_alone, on_ranks, start, train
 
 import deepcompile
 from deepcompile._tools.cli import main

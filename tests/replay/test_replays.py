@@ -88,7 +88,9 @@ def test_adam_under_the_interpreter():
         "test_a_rate_that_the_function_reads_or_sets",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(f"{__file__}::{n}" for n in names)]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    # Once CUDA is in use, capture() takes CPU tensors for numbers that kernels get by value.
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert f"{len(names)} passed" in result.stdout, result.stdout
 
 

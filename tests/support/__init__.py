@@ -18,7 +18,7 @@ always do, and the `cpu_ranks` fixture never does.
 `@against_eager()` on a loop, and `@on_ranks()` on any test, say the same in fewer lines.
 """
 
-from support.decorators import against_eager, on_ranks
+from support.decorators import against_eager, by_shapes_alone, on_ranks
 from support.oracle import (
     ALONE,
     MODES,
@@ -50,6 +50,7 @@ __all__ = [
     "assert_same",
     "assert_same_records",
     "build",
+    "by_shapes_alone",
     "check",
     "compiled",
     "device",

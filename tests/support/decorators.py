@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 
+from deepcompile._budget import allocator
 from support.oracle import MODES, check
 
 
@@ -40,6 +42,11 @@ def against_eager(stages=MODES, *, world=2, inductor=(), compiler="eager", **opt
         return pytest.mark.parametrize(("stage", "compiler"), cases)(on_ranks(world)(body))
 
     return decorate
+
+
+def by_shapes_alone():
+    """Budgets count as on a CPU. A GPU's allocator also shows cuBLAS's workspaces, which dwarf a test's model."""
+    return mock.patch.object(allocator, "read", lambda device: allocator.Reading())
 
 
 def _signature(names):

@@ -8,7 +8,18 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from support import TINY_BUCKET_MB, Oracle, Subject, assert_same, assert_same_records, build, check, on_ranks, start
+from support import (
+    TINY_BUCKET_MB,
+    Oracle,
+    Subject,
+    assert_same,
+    assert_same_records,
+    build,
+    by_shapes_alone,
+    check,
+    on_ranks,
+    start,
+)
 from support import train as plain_training
 from support.models import Decoder, Heads, Mlp, Model, Stack, randn
 from support.optimizers import OPTIMIZERS, Preconditioned, Several, Wide, muon_and_adamw
@@ -487,6 +498,7 @@ def test_bitsandbytes_keeps_a_module_in_32_bits():
 
 
 @on_ranks()
+@by_shapes_alone()
 def test_a_budget_counts_the_owners_workspace():
     def least(optimizer, remark=None):
         with pytest.raises(ValueError, match=remark) as refusal:

@@ -253,16 +253,17 @@ def fsdp2(
     return replayed(trainer, setting, stock_capture) if captures else trainer
 
 
-def simple_fsdp(model: Model, setting: Setting, blocks: bool = False) -> Trainer:
-    """That of torchtitan 0.2.2, which needs tyro. It keeps gathered weights for backward, its fastest setting."""
+def simple_fsdp(model: Model, setting: Setting) -> Trainer:
+    """That of torchtitan 0.2.2, which needs tyro. It keeps gathered weights for backward, its fastest setting.
+
+    It is compiled whole: each block gets a class of its own, so blocks would run into the recompile limit.
+    """
     from torchtitan.experiments.simple_fsdp import simple_fsdp as titan
 
     mesh = dist.device_mesh.init_device_mesh(setting.device, (setting.world_size,))
     precision = titan.MixedPrecisionPolicy(compute_dtype(setting), compute_dtype(setting))
     titan.data_parallel(model, mesh, "fully_shard", precision)
-    if blocks:
-        model.compile_by_blocks(partial(stock_compile, setting=setting))
-    compiled = model if blocks else stock_compile(model, setting)
+    compiled = stock_compile(model, setting)
     return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), stock_updater(model))
 
 

@@ -68,6 +68,8 @@ def literal_or_text(text: str) -> Any:
 SHARDED = ("floor", *STAGES[1:], "fsdp2")
 PAIRED = ("ddp", *STAGES, "fsdp2")
 BUDGETED = ("stage3", *(f"stage3:memory_budget={mib}MiB" for mib in (7800, 8100, 8400)), "fsdp2", "fsdp2-keep")
+IN_LOOP = ("stage2", "stage3", "fsdp2")
+TRAINER_REPLAYED = ("trainer2:capture=True", "trainer3:capture=True")
 IN_TRAINER = ("trainer2", "trainer3", "trainer-fsdp2", "trainer-fsdp2-keep")
 REPLAYED = ("stage2", "stage3", *(f"{name}:capture=True" for name in ("stage2", "stage3", "fsdp2", "fsdp2-keep")))
 SETTINGS = {
@@ -77,8 +79,8 @@ SETTINGS = {
         Setting("fake8", SHARDED, "fake", 8, rounds=15),
         Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=6),
         Setting("muon", tuple(f"{name}:muon=True" for name in (*STAGES, "fsdp2")), "fake", 8, rounds=5, steps=4),
-        Setting("1b", ("stage3", "fsdp2", "simplefsdp", *IN_TRAINER), "fake", 8, "1b", rounds=7, steps=4),
-        Setting("lora", ("stage2", "stage3", "fsdp2", *IN_TRAINER), "fake", 8, "lora", tokens=2048, rounds=7, steps=3),
+        Setting("1b", (*IN_LOOP, "simplefsdp", *IN_TRAINER), "fake", 8, "1b", rounds=7, steps=4),
+        Setting("lora", (*IN_LOOP, *IN_TRAINER, *TRAINER_REPLAYED), "fake", 8, "lora", tokens=2048, rounds=7, steps=3),
         Setting("large-replay", REPLAYED, "fake", 8, rounds=3, steps=30),
         Setting("1b-replay", REPLAYED, "fake", 8, "1b", rounds=3, steps=12),
         Setting("lora-replay", REPLAYED, "fake", 8, "lora", tokens=2048, rounds=3, steps=24),

@@ -51,13 +51,9 @@ def recompute(bench: Driver) -> None:
 
 
 def peaks(bench: Driver) -> None:
-    contenders = {"large": "stage3", "1b": "stage3", "8b": "stage3:checkpoint=True"}
-    batch = []
-    for model, contender in contenders.items():
-        setting = Setting(model, (), "fake", 8, model, 16384 if model == "8b" else 4096, rounds=1, steps=1)
-        watched = f"{contender}{',' if ':' in contender else ':'}memory_budget=1TiB"  # so that the planner counts
-        cap = 30 * GIB if model == "8b" else None
-        batch += [Job(bench.adjust(setting), each, cap) for each in (contender, watched)]
+    settings = [bench.adjust(Setting(model, (), "fake", 8, model, rounds=1, steps=1)) for model in ("large", "1b")]
+    contenders = "stage3", "stage3:memory_budget=1TiB"  # the planner counts only under a budget
+    batch = [Job(setting, each) for setting in settings for each in contenders]
     rows = succeeded(bench.run(batch, {}))
     for row in rows:
         row["contender"] = f"{row['setting']['model']} {row['contender']}"
@@ -74,16 +70,17 @@ def plot_budget(measured: list[Row], path: Path) -> None:
     rcParams["svg.fonttype"] = "none"
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    points = sorted((row["budget_mib"], row["step_ms"]) for row in measured if "budget_mib" in row)
-    axes.plot(*zip(*points, strict=True), "o-", label="stage 3 with a budget")
-    for row in measured:
-        if "budget_mib" not in row:
-            axes.plot(
-                row["peak_mib"], row["step_ms"], "s" if "fsdp" in row["contender"] else "x", label=row["contender"]
-            )
-    axes.set(xlabel="the budget, or else the peak, in MiB", ylabel="ms per step")
-    figure.legend(loc="outside right center")
-    figure.savefig(path)
+    points = sorted((row["budget_mib"] / 1024, row["step_ms"]) for row in measured if "budget_mib" in row)
+    axes.plot(*zip(*points, strict=True), "o-", label='recompute="auto"')
+    for kind, marker, label in [("stage3", "x", "ours, by hand"), ("fsdp2", "s", "FSDP2, by hand")]:
+        rows = [row for row in measured if row["contender"].startswith(kind) and "budget_mib" not in row]
+        axes.plot([row["peak_mib"] / 1024 for row in rows], [row["step_ms"] for row in rows], marker, label=label)
+    for row in rows:
+        place = row["peak_mib"] / 1024, row["step_ms"]
+        axes.annotate(row["contender"].partition(":")[2], place, xytext=(7, -3), textcoords="offset points")
+    axes.set(xlabel="the budget, or else the peak, in GiB", ylabel="ms per step", xlim=(20, 80))
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})
 
 
 def offload(bench: Driver) -> None:

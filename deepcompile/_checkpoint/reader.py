@@ -152,7 +152,10 @@ class Safetensors:
                 tensors = self._opened[file] = safe_open(file, "pt")
                 shapes = {key: torch.Size(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
             except SafetensorError as error:
-                raise RuntimeError(f"{file} is cut short, or not a safetensors file: {error}.") from None
+                raise RuntimeError(
+                    f"{file} is cut short, or not a safetensors file: {error}. If torch.save() wrote it, read it with "
+                    "torch.load(), and call load_state_dict() on the model and its optimizer before prepare()."
+                ) from None
             for key in shapes.keys() & self.shapes.keys():
                 raise RuntimeError(f"{key} is in both {self._files[key]} and {file}. Move one of them away.")
             self.shapes |= shapes

@@ -59,6 +59,19 @@ def test_bad_safetensors_are_named(ranks, tmp_path):
     ranks.run(is_refused, tmp_path, "c.safetensors")
 
 
+def follows_the_remedy(path):
+    is_refused(path, r"torch\.load\(\), and call load_state_dict\(\) .* before prepare")
+    model = Mixed().to(device())
+    model.load_state_dict(torch.load(path))
+    deepcompile.prepare(model, None, zero_stage=3)
+    assert_same(deepcompile.full_state_dict(model), torch.load(path), tolerance=0)
+
+
+def test_a_file_of_torch_save_gets_a_remedy(ranks, tmp_path):
+    torch.save(Mixed().state_dict(), tmp_path / "ddp.pt")
+    ranks.run(follows_the_remedy, tmp_path / "ddp.pt")
+
+
 def test_a_file_is_opened_once(tmp_path):
     weights, model = Mixed().state_dict(), Mixed()
     write(tmp_path / "model.safetensors", weights)

@@ -35,7 +35,7 @@ class Preconditioned(optim.Optimizer):
                 for dim, factor in enumerate(state["factors"]):
                     rows = p.grad.movedim(dim, 0).reshape(len(factor), -1)
                     factor.addmm_(rows, rows.T)
-                    update = torch.tensordot(update, factor / factor.trace(), ([0], [0]))
+                    update = torch.tensordot(update, factor / factor.diagonal().sum(), ([0], [0]))
                 p.sub_(state["moment"].lerp_(update, 1 / state["count"]), alpha=group["lr"] * p.numel())
 
     def largest_factor(self):

@@ -346,6 +346,12 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
+def written_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    for position, argument in enumerate(schema_of(op).arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            yield from tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+
+
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return group._get_backend(device).options._timeout
 

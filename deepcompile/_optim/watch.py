@@ -172,11 +172,8 @@ class _Operators(compat.TorchDispatchMode):
 
 def _can_change_nothing(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """It returns nothing, and every tensor that it may write to is empty."""
-    schema = compat.schema_of(op)
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    written = [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    sizes = [each.numel() for each in compat.tree_leaves(written) if each is not None]
-    return not schema.returns and bool(sizes) and not any(sizes)
+    sizes = [each.numel() for each in compat.written_arguments(op, args, kwargs) if each is not None]
+    return not compat.schema_of(op).returns and bool(sizes) and not any(sizes)
 
 
 def _keeps_positions(name: str, args: Any) -> bool:

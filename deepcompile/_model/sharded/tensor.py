@@ -192,14 +192,8 @@ def _flat(whole: Tensor) -> Tensor:
     return whole.as_strided((whole.numel(),), (1,))
 
 
-def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    for position, argument in enumerate(compat.schema_of(op).arguments):
-        if argument.alias_info and argument.alias_info.is_write:
-            yield from compat.tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
-
-
 def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    written = set(map(id, _written_arguments(op, args, kwargs)))
+    written = set(map(id, compat.written_arguments(op, args, kwargs)))
     overwrite = op.overloadpacket in _OVERWRITES and not any(other is args[0] for other in args[1:])
     operands = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     sharded = {id(each): each for each in operands if isinstance(each, ShardedTensor)}

@@ -66,6 +66,11 @@ def by_blocks(run):
     return run
 
 
+def with_inductor(run):
+    deepcompile.compile_blocks(run.model)
+    return run
+
+
 def whole(run):
     return run
 

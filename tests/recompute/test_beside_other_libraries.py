@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from budgets import Block, Tower, budget_for, by_blocks, check_recomputing, choice_of
+from budgets import Block, Tower, budget_for, by_blocks, check_recomputing, choice_of, with_inductor
 from support import Oracle, build, by_shapes_alone, device, on_ranks, sgd, start
 from support.models import tokens
 from torch import nn
-
-import deepcompile
 
 VOCABULARY = 512
 
@@ -42,13 +40,9 @@ def test_torchaos_float8_layers_under_inductor():
             run.optimizer.step()
         return grads
 
-    def inductor_by_blocks(run):
-        deepcompile.compile_blocks(run.model)
-        return run
-
-    budget = budget_for(0.4, 3, float8_tower, inductor_by_blocks, compiler=None)
+    budget = budget_for(0.4, 3, float8_tower, with_inductor, compiler=None)
     run = start(3, float8_tower, compiler=None, recompute="auto", memory_budget=budget)
-    ours = gradients(inductor_by_blocks(run))
+    ours = gradients(with_inductor(run))
     assert choice_of(run).kept < choice_of(run).kept_without
     float8, fp32 = (gradients(Oracle(each, sgd(each))) for each in map(build, [float8_tower, plain_tower]))
     assert (ours - float8).norm() < (float8 - fp32).norm() / 2

@@ -8,17 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from budgets import (
-    Block,
-    Dropping,
-    Tower,
-    budget_for,
-    by_blocks,
-    check_recomputing,
-    choice_of,
-    planner_of,
-    whole,
-)
+from budgets import Block, Dropping, Tower, budget_for, by_blocks, check_recomputing, choice_of, planner_of, whole
 from support import STAGES, assert_same_records, by_shapes_alone, check, on_ranks, start, train
 from torch import nn
 from torch._dynamo.utils import counters

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from budgets import Block, Tower, budget_for, by_blocks, choice_of, measuring, planner_of
+from budgets import Block, Tower, budget_for, by_blocks, choice_of, measuring, planner_of, with_inductor
 from support import check, device, on_ranks, start, train
 from support.models import randn
 from torch._dynamo.utils import counters
@@ -17,11 +17,6 @@ import deepcompile
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), 0.01, eps=0.01)
-
-
-def with_inductor(run):
-    deepcompile.compile_blocks(run.model)
-    return run
 
 
 def steps(run, numbers):
@@ -46,6 +41,7 @@ def test_longer_batches_stay_under_the_budget_with_few_compiles():
             kept.append(choice_of(run).kept / choice_of(run).kept_without)
     assert 0.85 * budget < peak[0] <= budget
     assert kept[0] < 0.2 and kept[1] > kept[5] > kept[3] >= kept[6] and kept[4] >= kept[5], kept
+    assert kept[3] > kept[6] or device().type == "cuda", kept  # there both lengths take the same levels
     assert counters["aot_autograd"]["total"] <= 2 * len(planner_of(run).ledger.latest[-1].call.options)
 
 

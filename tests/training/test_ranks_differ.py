@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import ALONE, STAGES, TINY_BUCKET_MB, against_eager, on_ranks, start, train
+from support import ALONE, STAGES, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start, train
 from support.models import WIDTH, Heads, Mlp, Stack, randn
 
 
@@ -97,6 +97,21 @@ def test_one_rank_has_an_empty_batch(run):
 
         run.mean(loss).backward()
         run.step()
+
+
+@on_ranks()
+def test_gathering_on_one_rank_raises_and_the_remedy_works():
+    run = start(3)
+    train(run, 1)
+    with pytest.raises(RuntimeError, match=r"enter deepcompile.gathered\(\) on all, and test the rank inside"):
+        if run.rank == 0:
+            with run.gathered():
+                pass
+        run.step()
+    expected = run.weights()
+    with run.gathered():
+        if run.rank == 0:
+            assert_same(dict(run.model.state_dict()), expected)
 
 
 @pytest.mark.parametrize("stage", STAGES)

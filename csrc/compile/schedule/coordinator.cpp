@@ -145,9 +145,9 @@ void Coordinator::report_mismatch(const std::string& doing) {
   throw std::runtime_error(
       report +
       "Every rank must make the same steps at the same learning rates, the same backwards (at stages 0 and 1, "
-      "those outside no_sync()), and the same reads of sharded tensors. To use a value on one rank, get it on all, "
-      "with deepcompile.full_grads() or "
-      "deepcompile.full_state_dict(). " +
+      "those outside no_sync()), and the same reads of sharded tensors. To use weights on one rank, enter "
+      "deepcompile.gathered() on all, and test the rank inside it. Or get the values on all, with "
+      "deepcompile.full_state_dict() or deepcompile.full_grads(). " +
       kOneThread);
 }
 

@@ -68,6 +68,8 @@ class ShardOptimizer(OptimizerState):
         state.weights.refuse_inside_gathered("optimizer.step()")
         state.weights.reclaim()
         runtime.note("step")
+        if state.steps == 0:
+            torch.cuda.empty_cache()  # or new state would pin the large blocks that backward has freed
         work = self._find_work()
         is_adam = is_plain_adam(self.optimizer)
         if is_adam and all(has_kernel(state.layout.buckets[bucket], state.device) for bucket in work):

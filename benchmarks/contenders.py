@@ -262,6 +262,8 @@ def simple_fsdp(model: Model, setting: Setting) -> Trainer:
 
     mesh = dist.device_mesh.init_device_mesh(setting.device, (setting.world_size,))
     precision = titan.MixedPrecisionPolicy(compute_dtype(setting), compute_dtype(setting))
+    if isinstance(model, Decoder):
+        model.keep_causal_attention()
     titan.data_parallel(model, mesh, "fully_shard", precision)
     compiled = stock_compile(model, setting)
     return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), stock_updater(model))

@@ -74,7 +74,7 @@ class Decoder(nn.Module):
         base.loss_function = compile(base.loss_function)
 
     def keep_causal_attention(self) -> None:
-        """For a peer in a CUDA graph, where transformers would pass a dense mask."""
+        """For a peer in a CUDA graph or compiled whole, where transformers would pass a dense mask."""
         for block in self._base.model.layers:
             block.register_forward_pre_hook(
                 lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True

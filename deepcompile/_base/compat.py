@@ -322,6 +322,16 @@ def count_own_groups() -> int:
     return len(dist.distributed_c10d._world.pg_names)
 
 
+def new_group_alone(ranks: list[int], **options: Any) -> Any:
+    """Torch 2.16 would count it among the groups that all ranks make, so that their next one would hang."""
+    world = dist.distributed_c10d._world
+    count, world.group_count = world.group_count, count_own_groups()  # there, the count goes into the name
+    try:
+        return dist.new_group(ranks, use_local_synchronization=True, **options)
+    finally:
+        world.group_count = count
+
+
 def backward_will_run(node: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)

@@ -57,7 +57,7 @@ class Ranks(Peers):
                     f"equally many groups: {difference}. Make the other groups after prepare()."
                 )
             own = next(members for members in subgroups if dist.get_rank() in members)
-            group = dist.new_group(own, use_local_synchronization=True, **options)
+            group = compat.new_group_alone(own, **options)
         forks.keep_in_children(group)
         return ops.load().Collectives(group, self._gloo, self.rank)
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from .._base import observed
 from .._model import debug
+from .._model.sharded.storage import AbsentStorage
 from .._model.state import ModelState
 from .._model.weights import with_edits
 from .copies import as_one_step, states_of
@@ -243,7 +244,8 @@ class ShardOptimizer(OptimizerState):
         if slot not in made:
             made[slot] = values.new_empty(0).requires_grad_(values.is_floating_point() or values.is_complex())
         piece = made[slot]
-        vars(piece).update(vars(self.state.params[slot]), _is_param=True)
+        attributes = vars(self.state.params[slot]).items()
+        vars(piece).update((each for each in attributes if not isinstance(each[1], AbsentStorage)), _is_param=True)
         piece.data = values
         return piece
 

@@ -169,6 +169,11 @@ def test_elementwise_steps_of_other_styles(rule):
 
 
 @on_ranks()
+def test_a_step_may_copy_a_sharded_parameter():
+    check(3, optimizer=ruled(lambda p, name, group, state: p.grad + copy.deepcopy(p)), compiler=None)
+
+
+@on_ranks()
 def test_kernels_of_bitsandbytes_get_no_empty_part():
     """On a GPU they would end the process."""
     bitsandbytes = pytest.importorskip("bitsandbytes")

@@ -80,8 +80,9 @@ def test_routes_through_cpp_raise():
             other = torch.empty(0)
             other.data = tensor
             other.sum()
-    with pytest.raises(RuntimeError, match=NO_MEMORY):
-        torch.jit.save(torch.jit.script(run.model.first), io.BytesIO())
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        with pytest.raises(RuntimeError, match=NO_MEMORY):
+            torch.jit.save(torch.jit.script(run.model.first), io.BytesIO())
 
 
 @against_eager([1, 3], compiler=None)
@@ -132,11 +133,13 @@ def test_distributed_checkpoint(tmp_path):
     assert_same(run.weights(), first)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="what it stages has been checked from torch 2.13 on")
 @on_ranks(cpu=True)
 def test_async_save_of_sharded_weights(tmp_path):
-    with pytest.raises(RuntimeError, match=NO_MEMORY):
-        dcp.async_save(get_model_state_dict(start(3).model), checkpoint_id=tmp_path).result()
+    run = start(3, compiler=None)
+    for entries in [get_model_state_dict(run.model), *({"tensor": each} for each in tensors_of(run))]:
+        with pytest.raises(RuntimeError, match=NO_MEMORY):
+            dcp.async_save(entries, checkpoint_id=tmp_path).result()
+    assert not list(tmp_path.iterdir())
 
 
 @on_ranks()

@@ -37,3 +37,8 @@ class AbsentStorage(torch.UntypedStorage):
         storage = cls(tensor.nbytes, device="meta")
         storage.device = tensor.device
         return storage
+
+
+# An attribute that refuses to be copied. From torch 2.16, dcp.async_save copies only the attributes of a tensor
+# without memory, and would write whatever an empty tensor holds.
+UNCOPYABLE = AbsentStorage(0, device="meta")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._base import compat
-from .storage import AbsentStorage, forbid_memory_access, refuse_memory_access
+from .storage import UNCOPYABLE, AbsentStorage, forbid_memory_access, refuse_memory_access
 
 aten = torch.ops.aten
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
@@ -54,6 +54,7 @@ class ShardedTensor(Tensor):
         size, stride, offset, dtype = geometry
         tensor = compat.make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=handle.device)
         tensor.__dict__ = {"handle": handle, "form": form, "geometry": geometry, "token": token, "is_guarded": guard}
+        tensor._uncopyable = UNCOPYABLE
         if guard and type(handle) is Tensor:  # the compiler's fake ones need their storage
             forbid_memory_access(tensor)
         return tensor

@@ -62,7 +62,7 @@ def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
 def _live_objects(wanted: set[int]) -> list[Any]:
     """With those that gc.freeze() has hidden, if any of the `wanted` ids is among them."""
     objects = gc.get_objects()
-    if not gc.get_freeze_count() or not wanted.difference(map(id, objects)):
+    if not wanted.difference(map(id, objects)) or not gc.get_freeze_count():  # counting walks all that is frozen
         return objects
     del objects
     gc.collect()  # or freezing again would keep today's garbage for good

@@ -46,6 +46,7 @@ class ShardedTensor(Tensor):
     geometry: Geometry  # of this view of it
     token: Any  # what the subclass needs to tell whether the view is out of date
     is_guarded: bool  # whether asking for its address raises
+    _uncopyable: AbsentStorage
 
     __torch_function__ = compat.no_torch_function
 

@@ -91,7 +91,7 @@ class Command:
         while not condition():
             assert time.monotonic() < deadline, f"hung:\n{self.output}"
             self._note_descendants()
-            time.sleep(0.2)
+            time.sleep(0.1)
 
 
 def run(*words, succeeds=True, **options):

@@ -79,7 +79,7 @@ SETTINGS = {
         Setting("fake8", SHARDED, "fake", 8, rounds=15),
         Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=6),
         Setting("muon", tuple(f"{name}:muon=True" for name in (*STAGES, "fsdp2")), "fake", 8, rounds=5, steps=4),
-        Setting("1b", (*IN_LOOP, "simplefsdp", *IN_TRAINER), "fake", 8, "1b", rounds=7, steps=4),
+        Setting("1b", (*IN_LOOP, "fsdp2-keep", "simplefsdp", *IN_TRAINER), "fake", 8, "1b", rounds=7, steps=4),
         Setting("lora", (*IN_LOOP, *IN_TRAINER, *TRAINER_REPLAYED), "fake", 8, "lora", tokens=2048, rounds=7, steps=3),
         Setting("large-replay", REPLAYED, "fake", 8, rounds=3, steps=30),
         Setting("1b-replay", REPLAYED, "fake", 8, "1b", rounds=3, steps=12),

@@ -39,6 +39,6 @@ class AbsentStorage(torch.UntypedStorage):
         return storage
 
 
-# An attribute that refuses to be copied. From torch 2.16, dcp.async_save copies only the attributes of a tensor
+# An attribute that refuses to be copied. In torch 2.16, dcp.async_save copies only the attributes of a tensor
 # without memory, and would write whatever an empty tensor holds.
 UNCOPYABLE = AbsentStorage(0, device="meta")

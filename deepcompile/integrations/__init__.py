@@ -1,4 +1,4 @@
-"""Other libraries' interfaces, built on the public names of deepcompile alone."""
+"""Other libraries' interfaces: DeepSpeed's engine, Trainer, Accelerate and Lightning."""
 
 import importlib
 from types import ModuleType

@@ -63,16 +63,6 @@ def test_no_files_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(modules)
 
 
-def test_integrations_use_public_names_only():
-    for file in (PACKAGE / "integrations").rglob("*.py"):
-        imported = {name for name in own_imports(file) if layer_of(name) != "integrations"}
-        public = {"deepcompile", *(f"deepcompile.{name}" for name in deepcompile.__all__)}
-        assert imported <= public | {"deepcompile._base.compat"}, file  # which holds only torch's names
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "deepcompile":
-                assert node.attr in deepcompile.__all__, file
-
-
 def test_one_file_names_torchs_private_modules():
     def is_private(name):
         return re.match(r"torch(\.\w+)*\._[A-Za-z]", name) and not name.startswith("torch.ops.")

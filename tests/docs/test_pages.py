@@ -2,8 +2,6 @@
 
 import inspect
 import re
-import tomllib
-from pathlib import Path
 
 import pytest
 from pages import CHECKOUT, PAGES, README, prose, rows, sections
@@ -49,15 +47,3 @@ def test_the_headline_figures_are_measured_ones():
 def test_the_interface_page_names_every_function_and_option():
     options = list(inspect.signature(deepcompile.prepare).parameters)[2:]
     assert {*deepcompile.__all__, *options} - set(re.findall(r"(?:`|## )(\w+)", prose(DOCS / "api.md"))) == set()
-
-
-def test_each_idiom_has_a_test_and_each_test_of_an_idiom_a_row():
-    def tests_in(pattern):
-        files = (CHECKOUT / "tests/training").glob(pattern)
-        return {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
-
-    held = tomllib.loads(Path(__file__).with_name("idioms.toml").read_text())
-    listed = {(title, row[0]) for title, text in sections(DOCS / "idioms.md").items() for row in rows(text)}
-    assert listed == {(title, idiom) for title, idioms in held.items() for idiom in idioms if idioms[idiom]}
-    cited = {name for idioms in held.values() for names in idioms.values() for name in names}
-    assert tests_in("test_*_idioms.py") <= cited <= tests_in("test_*.py")

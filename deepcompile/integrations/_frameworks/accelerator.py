@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from .._deepspeed.engine import AfterSave
+from .._after_save import AfterSave
 from . import sharding
 
 FOLDER = "deepcompile"  # inside a framework's checkpoint

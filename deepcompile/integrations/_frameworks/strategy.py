@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from .._deepspeed.engine import AfterSave
+from .._after_save import AfterSave
 from . import sharding
 
 _KEY = "deepcompile_shards"  # in a checkpoint: the name of the folder beside it that holds the optimizers' state

@@ -17,8 +17,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 import deepcompile
 
+from .._after_save import AfterSave
 from .._deepspeed.config import Settings
-from .._deepspeed.engine import AfterSave, notify
+from .._deepspeed.engine import notify
 from .._deepspeed.optimizers import build_optimizer, build_scheduler
 from .._deepspeed.startup import keywords_for, matching_parameters
 from . import sharding, trainer_config, trainer_replay

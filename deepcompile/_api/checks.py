@@ -29,7 +29,8 @@ def earlier_state(named: dict[str, nn.Parameter], optimizers: list[Optimizer], c
             f"{problem} A second call can only add new optimizers. To add adapters or resize parameters later, load "
             "deepcompile.full_state_dict(model) into a new model, change that, and prepare it with a new optimizer."
         )
-    if changed := [f"{key}={value!r}" for key, value in vars(state.config).items() if value != vars(config)[key]]:
+    earlier = vars(state.config) | {"elementwise": config.elementwise}  # that one describes each call's optimizers
+    if changed := [f"{key}={value!r}" for key, value in earlier.items() if value != vars(config)[key]]:
         raise RuntimeError(f"{problem} To add an optimizer, pass the same options again: {', '.join(changed)}.")
     return state
 

@@ -55,6 +55,7 @@ def prepare(
     process_group: dist.ProcessGroup | None = None,
     shard_size: int | Literal["node"] | None = None,
     grad_transform: Callable[[Tensor], Tensor] | None = None,
+    elementwise: bool = False,
     memory_budget: int | str | None = None,
     offload_optimizer: bool | Literal["auto"] = False,
     recompute: Literal[False, "auto"] = False,
@@ -69,7 +70,7 @@ def prepare(
     """
     config = Config(
         zero_stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, memory_budget, offload_optimizer,
-        debug or debug_from_environment(), cast_inputs, keep_fp32, shard_size, recompute,
+        debug or debug_from_environment(), cast_inputs, keep_fp32, shard_size, recompute, elementwise,
     )  # fmt: skip
     module, optimizers = unwrap(model), optimizer_list(optimizer)
     named = bucketed_parameters(module)

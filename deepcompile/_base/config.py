@@ -32,6 +32,7 @@ class Config:
     keep_fp32: Collection[str] = ()
     shard_size: int | Literal["node"] | None = None
     recompute: Literal[False, "auto"] = False
+    elementwise: bool = False
 
     def __post_init__(self) -> None:
         self._require("zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3")
@@ -42,7 +43,7 @@ class Config:
         offload = self.offload_optimizer
         self._require("offload_optimizer", isinstance(offload, bool) or offload == "auto", 'True, False or "auto"')
         self._require("recompute", self.recompute is False or self.recompute == "auto", 'False or "auto"')
-        for name in ("debug", "cast_inputs"):
+        for name in ("debug", "cast_inputs", "elementwise"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         is_list = isinstance(self.keep_fp32, Collection) and not isinstance(self.keep_fp32, str)
         are_names = is_list and all(isinstance(pattern, str) for pattern in self.keep_fp32)

@@ -1,5 +1,6 @@
 """What prepare() refuses, before it changes anything."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -91,10 +92,24 @@ def choose_device(named: dict[str, nn.Parameter], device: Any, init_fn: Any) -> 
 
 
 def agree_on_shards(ranks: Ranks, config: Config) -> int:
-    on_node = ranks.on_node() if config.shard_size == "node" else None
-    if config.shard_size == "node" and (difference := ranks.first_difference([f"{on_node} ranks on its node"])):
-        raise ValueError(f'shard_size="node" needs nodes of one size: {difference}. Pass a number of ranks instead.')
-    return config.shards(ranks.size, on_node)
+    """How many neighbouring ranks share one copy of the state. Collective."""
+    if config.shard_size != "node":
+        return config.shards(ranks.size)
+    first, *_ = nodes = ranks.by_node()
+    for node in nodes:
+        if len(node) != len(first):
+            raise ValueError(
+                f"shard_size=\"node\" needs nodes of one size: rank 0's has {len(first)} ranks, but rank {node[0]}'s "
+                f"has {len(node)}. Pass a number of ranks instead."
+            )
+        for rank, following in itertools.pairwise(node):
+            if following != rank + 1:
+                raise ValueError(
+                    f'shard_size="node" needs consecutive ranks on each node: ranks {rank} and {following} share a '
+                    f"node, but rank {rank + 1} is on another. Have the launcher fill one node after another, as "
+                    "torchrun, srun --distribution=block and mpirun --map-by slot do."
+                )
+    return len(first) if config.shards_state else 1
 
 
 def check_ranks_agree(ranks: Ranks, module: nn.Module, specs: list[Spec], config: Config) -> None:

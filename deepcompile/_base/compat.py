@@ -322,14 +322,21 @@ def count_own_groups() -> int:
     return len(dist.distributed_c10d._world.pg_names)
 
 
-def new_group_alone(ranks: list[int], **options: Any) -> Any:
-    """Torch 2.16 would count it among the groups that all ranks make, so that their next one would hang."""
-    world = dist.distributed_c10d._world
-    count, world.group_count = world.group_count, count_own_groups()  # there, the count goes into the name
+def new_group_alone(ranks: list[int], number: int, **options: Any) -> Any:
+    """Makes a process group without the ranks that are not in it. All in it pass one `number` >= count_own_groups()."""
+    world: Any = dist.distributed_c10d._world
+    # Torch names it after this rank's number of groups. 2.16 takes group_count, and raises it on these ranks alone.
+    padding = dict.fromkeys((object() for _ in range(number - count_own_groups())), "")
+    world.pg_names.update(padding)
+    count, world.group_count = world.group_count, number
+    # Torch would split the communicator off a default group that has a device, which takes all of its ranks.
+    device, world.default_pg.bound_device_id = world.default_pg.bound_device_id, None
     try:
-        return dist.new_group(ranks, use_local_synchronization=True, **options)
+        return dist.new_group(ranks, use_local_synchronization=True, device_id=device, **options)
     finally:
-        world.group_count = count
+        world.group_count, world.default_pg.bound_device_id = count, device
+        for key in padding:
+            del world.pg_names[key]
 
 
 def backward_will_run(node: Any) -> bool:

@@ -70,18 +70,13 @@ class Config:
     def shards_weights(self) -> bool:
         return self.zero_stage == 3
 
-    def shards(self, ranks: int, on_node: int | None = None) -> int:
-        """How many neighbouring ranks share one copy of the state. `on_node` is how many of `ranks` a node has."""
-        size = on_node if self.shard_size == "node" else self.shard_size or ranks
-        if size is None:
-            raise ValueError(
-                'shard_size="node" needs the number of ranks on a node, and the launcher gives none. Pass the number '
-                "itself, or set LOCAL_WORLD_SIZE."
-            )
+    def shards(self, ranks: int) -> int:
+        """How many neighbouring ranks share one copy of the state. For "node", only the ranks themselves can tell."""
+        size = self.shard_size or ranks
+        assert size != "node"
         if ranks % size:
             divisors = ", ".join(str(each) for each in range(1, ranks + 1) if ranks % each == 0)
-            given = f'"node", which is {size} here,' if self.shard_size == "node" else size
-            raise ValueError(f"shard_size={given} does not divide the {ranks} ranks. Use one of {divisors}.")
+            raise ValueError(f"shard_size={size} does not divide the {ranks} ranks. Use one of {divisors}.")
         return size if self.shards_state else 1
 
     def _require(self, name: str, holds: bool, expected: str) -> None:

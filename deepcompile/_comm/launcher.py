@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+import socket
 from typing import NamedTuple
 
 TO_RUN_ALONE = "If each process is meant to train on its own, set RANK=0 and WORLD_SIZE=1."
@@ -47,6 +48,12 @@ def place() -> Place:
 def ranks_per_node() -> int | None:
     """The number of ranks on this node. None if the launcher doesn't say, or says that nodes differ."""
     return place().per_node
+
+
+def node() -> tuple[str, int | None]:
+    """This process's host, and the launcher's number for its node, since one host may play several nodes."""
+    numbers = map(_number, ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID"))  # torchrun's, Lightning's and srun's
+    return socket.gethostname(), next((number for number in numbers if number is not None), None)
 
 
 def company() -> str | None:

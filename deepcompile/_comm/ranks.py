@@ -1,6 +1,7 @@
 """The ranks of a model's process group, with the C++ objects through which its runtime reaches them."""
 
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .._base import compat, forks, ops
-from . import launcher
+from . import launch_order, launcher
 from .control import coordinator_of
 from .peers import Peers
 
@@ -21,17 +22,20 @@ class Ranks(Peers):
         core = ops.load()
         self._gloo = not self._alone and _backend_for(self.group, device) == "gloo"
         self.coordinator = core.Coordinator(core.Channel()) if self._alone else coordinator_of(self.group, device)
-        self.collectives, self._nobody = (core.Collectives(each, self._gloo, self.rank) for each in (group, None))
+        self.collectives, self._nobody = self._collectives_of(group), self._collectives_of(None)
         self._meshes = {1: (self._nobody, self.collectives), self.size: (self.collectives, self._nobody)}
         forks.keep_in_children(self)
 
-    def on_node(self) -> int | None:
-        """How many of these ranks share this rank's node, if the launcher says."""
-        if self.size == 1:
-            return 1
-        if not (per_node := launcher.ranks_per_node()):
-            return None
-        return sum(rank // per_node == dist.get_rank() // per_node for rank in dist.get_process_group_ranks(self.group))
+    def by_node(self) -> list[list[int]]:
+        """These ranks, grouped by the node that they run on. Collective."""
+        places = self.gather((launcher.node(), launcher.ranks_per_node()))
+        members = dist.get_process_group_ranks(self.group) if self.size > 1 else [0]
+        crowds = Counter(node for node, _ in places)
+        nodes: dict[Any, list[int]] = {}
+        for rank, (node, per_node) in enumerate(places):
+            shares_name = per_node and crowds[node] > per_node  # with other nodes, as containers may
+            nodes.setdefault((node, members[rank] // per_node if shares_name else 0), []).append(rank)
+        return list(nodes.values())
 
     def mesh(self, shards: int) -> tuple[Any, Any]:
         """The collectives of this rank's replica, and of the ranks that own the same shard. Collective."""
@@ -51,15 +55,18 @@ class Ranks(Peers):
         if self.size == dist.get_world_size():
             group, _ = dist.new_subgroups_by_enumeration(subgroups, **options)
         else:  # the other ranks of the world are not here
-            if difference := self.first_difference([f"{compat.count_own_groups()} process groups"]):
-                raise RuntimeError(
-                    f"shard_size makes subgroups of process_group, which torch can do only if its ranks belong to "
-                    f"equally many groups: {difference}. Make the other groups after prepare()."
-                )
             own = next(members for members in subgroups if dist.get_rank() in members)
-            group = compat.new_group_alone(own, **options)
+            group = compat.new_group_alone(own, max(self.gather(compat.count_own_groups())), **options)
         forks.keep_in_children(group)
+        return self._collectives_of(group)
+
+    def _collectives_of(self, group: dist.ProcessGroup | None) -> Any:
+        if group and self._has_nccl():
+            launch_order.note_use(group)
         return ops.load().Collectives(group, self._gloo, self.rank)
+
+    def _has_nccl(self) -> bool:
+        return not self._alone and _backend_for(self.group, self.device) == "nccl"
 
     def meet(self, purpose: str) -> None:
         """Raises on all ranks unless all are here for this purpose."""

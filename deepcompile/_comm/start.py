@@ -4,12 +4,12 @@ import itertools
 import os
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
-from . import launcher
+from . import launch_order, launcher
 
 # Under torchrun a later group, as in a sweep, gets a fresh prefix in the first one's store. A second rendezvous
 # could read the first group's addresses, or reach its store just as rank 0 closes it.
@@ -32,15 +32,23 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | fl
     if dist.is_initialized():
         return device
     rank, size = launcher.rank_and_size()
-    options: dict[str, Any] = {"device_id": device} if on_gpu else {}
-    if timeout is not None:
-        options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-    store = _store(size, options.get("timeout", dist.default_pg_timeout))
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, **options)
+    if timeout is not None and not isinstance(timeout, timedelta):
+        timeout = timedelta(seconds=timeout)
+    start_group(device, _store(size, timeout or dist.default_pg_timeout), rank, size, timeout)
     if size > 1 and dist.is_torchelastic_launched():
         store = cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
         _first_stores.setdefault(_address(), (store, itertools.count()))
     return device
+
+
+def start_group(
+    device: torch.device, store: dist.Store | None, rank: int, size: int, timeout: timedelta | None
+) -> None:
+    """Starts the default process group for ranks that compute on `device`."""
+    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    if bound:
+        launch_order.request()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound)
 
 
 def _address() -> str:

@@ -18,6 +18,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from deepcompile._comm.start import start_group
+
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -62,13 +64,13 @@ class Pool:
         """Call `function(*args, **kwargs)` on `world` ranks and return their results, by rank.
 
         The default process group is the test's world, or absent with `group=False`. On a GPU, three
-        ranks become two and more become four. The function and its arguments travel by pickle, so no
+        ranks become two and six or more four. The function and its arguments travel by pickle, so no
         lambdas. A function that makes or destroys the default group itself needs `group=False`.
         """
         __tracebackhide__ = True
         members = tuple(range(world))
         if self.device == "cuda":  # NCCL is slow to start, so each world keeps processes of its own
-            members = (2,) if world == 1 else (0, 1) if world < 4 else (3, 4, 5, 6)
+            members = {1: (2,), 2: (0, 1), 3: (0, 1), 5: (7, 8, 9, 10, 11)}.get(world, (3, 4, 5, 6))
         store = self._store_for(members) if group else None
         job = pickle.dumps((function, args, kwargs))
         keep_graphs = self._next_graphs is not None and self._next_graphs == self._graphs
@@ -201,13 +203,8 @@ def _serve(pipe, device_type, stack_path, timeout):
             if dist.is_initialized() and (store is None or store != joined):
                 dist.destroy_process_group()
             if store is not None and not dist.is_initialized():
-                dist.init_process_group(
-                    "nccl" if device_type == "cuda" else "gloo",
-                    store=dist.FileStore(str(store), world),
-                    rank=rank,
-                    world_size=world,
-                    timeout=datetime.timedelta(seconds=timeout),
-                )
+                patience = datetime.timedelta(seconds=timeout)
+                start_group(_device, dist.FileStore(str(store), world), rank, world, patience)
             joined = store
             if not keep_graphs:
                 torch.compiler.reset()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -13,6 +14,8 @@ from support.models import Decoder, Heads, Mlp, Stack
 from training.test_ranks_differ import Routed, decaying
 
 import deepcompile
+from deepcompile._comm import launch_order
+from deepcompile._comm.ranks import Ranks
 from deepcompile._model.registry import prepared_state
 
 SHARDED = [1, 2, 3]
@@ -140,24 +143,75 @@ def test_a_checkpoint_goes_from_any_mesh_to_any_other(ranks, tmp_path):
         ranks.run(resume, tmp_path, stage, shard_size, world=4)
 
 
-@on_ranks(6, cpu=True)
+@on_ranks(5)
 def test_a_mesh_inside_a_subgroup():
-    members = [0, 2, 3, 5]
+    members = [0, 2, 3, 4]
+    dist.new_group([0, 1])  # so its ranks are in different numbers of groups
     group = dist.new_group(members)
     if dist.get_rank() in members:
         check(3, accumulate_and_clip, shard_size=2, process_group=group)
     dist.barrier()
+    dist.all_reduce(torch.ones(1, device=device()), group=dist.new_group())
+
+
+@on_ranks(5, cpu=True)
+def test_a_subgroups_mesh_is_not_split_off_a_world_that_has_a_device():
+    """Under NCCL, torch would wait for the whole world in ncclCommSplit."""
+    group = dist.new_group([0, 1, 2, 3])
+    if dist.get_rank() < 4:
+        dist.group.WORLD.bound_device_id = gpu = torch.device("cuda", 0)
+        with mock.patch.object(dist.distributed_c10d, "_get_split_source", return_value=None) as splits:
+            deepcompile.prepare(Mlp(), None, shard_size=2, process_group=group)
+        bound, dist.group.WORLD.bound_device_id = dist.group.WORLD.bound_device_id, None
+        assert bound == gpu and not splits.called
+
+
+@pytest.mark.parametrize("second", ["shard_size", "process_group"])
+@on_ranks(4, cpu=True)
+def test_a_second_nccl_communicator_that_nothing_orders_names_the_remedy(second):
+    def said(**variables):
+        first, other = dist.new_group(), dist.new_group()
+        with (
+            mock.patch.dict(os.environ, variables),
+            mock.patch.object(launch_order, "_group_names", {}),
+            mock.patch.object(Ranks, "_has_nccl", return_value=True),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            for _ in range(2):
+                deepcompile.prepare(Mlp(), None, process_group=first)
+            assert not caught
+            options = {"shard_size": 2, "process_group": first} if second == "shard_size" else {"process_group": other}
+            deepcompile.prepare(Mlp(), None, **options)
+        return [str(each.message) for each in caught]
+
+    [message] = said()
+    assert "Export NCCL_LAUNCH_ORDER_IMPLICIT=1" in message
+    assert not said(NCCL_LAUNCH_ORDER_IMPLICIT="1")
+
+
+def replicas_by_node(hosts="aaaa", **variables):
+    """Each argument has one character for each rank."""
+    own = {name: values[dist.get_rank()] for name, values in variables.items()}
+    with mock.patch.dict(os.environ, own), mock.patch("socket.gethostname", return_value=hosts[dist.get_rank()]):
+        return prepared_state(start(2, compiler=None, shard_size="node").model, "the test").layout.replicas
 
 
 @on_ranks(4)
-def test_node_takes_the_launchers_count():
-    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
-        assert prepared_state(start(2, shard_size="node").model, "the test").layout.replicas == 2
-    with pytest.raises(ValueError, match=r"the launcher gives none.*LOCAL_WORLD_SIZE"):
-        start(2, shard_size="node")
-    uneven = mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="3" if dist.get_rank() < 3 else "1")
-    with uneven, pytest.raises(ValueError, match="nodes of one size: rank 0 has 3 ranks on its node, but rank 3 has 1"):
-        start(2, shard_size="node")
+def test_the_ranks_find_their_nodes():
+    assert replicas_by_node() == 1
+    assert replicas_by_node("aabb") == replicas_by_node("aabb", NODE_RANK="0000") == 2
+    for variable in ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID"):
+        assert replicas_by_node(**{variable: "0011"}) == 2
+    assert replicas_by_node(LOCAL_WORLD_SIZE="2222") == 2
+
+
+@on_ranks(4)
+def test_nodes_that_are_uneven_or_interleaved_are_refused():
+    for hosts, variables in [("aaab", {}), ("aaaa", {"LOCAL_WORLD_SIZE": "3331"})]:
+        with pytest.raises(ValueError, match="nodes of one size: rank 0's has 3 ranks, but rank 3's has 1"):
+            replicas_by_node(hosts, **variables)
+    with pytest.raises(ValueError, match=r"ranks 0 and 2 share a node, but rank 1 .*--distribution=block"):
+        replicas_by_node("abab", LOCAL_WORLD_SIZE="2222")
 
 
 @on_ranks(4)
@@ -206,15 +260,3 @@ def test_replicas_that_an_edit_has_parted_are_not_saved_and_debug_mode_finds_the
         deepcompile.save(tmp_path, run.model, run.optimizer)
     with pytest.raises(RuntimeError, match=r"weights differ after step 1.*first\.bias"):
         step_with_noise(start(stage, shard_size=2, compiler=None, debug=True))
-
-
-@on_ranks(5, cpu=True, fresh=True)
-def test_a_subgroup_whose_ranks_are_in_different_numbers_of_groups():
-    trainers = dist.new_group([0, 1, 2, 3])
-    if dist.get_rank() < 4:
-        train(start(2, process_group=trainers, shard_size=2, compiler=None))
-    dist.new_group([0, 4])
-    trainers = dist.new_group([0, 1, 2, 3])
-    if dist.get_rank() < 4:
-        with pytest.raises(RuntimeError, match=r"equally many groups.*other groups after prepare"):
-            start(2, process_group=trainers, shard_size=2)

@@ -1,5 +1,6 @@
 """Ranks that torchrun didn't start form one world, or say what they lack. Variables stand in for the launchers."""
 
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -173,6 +174,7 @@ def gpu_taken(variables, *, count=4, current=0, group=None):
     """What init_distributed() does as rank 1, on a machine with `count` GPUs."""
     cuda = {"is_available": lambda: True, "device_count": lambda: count, "current_device": lambda: current}
     with (
+        mock.patch.dict(os.environ, clear=True),
         launched(f"{variables} {meeting_at(free_port())}", 1),
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(dist, is_initialized=lambda: bool(group), get_backend=lambda: "nccl"),
@@ -181,6 +183,8 @@ def gpu_taken(variables, *, count=4, current=0, group=None):
         mock.patch.object(torch.cuda, "set_device") as set_device,
     ):
         device = deepcompile.init_distributed()
+        order = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT")
+    assert order == (None if group else "0" if "IMPLICIT=0" in variables else "1")
     set_device.assert_called_once_with(device.index)
     assert group or init.call_args.kwargs["device_id"] == device
     return device.index
@@ -191,6 +195,11 @@ def test_a_job_keeps_the_gpu_that_it_chose():
     assert gpu_taken(TORCHRUN, current=3, group=SimpleNamespace(bound_device_id=None)) == 3
     for index in (0, 2):
         assert gpu_taken(TORCHRUN, group=SimpleNamespace(bound_device_id=torch.device("cuda", index))) == index
+
+
+def test_nccl_orders_its_communicators_unless_the_user_has_chosen():
+    for chosen in ("", "NCCL_LAUNCH_ORDER_IMPLICIT=0"):
+        gpu_taken(f"{TORCHRUN} {chosen}")
 
 
 def test_any_other_job_gets_its_local_ranks_gpu():

@@ -10,12 +10,26 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from .._base.limits import shortened
+
 
 def local_path(path: str | os.PathLike) -> Path:
     """Expands `~`, and refuses a URL, which would become a folder named after its scheme."""
+    if len(os.fspath(path)) > 4096:
+        raise ValueError(f"a path may have at most 4,096 characters, and {shortened(os.fspath(path))} has more.")
     if re.match(r"[a-z][a-z0-9+]+://", os.fspath(path)):
         raise ValueError(f"{path} is a URL. Give a path on a mounted disk, and copy the files from or to there.")
     return Path(os.path.expanduser(path))
+
+
+def read_small_file(path: Path, most: int) -> bytes:
+    """The file's bytes. Refuses, unread, a file of more than `most`, and a pipe or device, which may never end."""
+    if path.stat().st_size > most:
+        limit = f"{most >> 20} MiB" if most >> 20 else f"{most >> 10} KiB"
+        raise RuntimeError(f"{path} is larger than {limit}, the limit for such a file. Restore it, or move it away.")
+    if not path.is_file():
+        raise RuntimeError(f"{path} is not a regular file. Move it away.")
+    return path.read_bytes()
 
 
 def sync(path: Path) -> None:

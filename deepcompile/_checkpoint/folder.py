@@ -16,8 +16,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .files import sync
-from .manifest import DATA_FOLDER, MANIFEST, data_files, read_manifest
+from .files import read_small_file, sync
+from .manifest import DATA_FOLDER, MANIFEST, MAX_JSON_BYTES, is_data_file, read_manifest
 
 _TICKET = re.compile(rf"\.deepcompile-({DATA_FOLDER})-(\d+)\.(saving|unused)")
 _locks: set[int] = set()
@@ -101,7 +101,7 @@ def _current_data(path: Path) -> str | None:
     file = path / MANIFEST
     if not os.path.lexists(file):
         return None
-    if match := re.search(rf'"data":\s*"({DATA_FOLDER})"', file.read_text("latin-1")):
+    if match := re.search(rf'"data":\s*"({DATA_FOLDER})"', read_small_file(file, MAX_JSON_BYTES).decode("latin-1")):
         return match[1]
     raise RuntimeError(f"{file} is not a manifest, and would be replaced. Move it away, or save to another folder.")
 
@@ -114,10 +114,10 @@ def _remove_unused(path: Path) -> None:
         for ticket, data, world in unused:
             if data.name == current:
                 continue
-            if not data.is_symlink():
-                for name in [*data_files(world), ".metadata.tmp"]:
-                    if not (data / name).is_symlink():
-                        (data / name).unlink(missing_ok=True)
+            if data.is_dir() and not data.is_symlink():
+                for file in list(data.iterdir()):
+                    if (file.name == ".metadata.tmp" or is_data_file(file.name, world)) and not file.is_symlink():
+                        file.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # the user's files keep it
                     data.rmdir()
             ticket.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from .._base.limits import brief
 from .._layout.blocks import FlatRange, covers
 from .manifest import MANIFEST, damaged, fingerprint, rank_files, read_json, read_manifest
 
@@ -51,6 +52,15 @@ class _Planner(dcp.DefaultLoadPlanner):
         return self._blocks[index.fqn][index.index]
 
 
+def _check_file(file: Path, expected: Any) -> None:
+    """Compares it with the manifest's entry. One of another size is not even read."""
+    found = {"bytes": file.stat().st_size}
+    if isinstance(expected, dict) and found["bytes"] == expected.get("bytes"):
+        found = fingerprint(file)
+    if found != expected:
+        raise damaged(file, f"it has {found}, but {MANIFEST} lists {brief(expected)}")
+
+
 class Checkpoint:
     """A folder that `save` wrote. The ranks share the work of checking its files."""
 
@@ -59,10 +69,8 @@ class Checkpoint:
         self._data = path / self.manifest["data"]
         with self._reading():
             for number, (name, expected) in enumerate(self.manifest["files"].items()):
-                if (name == ".metadata" or number % world == rank) and (
-                    found := fingerprint(self._data / name)
-                ) != expected:
-                    raise damaged(self._data / name, f"it has {found}, but {MANIFEST} lists {expected}")
+                if name == ".metadata" or number % world == rank:
+                    _check_file(self._data / name, expected)
             with (self._data / ".metadata").open("rb") as stream:
                 try:
                     self._metadata = _MetadataUnpickler(stream).load()
@@ -141,6 +149,8 @@ class Safetensors:
             files = [path / "model.safetensors"]
         elif index.exists():
             names = read_json(index, {"weight_map": dict})["weight_map"].values()
+            if not all(isinstance(name, str) and len(name) <= 255 for name in names):
+                raise damaged(index, "'weight_map' must hold file names of at most 255 characters")
             files = sorted({path / Path(name).name for name in names})
         else:
             files = sorted(path.glob("*.safetensors"))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .._base import compat, forks, ops
+from .._base.limits import brief
 from . import launch_order, launcher
 from .control import coordinator_of
 from .peers import Peers
@@ -98,7 +99,7 @@ def ranks_of(group: dist.ProcessGroup | None, device: torch.device) -> Ranks:
         return Ranks(None, device)
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"process_group must be a process group that this rank is in, not {group!r}.")
+        raise ValueError(f"process_group must be a process group that this rank is in, not {brief(group)}.")
     by_device = _known.setdefault(group, {})
     if device not in by_device:
         by_device[device] = Ranks(group, device)

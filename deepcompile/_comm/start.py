@@ -9,6 +9,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from .._base.limits import brief, is_number, plain
 from . import launch_order, launcher
 
 # Under torchrun a later group, as in a sweep, gets a fresh prefix in the first one's store. A second rendezvous
@@ -23,7 +24,8 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | fl
     it is a world of one. `timeout` is a timedelta or a number of seconds.
     """
     if dist_backend not in (None, "nccl", "gloo"):
-        raise ValueError(f'dist_backend must be "nccl", "gloo" or None, not {dist_backend!r}.')
+        raise ValueError(f'dist_backend must be "nccl", "gloo" or None, not {brief(dist_backend)}.')
+    timeout = None if timeout is None else _duration(timeout)
     if dist.is_initialized():
         on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
     else:
@@ -32,8 +34,6 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | fl
     if dist.is_initialized():
         return device
     rank, size = launcher.rank_and_size()
-    if timeout is not None and not isinstance(timeout, timedelta):
-        timeout = timedelta(seconds=timeout)
     start_group(device, _store(size, timeout or dist.default_pg_timeout), rank, size, timeout)
     if size > 1 and dist.is_torchelastic_launched():
         store = cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
@@ -49,6 +49,13 @@ def start_group(
     if bound:
         launch_order.request()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound)
+
+
+def _duration(timeout: timedelta | float) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else plain(timeout)
+    if not is_number(seconds, 0.001, 1e9):  # torch counts whole milliseconds, and its clocks overflow at 9e9 s
+        raise ValueError(f"timeout must be a timedelta or a number, from 0.001 to 1e+09 seconds, not {brief(timeout)}.")
+    return timedelta(seconds=seconds)
 
 
 def _address() -> str:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..._base.limits import shortened
 from . import check, doctor, export, plan
 from .inputs import BadInput
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = parser.parse_args(argv)
         return options.run(options)
     except BadInput as error:
-        print("deepcompile:", *str(error).split(), file=sys.stderr)
+        print("deepcompile:", *shortened(str(error), 1500).split(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,6 +1,7 @@
 """Train a few steps on local gloo ranks at each stage, and compare the gradients with one eager process."""
 
 import argparse
+import functools
 import math
 import os
 import sys
@@ -17,14 +18,16 @@ from ..._api.loop import full_grads
 from ..._api.prepare import prepare
 from ..._base import compat
 from ..explain.text import table
-from .inputs import BadInput, Job, loss_of, positive_integer
+from .inputs import BadInput, Job, loss_of, rank_count
 
 STAGES, STEPS = range(4), 3
+MOST_RANKS = 64  # each is a process on this machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
-    parser.add_argument("--ranks", type=positive_integer, default=2, metavar="N", help="default: 2")
+    ranks = functools.partial(rank_count, most=MOST_RANKS)
+    parser.add_argument("--ranks", type=ranks, default=2, metavar="N", help=f"at most {MOST_RANKS}; default: 2")
     parser.add_argument("--compiler", choices=["inductor", "eager"], default="inductor", help="default: inductor")
     parser.add_argument("--tolerance", type=float, metavar="T", help="default: 1e-4, or 5e-2 with 16-bit parameters")
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._base.limits import MAX_RANKS, brief
 from ..._base.modules import unwrap
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]  # a call's arguments and keywords
@@ -21,9 +23,9 @@ class BadInput(Exception):
     """Shown as one line, with no traceback."""
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+def rank_count(text: str, most: int = MAX_RANKS) -> int:
+    if not text.isdecimal() or not 1 <= float(text) <= most:
+        raise argparse.ArgumentTypeError(f"must be a whole number, at most {most:,} and at least 1, not {brief(text)}")
     return int(text)
 
 
@@ -38,7 +40,7 @@ class Job:
         self.optimizers: list[Optimizer] = []  # from the latest build(), if the function gave any
         if not file.endswith(".py") or not self._name:
             raise BadInput(f"expected FILE.py:FUNCTION, not {target!r}.")
-        if not self._path.is_file():
+        if not os.path.isfile(self._path):
             raise BadInput(f"there is no file {file}.")
         spec = importlib.util.spec_from_file_location("deepcompile_job", self._path)
         assert spec and spec.loader

@@ -21,7 +21,7 @@ from ..._layout.memory import MemoryModel
 from ..._layout.specs import specs_of
 from ..._optim.probe import probe
 from ..explain.text import table
-from .inputs import BadInput, Batch, Job, loss_of, positive_integer, summary
+from .inputs import BadInput, Batch, Job, loss_of, rank_count, summary
 
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
@@ -34,8 +34,8 @@ _NO_VALUES = "Note that plan runs it on tensors that have shapes but no values."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
-    parser.add_argument("--world-size", type=positive_integer, required=True, metavar="N", help="ranks in all")
-    parser.add_argument("--shard-size", type=positive_integer, metavar="S", help="ranks to shard over; default: all")
+    parser.add_argument("--world-size", type=rank_count, required=True, metavar="N", help="ranks in all")
+    parser.add_argument("--shard-size", type=rank_count, metavar="S", help="ranks to shard over; default: all")
     parser.add_argument("--zero-stage", type=int, choices=range(4), help="default: all four")
     parser.add_argument("--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's")
     parser.add_argument("--memory-budget", type=_size, metavar="B", help="per rank, such as 60GiB")

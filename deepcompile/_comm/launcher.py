@@ -4,7 +4,10 @@ import multiprocessing
 import os
 import re
 import socket
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from .._base.limits import MAX_RANKS, brief, shortened
 
 TO_RUN_ALONE = "If each process is meant to train on its own, set RANK=0 and WORLD_SIZE=1."
 
@@ -60,12 +63,26 @@ def company() -> str | None:
     """What shows that this process is one of several, in words. None if it is alone."""
     for launcher, (rank, size, local_rank, per_node) in _accounts().items():
         if size == 1 and rank == 0:
-            return None
+            return None if launcher == "torchrun" else _signs_of_a_job()  # only the former declares it
         if rank or local_rank or (size or 0) > 1 or (per_node or 0) > 1:
-            return ", ".join(f"{name}={os.environ[name]}" for name in _VARIABLES[launcher] if os.environ.get(name))
+            return _quoted(_VARIABLES[launcher])
         if index := _spawn_index():
             return f"process {index} of torch.multiprocessing.spawn"
+    return _signs_of_a_job()
+
+
+def _signs_of_a_job() -> str | None:
+    """What betrays a job of several processes that has given this one no rank."""
+    if any(map(_number, ("NODE_RANK", "GROUP_RANK"))) or (_number("NNODES") or 0) > 1:
+        return _quoted(("NODE_RANK", "GROUP_RANK", "NNODES"))
+    # The address alone says nothing: a batch script may export it for a single process.
+    if multiprocessing.parent_process() and (address := _quoted(("MASTER_ADDR", "MASTER_PORT"))):
+        return f"a child of multiprocessing with {address}"
     return None
+
+
+def _quoted(variables: Iterable[str]) -> str:
+    return ", ".join(f"{name}={shortened(os.environ[name])}" for name in variables if os.environ.get(name))
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -81,6 +98,8 @@ def rank_and_size() -> tuple[int, int]:
             "Start it with torchrun, or set RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT in each "
             f"process. {TO_RUN_ALONE}"
         )
+    if size > MAX_RANKS:
+        raise ValueError(f"the launcher names {size:,} ranks ({evidence}), but a job may have at most {MAX_RANKS:,}.")
     if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise RuntimeError(
             f"this process is rank {rank} of {size} ({evidence}), but doesn't know where the ranks meet. On every "
@@ -104,8 +123,12 @@ def _number(variable: str) -> int | None:
     text = os.environ.get(variable, "").strip()
     if variable == "SLURM_STEP_TASKS_PER_NODE":  # "4(x2)" is two nodes of four; "4,3" has no one answer
         text = "" if "," in text else text.partition("(")[0]
-    if text and not re.fullmatch(r"[+-]?\d+", text):
-        raise ValueError(f"the environment variable {variable} must be an integer, not {text!r}.")
+    if variable == "NNODES":  # "2:4" is torchrun's range
+        text = text.partition(":")[0]
+    if text and not re.fullmatch(r"[+-]?\d{1,18}", text):
+        raise ValueError(
+            f"the environment variable {variable} must be an integer of at most 18 digits, not {brief(text)}."
+        )
     return int(text) if text and int(text) >= 0 else None  # scripts write -1 for "not distributed"
 
 

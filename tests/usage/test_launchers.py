@@ -1,5 +1,6 @@
 """Ranks that torchrun didn't start form one world, or say what they lack. Variables stand in for the launchers."""
 
+import argparse
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -52,6 +53,11 @@ HALF_SET = [
     f"WORLD_SIZE=2 {BATCH_SCRIPT}",
     "LOCAL_RANK=1",
     "LOCAL_WORLD_SIZE=2",
+    "NODE_RANK=1",
+    "GROUP_RANK=1",
+    "NNODES=2 NODE_RANK=0",
+    "NNODES=2:4",
+    f"{ONE_SRUN_TASK} NODE_RANK=1",
 ]
 LONE = [
     BATCH_SCRIPT,
@@ -63,6 +69,7 @@ LONE = [
     "RANK=-1 LOCAL_RANK=-1",
     "RANK=0 LOCAL_RANK=0",
     "WORLD_SIZE=1",
+    "NNODES=1 NODE_RANK=0",
 ]
 ALONE_ON_PURPOSE = "RANK=0 WORLD_SIZE=1"
 
@@ -130,8 +137,31 @@ def test_a_lone_process_runs():
     for variables in LONE:
         with launched(variables):
             assert_runs_alone()
-    with launched(f"{SRUN_SHELL} {meeting_at(free_port())}"), mock.patch("os.isatty", return_value=True):
-        assert_runs_alone()
+    with mock.patch("multiprocessing.parent_process", return_value=None), mock.patch("os.isatty", return_value=True):
+        for variables in ("", BATCH_SCRIPT, SRUN_SHELL):
+            with launched(f"{variables} {meeting_at(free_port())}"):
+                assert_runs_alone()
+
+
+@on_ranks(world=1, cpu=True, group=False)
+def test_a_child_of_multiprocessing_with_an_address_needs_a_rank():
+    """The pool's processes are such children."""
+    for variables in ("MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", f"{ONE_SRUN_TASK} {meeting_at(29500)}"):
+        with launched(variables):
+            with pytest.raises(RuntimeError, match=r"child of multiprocessing.*MASTER_.*set RANK, WORLD_SIZE"):
+                deepcompile.init_distributed("gloo")
+            with pytest.raises(RuntimeError, match=r"child of multiprocessing.*init_distributed"):
+                prepare()
+        with launched(f"{variables} {ALONE_ON_PURPOSE}"):
+            assert_runs_alone()
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_engine_gives_the_launchers_local_rank(launcher):
+    with launched(LAUNCHERS[launcher], 1):
+        parser = deepcompile.add_config_arguments(argparse.ArgumentParser())
+        parser.add_argument("--local_rank", type=int, default=-1)
+        assert deepcompile.comm.get_local_rank() == parser.parse_args([]).local_rank == 1
 
 
 def spawned(index, variables, size):

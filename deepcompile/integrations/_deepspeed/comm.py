@@ -1,17 +1,18 @@
 """`deepcompile.comm`: torch.distributed, and the few names that DeepSpeed adds to it."""
 
-import os
 from typing import Any
 
 import torch.distributed as dist
 
 from deepcompile import init_distributed as init_distributed
 
+from ..._comm import launcher
+
 _TORCH_NAMES = {"allgather_fn": "all_gather_into_tensor", "reduce_scatter_fn": "reduce_scatter_tensor"}
 
 
 def get_local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+    return launcher.place().local_rank or 0
 
 
 def get_world_group() -> dist.ProcessGroup | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch.distributed as dist
 from .._base import compat, forks
 from .._comm.control import connect_gloo
 from .._comm.peers import Peers
+
+# By process group, the connections of its last save. New ones would leave their addresses in the store for good.
+_spares: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class WriterPeers(Peers):
@@ -27,11 +31,14 @@ class WriterPeers(Peers):
         self._gloo: Any = None
         if not self._alone:
             group = peers.group
-            store = dist.PrefixStore(f"deepcompile-{name}", group.get_group_store())
-            reached = torch.device(dist.get_backend_config(group).partition(":")[0])  # the model's may not be
-            # This connects the ranks that are a power of two apart, so the writers never need the store.
-            self._gloo = connect_gloo(store, self.rank, self.size, compat.group_timeout(group, reached))
-            forks.keep_in_children(self)
+            self._spares = _spares.setdefault(group, [])
+            self._gloo = self._spares.pop() if self._spares else None
+            if not all(peers.gather(self._gloo is not None)):
+                store = dist.PrefixStore(f"deepcompile-{name}", group.get_group_store())
+                reached = torch.device(dist.get_backend_config(group).partition(":")[0])  # the model's may not be
+                # This connects the ranks that are a power of two apart, so the writers never need the store.
+                self._gloo = connect_gloo(store, self.rank, self.size, compat.group_timeout(group, reached))
+                forks.keep_in_children(self._gloo)
 
     def gather(self, value: Any, *, rank0_only: bool = False) -> list[Any]:
         if self._alone:
@@ -53,12 +60,17 @@ class WriterPeers(Peers):
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
+        """Hands the connections on to the next save, or closes them if this one failed."""
+        succeeded = False
         try:
             yield
+            succeeded = True
         finally:
             if self._gloo is not None:
                 with contextlib.suppress(RuntimeError):  # closing drops what is unsent, so the children answer first
                     self.gather(None, rank0_only=True)
+            if succeeded and self._gloo is not None:
+                self._spares.append(self._gloo)
             self._gloo = None
 
     def _send(self, values: list[Any], rank: int) -> None:

@@ -1,8 +1,11 @@
 """A background save holds the state at the call, and is all or nothing, whatever the job does next."""
 
+import contextlib
+import multiprocessing
 import os
 import resource
 import signal
+import sys
 import threading
 from functools import partial
 from unittest import mock
@@ -262,3 +265,56 @@ def test_a_forked_child_has_no_writer_and_a_finished_one_no_sockets(tmp_path):
         assert os.waitpid(child, 0)[1] == 0
     future.result()
     assert len(os.listdir("/proc/self/fd")) == descriptors
+
+
+@on_ranks(cpu=True)
+def test_saves_leave_no_more_keys_in_the_store(tmp_path):
+    model, store, counts = make(2)[0], dist.group.WORLD.get_group_store(), set()
+    for _ in range(3):
+        deepcompile.save(tmp_path, model, None, background=True).result()
+        store.check(["a file store catches up when it is read"])
+        counts.add(store.num_keys())
+        dist.barrier()
+    assert len(counts) == 1
+
+
+FAILS_LAST = """
+import atexit, sys, torch
+atexit.register(print, "exit handlers ran")
+import deepcompile
+
+config = {"train_batch_size": 1, "checkpoint": {"writer": {"decoupled": True}}}
+engine = deepcompile.initialize(model=torch.nn.Linear(4, 4), config=config)[0]
+(log := open(sys.argv[1] + "/log", "w")).write("never closed")
+engine.save_checkpoint(sys.argv[1], "tag")
+"""
+
+
+@pytest.mark.parametrize("blocked", ["tag/deepcompile.json"])
+def test_a_failed_last_save_fails_the_script(tmp_path, blocked):
+    (tmp_path / blocked).mkdir(parents=True)
+    output = run(sys.executable, "-c", FAILS_LAST, tmp_path, succeeds=False)
+    assert "exit status is 1" in output and "exit handlers ran" in output
+    assert (tmp_path / "log").read_text() == "never closed"
+
+
+def saves_and_ends(path, ending):
+    future = deepcompile.save(path, nn.Linear(2, 2), None, background=True)
+    with contextlib.suppress(RuntimeError):
+        ending(future)
+
+
+@on_ranks(1, cpu=True, group=False)
+def test_a_child_process_fails_unless_it_was_told(tmp_path):
+    def status(folder, ending):
+        child = multiprocessing.get_context("fork").Process(target=saves_and_ends, args=(tmp_path / folder, ending))
+        child.start()
+        child.join()
+        return child.exitcode
+
+    (tmp_path / "bad" / MANIFEST).mkdir(parents=True)
+    assert status("bad", lambda future: None) == 1
+    assert status("bad", lambda future: future.add_done_callback(lambda done: done.result())) == 1
+    assert status("good", lambda future: future.add_done_callback(lambda done: 1 / 0)) == 1
+    assert status("good", lambda future: None) == status("bad", lambda future: future.result()) == 0
+    assert status("bad", lambda future: deepcompile.save(tmp_path / "good", nn.Linear(2, 2), None)) == 0

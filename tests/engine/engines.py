@@ -20,7 +20,9 @@ def make_engine(stage=2, model=Mlp, seed=0, keywords=None, **keys):
 
 
 def batch(model, index, rank):
-    return [x.to(device()) for x in model.batch(index, rank)]
+    """In the model's dtype, since the engine casts no inputs."""
+    dtype = next(model.parameters()).dtype
+    return [x.to(device(), dtype if x.is_floating_point() else None) for x in model.batch(index, rank)]
 
 
 def micro_step(engine, factor=1.0):

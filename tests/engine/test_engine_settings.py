@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -108,27 +109,59 @@ def test_keys_that_change_no_result_are_listed_and_offloading_warns():
         make_engine(3, zero_optimization=zero, **keys)
         make_engine(3, zero_optimization={"offload_param": {"device": "none"}})
         make_engine(1, communication_data_type="bf16", **FP32_SUMS)
+        make_engine(1, bf16=BF16, data_types={"grad_accum_dtype": "bf16"})
     listed, warning, switched_off, overruled = messages
     assert listed.endswith("comms_config, monitor_config, compile.disable, compile.backend.")
     assert "offload_param" not in listed
     assert "offload_param has no effect: parameters stay on the device" in warning
     assert switched_off.endswith("no effect here: zero_optimization.offload_param.")
-    assert overruled.endswith("no effect here: communication_data_type.")
+    assert overruled.endswith("no effect here: data_types.grad_accum_dtype.")
 
 
 class Timed(Mlp):
-    def forward(self, timesteps):
-        return timesteps
+    def forward(self, timesteps, targets):
+        return timesteps, targets
 
 
 @on_ranks()
-def test_inputs_and_chosen_parameters_can_stay_in_fp32():
+def test_inputs_are_cast_only_when_asked():
     def seen(**options):
-        return make_engine(model=Timed, **options)(torch.tensor([997.0, 4097.0])).tolist()
+        values = torch.tensor([997.0, 4097.0])
+        return [each.tolist() for each in make_engine(model=Timed, **options)(values, targets=values)]
 
-    assert seen(bf16=BF16) == seen(bf16=BF16, fp16={"enabled": False, "auto_cast": False}) == [996, 4096]
-    assert seen(bf16=BF16, keywords={"cast_inputs": False}) == [997, 4097]
+    exact, auto_cast = [997, 4097], {"enabled": True, "auto_cast": True}
+    assert seen(bf16=BF16) == seen(fp16={"enabled": True}) == [exact, exact]
+    assert seen(fp16=auto_cast) == [[997, 4096], exact]  # DeepSpeed leaves keyword arguments alone
+    assert seen(fp16=auto_cast, keywords={"cast_inputs": False}) == [exact, exact]
+    assert seen(bf16=BF16, keywords={"cast_inputs": True}) == [[996, 4096]] * 2
 
+
+class TwoHeads(Mlp):
+    def __init__(self, trained=False):
+        super().__init__()
+        self.other = torch.nn.Linear(7, 2).requires_grad_(trained)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(Mlp, TwoHeads), (TwoHeads, Mlp), (Mlp, partial(TwoHeads, True))])
+@on_ranks()
+def test_keys_need_not_match_without_load_module_strict(tmp_path, saved, loaded):
+    first, second = make_engine(3, saved), make_engine(3, loaded, seed=1)
+    micro_step(first)
+    first.save_checkpoint(tmp_path)
+    expected = weights(second)
+    expected |= {key: value for key, value in weights(first).items() if key in expected}
+    with pytest.raises(RuntimeError, match=r"(?s)other\.bias.*load_module_strict=False"):
+        second.load_checkpoint(tmp_path)
+    same_optimizer = loaded in (Mlp, TwoHeads)
+    if not same_optimizer:  # as in DeepSpeed, the flag speaks only of the module
+        with pytest.raises(RuntimeError, match="load_optimizer_states=False"):
+            second.load_checkpoint(tmp_path, load_module_strict=False)
+    second.load_checkpoint(tmp_path, load_module_strict=False, load_optimizer_states=same_optimizer)
+    assert_same(weights(second), expected, tolerance=0)
+
+
+@on_ranks()
+def test_chosen_parameters_can_stay_in_fp32():
     def kept(**options):
         engine = make_engine(bf16=BF16, **options)
         return [name for name, p in engine.module.named_parameters() if p.dtype == torch.float32]

@@ -3,20 +3,22 @@
 import difflib
 import math
 import os
-import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from ..._base.config import MAX_BUCKET_MB
+from ..._base.limits import brief, divisors, is_number, plain, shortened
 from . import auto
-from .config_keys import DTYPES, IGNORED, MOSTLY_IGNORED, OFFLOADS, SUPPORTED, UNSUPPORTED
+from .config_keys import DTYPES, IGNORED, MOST, MOSTLY_IGNORED, OFFLOADS, SUPPORTED, UNSUPPORTED
 
 _KNOWN = {*SUPPORTED, *IGNORED, *UNSUPPORTED}
 _SECTIONS = {key.rpartition(".")[0] for key in _KNOWN} - {""} | MOSTLY_IGNORED
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _OFFLOAD_KEYS = [key for key in SUPPORTED if "offload" in key]
 _SCHEDULE_LENGTHS = ("scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps")
+_MOST_PROBLEMS = 20
 _KINDS = {
     int: "a whole number",
     float: "a number",
@@ -29,7 +31,7 @@ _KINDS = {
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known key, or the same key in its right section."""
-    section, _, leaf = name.lower().rpartition(".")
+    section, _, leaf = shortened(name).lower().rpartition(".")
     nearest_last = sorted(known, key=lambda key: (key.rpartition(".")[0] == section, key))
     by_leaf = {key.rpartition(".")[2].lower(): key for key in nearest_last}
     matches = difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.7)
@@ -39,7 +41,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def _unquote(value: Any) -> Any:
     """Turns "5e8" and "true" into what they spell."""
     if not isinstance(value, str):
-        return value
+        return plain(value)
     try:
         number = float(value)
     except ValueError:
@@ -49,6 +51,7 @@ def _unquote(value: Any) -> Any:
 
 def checked(key: str, value: Any, kind: Any, least: float | None = None) -> Any:
     """`value` as a `kind`, which is a type or a tuple of choices."""
+    value, most = plain(value), MOST.get(key, 1e300)
     if isinstance(kind, tuple):
         choice = value.lower() if isinstance(value, str) else value
         if choice in kind:
@@ -56,14 +59,14 @@ def checked(key: str, value: Any, kind: Any, least: float | None = None) -> Any:
         expected = "one of " + ", ".join(map(repr, kind))
     else:
         if kind in (int, float):
-            is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
-            valid = is_number and kind(value) == value and (least is None or value >= least)
+            valid = is_number(value, -most if least is None else least, most) and kind(value) == value
         else:
             valid = value in (0, 1) if kind is bool else isinstance(value, kind)
         if valid:
             return kind(value)
         expected = _KINDS[kind] + (f" of at least {least}" if least is not None else "")
-    raise ValueError(f"{key} must be {expected}, but is {reprlib.repr(value)}.")
+        expected += f", and at most {most:g}" if kind in (int, float) else ""
+    raise ValueError(f"{key} must be {expected}, but is {brief(value)}.")
 
 
 class Settings:
@@ -105,15 +108,18 @@ class Settings:
         if self["zero_optimization.stage"] == 0:  # DeepSpeed offloads only what it has sharded
             self.ignored += self._offload_keys
             self._offload_keys = []
+        if DTYPES.get(self["data_types.grad_accum_dtype"]) not in (None, torch.float32):  # sums are always in fp32
+            self.ignored.append("data_types.grad_accum_dtype")
         self.shard_key = self._choose_shard_key(world_size)
         if not self._problems:
             self._complete_batch_keys(world_size)
         if not self._problems:
             self._complete_schedule(world_size, samples)
         if self._problems:
-            raise ValueError("\n  ".join([f"{where} can't be used:", *self._problems]))
+            if len(self._problems) > _MOST_PROBLEMS:
+                self._problems[_MOST_PROBLEMS:] = [f"These are only the first {_MOST_PROBLEMS} problems."]
+            raise ValueError("\n  ".join([f"{where} can't be used:", *(shortened(p, 400) for p in self._problems)]))
         self._dtype = next((DTYPES[name] for name in ("fp16", "bf16") if self[f"{name}.enabled"]), None)
-        self._reduce_dtype = self._choose_reduce_dtype()
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -122,12 +128,13 @@ class Settings:
         keywords = {
             "zero_stage": self["zero_optimization.stage"],
             "param_dtype": self._dtype,
-            "reduce_dtype": self._reduce_dtype,
+            "reduce_dtype": DTYPES.get(self["communication_data_type"]),
         }
         # One bucket serves both collectives here, so it has to respect both limits. They count elements.
         limits = [self[f"zero_optimization.{name}_bucket_size"] for name in ("reduce", "allgather")]
         if any(limits):
-            keywords["bucket_mb"] = min(filter(None, limits)) * (self._dtype or torch.float32).itemsize / 2**20
+            size = min(filter(None, limits)) * (self._dtype or torch.float32).itemsize / 2**20
+            keywords["bucket_mb"] = min(size, MAX_BUCKET_MB)
         if self._offload_keys == ["compile.offload_opt_states"]:
             keywords.update(offload_optimizer="auto", memory_budget="auto")
         elif self._offload_keys:
@@ -143,7 +150,7 @@ class Settings:
         chosen = given[0] if given and self["zero_optimization.stage"] == 3 else None
         if chosen and world_size % self[chosen]:
             if chosen == mics:
-                sizes = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
+                sizes = divisors(world_size)
                 self._problems.append(
                     f"{mics} is {self[mics]}, which does not divide the {world_size} ranks. Use one of {sizes}."
                 )
@@ -151,21 +158,10 @@ class Settings:
         self.ignored += [key for key in given if key != chosen]
         return chosen
 
-    def _choose_reduce_dtype(self) -> torch.dtype | None:
-        """Stages 0 and 1 add up micro-batches in the dtype that they communicate in; stages 2 and 3 in fp32."""
-        sent, summed = (DTYPES.get(self[key]) for key in ("communication_data_type", "data_types.grad_accum_dtype"))
-        sums_locally = self["zero_optimization.stage"] < 2
-        by_default = summed is None and self._dtype is None and self["gradient_accumulation_steps"] > 1
-        if sums_locally and (summed == torch.float32 or (sent and by_default)):
-            if sent not in (None, torch.float32):
-                self.ignored.append("communication_data_type")
-            return torch.float32
-        if summed not in (None, (sent or self._dtype or torch.float32) if sums_locally else torch.float32):
-            self.ignored.append("data_types.grad_accum_dtype")
-        return sent
-
     def _read_section(self, section: Mapping[str, Any], prefix: str) -> None:
         for name, value in section.items():
+            if len(self._problems) > _MOST_PROBLEMS:
+                return
             key = "bf16" if f"{prefix}{name}" == "bfloat16" else f"{prefix}{name}"
             if str(name).startswith(("_", "#", "//", "$")) or name == "comment":
                 continue
@@ -203,6 +199,9 @@ class Settings:
         elif key.endswith(".params"):
             params = checked(key, value, dict).items()
             self._values[key] = {name: self._resolve(f"{key}.{name}", item) for name, item in params}
+            for name, item in self._values[key].items():
+                if type(item) in (int, float):  # torch's classes take nan for a rate
+                    checked(f"{key}.{name}", item, type(item))
         elif (value := self._resolve(key, value)) is not None:
             kind, _, least = SUPPORTED[key]
             self._values[key] = checked(key, value, kind, least)

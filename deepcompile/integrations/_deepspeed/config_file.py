@@ -31,7 +31,7 @@ class _Decoder(HjsonDecoder):
         result = {}
         for (key, value), start in zip(pairs, starts, strict=True):
             if key in result:
-                raise HjsonDecodeError(f"the key {key!r} appears twice; keep one", state[0], start)
+                raise HjsonDecodeError(f"the key {key[:100]!r} appears twice; keep one", state[0], start)
             result[key] = value
         return result, end
 

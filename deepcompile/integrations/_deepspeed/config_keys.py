@@ -32,6 +32,7 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "bf16.enabled": (bool, False, None),
     "bf16.check_grad_overflow": (bool, True, None),
     "fp16.enabled": (bool, False, None),
+    "fp16.auto_cast": (bool, False, None),
     "fp16.loss_scale": (float, 0.0, 0),
     "fp16.initial_scale_power": (int, 16, 0),
     "fp16.loss_scale_window": (int, 1000, 1),
@@ -50,6 +51,9 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "compile.offload_opt_states": (bool, False, None),
 }
 
+# No other number may exceed 1e300. A larger loss scale would be infinite in fp32.
+MOST = {"fp16.initial_scale_power": 127, "fp16.loss_scale": 2.0**127, "fp16.min_loss_scale": 2.0**127}
+
 # These tune DeepSpeed's internals or its logging, and leave the results alone.
 IGNORED = {
     *_keys(
@@ -59,7 +63,7 @@ IGNORED = {
         prescale_gradients seq_parallel_communication_data_type steps_per_print tensorboard timers
         use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion
-        bf16.immediate_grad_update fp16.auto_cast comms_config monitor_config""",
+        bf16.immediate_grad_update comms_config monitor_config""",
     ),
     *_keys(
         "zero_optimization",

@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import deepcompile
 
+from ..._base import compat
+from ..._checkpoint.files import local_path, read_small_file, write_atomically, write_weights
+from ..._comm.peers import Peers
 from .._after_save import AfterSave
 from . import bare_backward, comm
 from .config import Settings
-from .files import on_rank_0, replace_file, write_weights
 from .loss_scale import LossScale
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -28,6 +30,10 @@ def notify(message: str) -> None:
         logging.getLogger("deepcompile").warning("deepcompile: %s", message)
 
 
+def _read_tag(latest: Path) -> str | None:
+    return read_small_file(latest, 4096).decode("utf-8-sig").strip() if latest.exists() else None
+
+
 def _setting(key: str) -> Callable[["Engine"], Any]:
     return lambda engine: engine._settings[key]
 
@@ -36,6 +42,7 @@ class Engine(torch.nn.Module):
     """Adds accumulation, loss scaling, clipping and scheduling to a prepared model."""
 
     _misuse: str | None = None  # why the gradients are unfit for a step
+    _input_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -46,6 +53,7 @@ class Engine(torch.nn.Module):
         device: torch.device,
         collate_fn: Callable | None,
         prepare_keywords: dict[str, Any],
+        input_dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         optimized = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else set()
@@ -58,7 +66,7 @@ class Engine(torch.nn.Module):
         self.world_size = self.dp_world_size = dist.get_world_size()
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self.is_compiled = False
-        self._settings, self._scale = settings, LossScale(settings)
+        self._settings, self._scale, self._input_dtype = settings, LossScale(settings), input_dtype
         self._accumulated = 0  # calls of step() since the last boundary
         self._forced_boundary: bool | None = None
         self._saw_backward = self._step_applied = False
@@ -83,6 +91,8 @@ class Engine(torch.nn.Module):
             raise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if dtype := self._input_dtype:  # as in DeepSpeed, keyword arguments stay as they are
+            args = compat.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
         outputs = self.module(*args, **kwargs)
         if self.optimizer is not None and self._scales_the_loss():
             bare_backward.watch(outputs, self._on_bare_backward)
@@ -251,7 +261,7 @@ class Engine(torch.nn.Module):
             "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
             "client_state": client_state or {},
         }
-        folder = Path(save_dir).expanduser().absolute()
+        folder = local_path(save_dir).absolute()
         save = deepcompile.save(
             folder / tag,
             self.module,
@@ -264,16 +274,16 @@ class Engine(torch.nn.Module):
 
         def point_latest() -> None:
             if save_latest:
-                self._after_save.then(lambda: replace_file(folder / "latest", lambda f: f.write_text(tag, "utf-8")))
+                self._after_save.then(lambda: write_atomically(folder / "latest", lambda f: f.write_text(tag, "utf-8")))
             earlier.wait_for_steps()
 
-        on_rank_0(point_latest)
+        self._on_rank_0(point_latest)
         return True
 
     def wait_for_save(self) -> None:
         """Returns when a background save has committed and `latest` names it, or raises. Every rank calls it."""
         self._after_save.wait_for_commit()
-        on_rank_0(self._after_save.wait_for_steps)
+        self._on_rank_0(self._after_save.wait_for_steps)
 
     def load_checkpoint(
         self,
@@ -287,10 +297,10 @@ class Engine(torch.nn.Module):
         """Returns the path and the client state, or two Nones if nothing was saved. Every rank calls it."""
         if self._settings["checkpoint.writer.decoupled"]:
             self.wait_for_save()
-        load_dir = Path(load_dir).expanduser()
+        load_dir = local_path(load_dir)
         if tag is None:
             latest = load_dir / "latest"
-            tag = on_rank_0(lambda: latest.read_text("utf-8-sig").strip() if latest.exists() else None)
+            tag = self._on_rank_0(lambda: _read_tag(latest))
             if tag is None:
                 notify(f"Nothing was loaded: {latest} doesn't exist.")
                 return None, None
@@ -298,7 +308,13 @@ class Engine(torch.nn.Module):
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         keep_schedule = optimizer is not None and not load_lr_scheduler_states and self.lr_scheduler
         rates = [float(rate) for rate in self.get_lr()] if keep_schedule else None
-        extra = deepcompile.load(path, self.module, optimizer)
+        try:
+            extra = deepcompile.load(path, self.module, optimizer, strict=load_module_strict)
+        except RuntimeError as error:
+            for theirs, ours in (("strict=False", "load_module_strict"), ("optimizer=None", "load_optimizer_states")):
+                if theirs in str(error):
+                    error.add_note(f"In load_checkpoint(), {theirs} is {ours}=False.")
+            raise
         self._start_accumulating()
         if not isinstance(extra, dict) or "engine" not in extra:  # not written by an engine
             return str(path), {}
@@ -330,7 +346,14 @@ class Engine(torch.nn.Module):
             for name, parameter in self.module.named_parameters(remove_duplicate=False):
                 if name in weights:
                     weights[name] = weights[name].to(parameter.dtype)
-            write_weights(Path(save_dir, save_filename).expanduser(), weights)
+            write_weights(local_path(save_dir) / save_filename, weights)
 
-        on_rank_0(write)
+        self._on_rank_0(write)
         return True
+
+    def _on_rank_0(self, action: Callable[[], Any]) -> Any:
+        """Runs `action` on rank 0. Every rank gets its result, or raises if it failed. Collective."""
+        peers = Peers(dist.group.WORLD, self.device)
+        with peers.together():
+            result = None if peers.rank else action()
+        return peers.gather(result)[0]

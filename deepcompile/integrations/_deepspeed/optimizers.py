@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..._base.limits import brief, shortened
 from .config import checked, suggestion
 from .muon import Muon, mark_hidden_matrices
 from .warmup import WarmupCosineLR, WarmupDecayLR, WarmupLR
@@ -53,7 +54,7 @@ def _find(section: str, name: str, classes: dict[str, Callable]) -> Callable:
             return cls
     keyword = "optimizer" if section == "optimizer" else "lr_scheduler"
     raise ValueError(
-        f"{section}.type {name!r} is not supported.{suggestion(name, classes)} "
+        f"{section}.type {brief(name)} is not supported.{suggestion(name, classes)} "
         f"Any other {section} can be passed as initialize({keyword}=...)."
     )
 
@@ -62,8 +63,9 @@ def _construct(section: str, cls: Callable, target: Any, params: dict[str, Any])
     known = list(inspect.signature(cls).parameters)[1:]
     for name in params:
         if name not in known:
-            raise ValueError(f"{section}.params: {cls.__name__} takes no {name!r}.{suggestion(name, known)}")
+            raise ValueError(f"{section}.params: {cls.__name__} takes no {brief(name)}.{suggestion(name, known)}")
     try:
         return cls(target, **params)
-    except (TypeError, ValueError, IndexError) as error:
-        raise ValueError(f"Can't build {cls.__name__} from {section}.params {params}: {error}") from error
+    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
+        cause = shortened(str(error), 500)
+        raise ValueError(f"Can't build {cls.__name__} from {section}.params {brief(params)}: {cause}") from error

@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import deepcompile
 
+from ..._base.limits import brief, shortened
+from ..._comm import launcher
 from .config import Settings
 from .config_keys import OFFLOADS
 from .engine import Engine, notify
@@ -22,15 +24,15 @@ from .optimizers import build_optimizer, build_scheduler
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Adds `--deepspeed` and `--deepspeed_config`, which `initialize(args=...)` reads.
 
-    Under a launcher, `args.local_rank` defaults to its LOCAL_RANK: torchrun passes no `--local_rank`.
+    Under a launcher, `args.local_rank` defaults to its local rank: torchrun passes no `--local_rank`.
     """
     group = parser.add_argument_group("DeepSpeed-style engine")
     group.add_argument("--deepspeed", action="store_true", help="a flag for the script's own use")
     group.add_argument("--deepspeed_config", metavar="FILE", help="path of the ds_config.json")
-    if "LOCAL_RANK" in os.environ:
+    if (local_rank := launcher.place().local_rank) is not None:
         # The first argument with a dest gives its default, so this one covers a --local_rank that is added later.
         group.add_argument("--deepspeed_local_rank", dest="local_rank", type=int, help=argparse.SUPPRESS)
-        parser.set_defaults(local_rank=int(os.environ["LOCAL_RANK"]))
+        parser.set_defaults(local_rank=local_rank)
     return parser
 
 
@@ -54,8 +56,8 @@ def initialize(
 
     Every rank calls it. `optimizer` and `lr_scheduler` are objects or functions that build one, and take
     the place of the config's sections. A process group is made unless one exists, whatever
-    `dist_init_required` says. `cast_inputs` and `keep_fp32` are `prepare`'s; the latter takes the place of
-    the config's `data_types.keep_in_fp32_modules`.
+    `dist_init_required` says. `cast_inputs` and `keep_fp32` are `prepare`'s; they take the place of
+    the config's `fp16.auto_cast` and `data_types.keep_in_fp32_modules`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"initialize needs a torch.nn.Module as model=, but got {type(model).__name__}.")
@@ -70,8 +72,7 @@ def initialize(
     samples = len(training_data) if isinstance(training_data, Sized) else None
     settings = Settings(sources[0], dist.get_world_size(), args, passed, samples)
     keywords = keywords_for(settings, dist.get_world_size())
-    if cast_inputs is not None:
-        keywords["cast_inputs"] = cast_inputs
+    keywords["cast_inputs"] = False if cast_inputs is None else cast_inputs
     if keep_fp32 is None:
         keep_fp32 = matching_parameters(model, settings["data_types.keep_in_fp32_modules"])
     if keep_fp32:
@@ -90,7 +91,8 @@ def initialize(
             raise ValueError("The config has a scheduler but no optimizer. Add one, or pass optimizer=.")
         lr_scheduler = build_scheduler(settings["scheduler.type"], settings["scheduler.params"], optimizer)
 
-    engine = Engine(model, optimizer, lr_scheduler, settings, device, collate_fn, keywords)
+    input_dtype = keywords["param_dtype"] if settings["fp16.auto_cast"] and cast_inputs is None else None
+    engine = Engine(model, optimizer, lr_scheduler, settings, device, collate_fn, keywords, input_dtype)
     if hasattr(args, "local_rank"):  # DeepSpeed's launcher passes it as an argument; torchrun doesn't
         args.local_rank = engine.local_rank
     if training_data is not None:
@@ -101,7 +103,7 @@ def initialize(
 def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
     """Those of `prepare`. Tells the user what the config asks for and won't get."""
     if settings.ignored:
-        notify(f"These config keys have no effect here: {', '.join(settings.ignored)}.")
+        notify(f"These config keys have no effect here: {shortened(', '.join(settings.ignored), 4000)}.")
     for key in settings.missing_offloads:
         notify(
             f"{key} has no effect: {OFFLOADS[key]} stay on the device, so this job may need more of its memory "
@@ -120,7 +122,9 @@ def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
 def matching_parameters(model: torch.nn.Module, patterns: list[Any]) -> list[str]:
     """DeepSpeed's patterns are regular expressions, found anywhere in a name, in which `*` is any text."""
     try:
-        expressions = [re.compile(str(pattern).replace("*", ".*")) for pattern in patterns]
+        expressions = [re.compile(re.sub(r"\*+", ".*", str(pattern))) for pattern in patterns]
     except re.error as error:
-        raise ValueError(f"data_types.keep_in_fp32_modules: {error.pattern!r} is not a pattern: {error}.") from None
+        raise ValueError(
+            f"data_types.keep_in_fp32_modules: {brief(error.pattern)} is not a pattern: {error}."
+        ) from None
     return [name for name, _ in model.named_parameters() if any(each.search(name) for each in expressions)]

@@ -20,6 +20,7 @@ from ._graph.records import GraphRecord
 from ._graph.rewriter import Rewriter, source_digest
 from ._graph.shared_bases import return_shared_bases, without_last
 from ._model.registry import owner_of, states_of
+from ._model.settle import settling, take_marks
 from ._model.sharded.param import ShardedParam
 
 
@@ -38,6 +39,7 @@ def backend(
         return graph.forward  # there is nothing to compute or reduce, and eager gets the shapes right
     ops.load()
     adopt.install()
+    ends_forward = take_marks(graph)
 
     params = {index: value for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
     placeholders = graph.graph.find_nodes(op="placeholder")
@@ -75,7 +77,8 @@ def backend(
 
     with naming_parameters(placeholders, inputs, names):
         first = compile_as(first_cut, inputs, record)
-    return Runner(Variants(first, inputs, compile_as), inputs, passes).run
+    run = Runner(Variants(first, inputs, compile_as), inputs, passes).run
+    return settling(run, inputs) if ends_forward else run
 
 
 def _first_cut(inputs: list[Any], params: Collection[Tensor]) -> Cut | Leanest:

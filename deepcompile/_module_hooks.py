@@ -28,7 +28,7 @@ def install(model: nn.Module, state: ModelState, rounds: bool) -> None:
     if dtype := state.config.param_dtype:
         model.register_forward_hook(functools.partial(_explain_failure, dtype), always_call=True)
     load_masters = _LoadMastersAndWarnOfCopies() if rounds else _load_masters
-    has_masters = any(bucket.trainable and bucket.master_dtype != bucket.dtype for bucket in state.layout.buckets)
+    has_masters = any(map(state.weights.has_master, range(len(state.layout.buckets))))
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is None:
             continue

@@ -173,6 +173,9 @@ static void bind_runtime(py::module_& module) {
            guarded<int64_t, std::vector<int>>([](Runtime& self, int64_t prefetch, std::vector<int> resident) {
              self.scheduler.set_memory_plan(prefetch, resident);
            }))
+      .def("settle", guarded([](Runtime& self) { self.scheduler.settle(); }))
+      .def_property_readonly("forward_has_ended",
+                             [](const Runtime& self) { return self.scheduler.forward_has_ended(); })
       .def("shed", guarded<int64_t>([](Runtime& self, int64_t prefetch) { self.scheduler.shed(prefetch); }))
       .def(
           "agreed_plan", [](Runtime& self, bool backward) { return self.scheduler.agreed_plan(backward); },
@@ -227,6 +230,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("borrow", [](In tensor) {  // the same memory, without keeping it allocated
     auto maker = at::for_blob(tensor.data_ptr(), tensor.sizes());
     return maker.strides(tensor.strides()).options(tensor.options()).target_device(tensor.device()).make_tensor();
+  });
+  module.def("move_to_copy", [](const c10::Storage& storage) {  // all tensors on it then share new memory
+    const auto bytes = at::empty({0}, at::device(storage.device()).dtype(at::kByte)).set_(storage).clone();
+    storage.set_data_ptr_noswap(bytes.storage().set_data_ptr(at::DataPtr(nullptr, storage.device())));
   });
   module.def("holds_same", &holds_same);
   module.def("make_plan", &make_plan);

@@ -8,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._base.checksum import checksum
 from .._base.config import Config
 from .._base.modules import bucketed_parameters, is_quantized
+from .._base.overlap import check_no_overlap
 from .._comm.ranks import Ranks
 from .._layout.buckets import Spec
-from .._model.debug import checksum
 from .._model.registry import states_of
 from .._model.state import ModelState
-from .overlap import check_no_overlap
 from .wrappers import refuse_wrapper_inside
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _module_hooks
-from .._base import ops
+from .._base import compat, ops
 from .._base.config import Config, debug_from_environment
 from .._base.modules import bucketed_parameters, is_quantized, unwrap
 from .._budget.optimizers import with_optimizers
@@ -22,6 +22,7 @@ from .._layout.memory import MemoryModel
 from .._layout.owners import Owners
 from .._layout.rounding import warn_of_rounded_teachers
 from .._layout.specs import specs_of
+from .._model import settle
 from .._model.registry import forget, states_of
 from .._model.runtime import attach, start_runtime
 from .._model.sharded.param import ShardedParam
@@ -33,6 +34,7 @@ from .._optim.step import ShardOptimizer
 from .._optim.whole import OwnerOptimizer
 from . import checks, methods, wrappers
 from .alone import adopt
+from .blocks import _is_from_torch, _repeats
 from .initializers import check_initializers
 from .materialize import Materializer
 from .receive import rank_0_has_values, receive_attributes, receive_settings
@@ -112,6 +114,7 @@ def prepare(
     state.weights.place_master = planner.offload.place
     with torch.no_grad():
         _install(state, module, init_fn, has_values)
+        state.weights.note_base()
     state.prepared, planners[state] = True, planner
     attach(state, module.modules())
     for param, grad in zip(state.params, grads, strict=True):
@@ -124,10 +127,21 @@ def prepare(
     _take_optimizers(optimizer, state, needs, owners)
     methods.install(module, state.params[0])
     _module_hooks.install(module, state, rounds)
+    for part in _callable_parts(module) if config.shards_weights and shards > 1 else ():
+        part.register_forward_hook(settle.after_forward, prepend=True)
     wrappers.install(module, optimizers, state, may_be_inside_ddp)
     planner.start()
     adopt.install()
     return model, optimizer
+
+
+def _callable_parts(model: nn.Module) -> list[nn.Module]:
+    """The model, and the parts that a loop may call in its place. Weights are prefetched from one block to the next."""
+    parts = [model]
+    for part in parts:
+        children = () if _repeats(part) else filter(compat.parameters, part.children())
+        parts += [each for each in children if any(each.children()) or not _is_from_torch(each)]
+    return list(dict.fromkeys(parts))
 
 
 def _listed(optimizer: Any) -> list[Any]:
@@ -181,9 +195,8 @@ def _install(
         elif materializer:
             materializer.allocate_params()
             materializer.initialize()
-        sources = [param.detach() for param in state.params]
         for index in range(len(state.layout.buckets)):
-            _fill_bucket(state, index, sources, swapper, has_values)
+            _fill_bucket(state, index, swapper, has_values)
         start_runtime(state)
         if sharded:
             for slot, param in enumerate(state.params):
@@ -202,25 +215,26 @@ def _install(
         receive_attributes(state.ranks, module)
 
 
-def _fill_bucket(state: ModelState, index: int, sources: list[Any], swapper: Swapper, has_values: bool) -> None:
-    bucket, sharded = state.layout.buckets[index], state.config.shards_weights
-    precise_dtype = bucket.master_dtype if bucket.trainable else bucket.dtype
+def _fill_bucket(state: ModelState, index: int, swapper: Swapper, has_values: bool) -> None:
+    bucket, weights, sharded = state.layout.buckets[index], state.weights, state.config.shards_weights
+    params = {slot: state.params[slot] for slot in bucket.slots}
+    is_narrowed = any(param.itemsize > bucket.dtype.itemsize for param in params.values())
+    precise_dtype = bucket.master_dtype if bucket.trainable or is_narrowed else bucket.dtype
     whole = torch.zeros(bucket.numel, dtype=precise_dtype, device=state.device)
-    for slot in bucket.slots:
-        if not sources[slot].is_meta:
-            state.layout.slots[slot].view(whole).copy_(sources[slot])
-        else:
-            Materializer.poison(state.layout.slots[slot].view(whole))
-    if has_values or not all(sources[slot].is_meta for slot in bucket.slots):
+    for slot, param in params.items():
+        place = state.layout.slots[slot].view(whole)
+        Materializer.poison(place) if param.is_meta else place.copy_(param)
+    if has_values or not all(param.is_meta for param in params.values()):
         state.ranks.broadcast(whole)
     shard = state.shard.of_bucket(whole)
-    if precise_dtype != bucket.stored_dtype:
-        state.weights.masters[index] = state.weights.place_master(shard, index)
-    state.weights.flats.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
-    for slot in bucket.slots:
-        sources[slot] = None
-        if not sharded:
-            if state.params[slot].is_meta:
-                swapper.replace(state.params[slot], whole.new_empty(0))
-            state.params[slot].grad = None
-            state.params[slot].data = state.layout.slots[slot].view(state.weights.flats[index])
+    if precise_dtype != bucket.stored_dtype and bucket.trainable:
+        weights.masters[index] = weights.place_master(shard, index)
+    elif precise_dtype != bucket.stored_dtype:
+        weights.frozen_masters[index] = shard.to("cpu", copy=True)
+    weights.flats.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
+    if not sharded:
+        for param in params.values():
+            if param.is_meta:
+                swapper.replace(param, whole.new_empty(0))
+            param.grad = None
+        weights.homes.move_in(params)

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence, Sized
 from datetime import timedelta
 from types import FunctionType, SimpleNamespace
@@ -257,6 +259,18 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def is_held_in_cpp(tensor: Any) -> bool:
     return tensor._use_count() > 1
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Counts the live tensors that use this storage object."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def running_modules() -> Iterator[torch.nn.Module]:
+    """The modules whose calls are under way on this thread, innermost first. Compiled graphs hide those inside them."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            yield frame.f_locals["self"]
 
 
 def running_ddp() -> torch.nn.Module | None:

@@ -91,7 +91,7 @@ class Planner:
         self._ran_last = is_own if params else self._ran_last
         waiting = self.ledger.waiting
         has_begun = any(entry.is_own for entry in waiting)
-        self._in_own_forward = is_own or has_begun
+        self._in_own_forward = is_own or (has_begun and not self._state.runtime.forward_has_ended)
         if not call.options[0].curve or compat.in_backward():
             self._before_passing(waiting, call.options[0].peak)
             return 0
@@ -133,12 +133,13 @@ class Planner:
 
     def _begin_forward(self) -> None:
         runtime = self._state.runtime
+        buckets = map(runtime.bucket, range(len(self.model.layout.buckets)))
         if runtime.backwards > self._backwards_at_step:
-            return self._learn(accumulates=True)
+            sums_locally = self.model.sums_locally or any(each.local is not None for each in buckets)
+            return self._learn(accumulates=True, sums_locally=sums_locally)
         if not self._unstepped and self._misses.before_step(self.model, self.plan):
             self._outdate()
         if not self.model.keeps_gradients:
-            buckets = map(runtime.bucket, range(len(self.model.layout.buckets)))
             self._learn(keeps_gradients=any(each.local is not None or each.reduced is not None for each in buckets))
 
     def _check(self, calls: Sequence[Call], is_whole: bool) -> None:

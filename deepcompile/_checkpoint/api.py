@@ -69,8 +69,9 @@ def save(
     """Writes a checkpoint into the folder `path`, completely or not at all. Collective.
 
     `extra` is anything small made of tensors, numbers, strings and containers; each rank keeps its own.
-    `trainable_only` leaves out the frozen parameters. With `background` it returns a future as soon as the state is
-    copied, and a thread writes it. Any save first waits for that thread, and raises its failure unless result() has.
+    `trainable_only` leaves out the frozen parameters that still have their pretrained values. With `background` it
+    returns a future as soon as the state is copied, and a thread writes it. Any save first waits for that thread, and
+    raises its failure unless result() has.
     """
     from .plan import offer, plan_save
     from .writer import Snapshot, explaining_failure, write_checkpoint
@@ -102,7 +103,10 @@ def _collect(
     """This rank's shards, the manifest's facts and the rank's small state, if all ranks save the same."""
     with peers.together():
         wait_for_writer()
-        shards, facts = weights.collect(trainable_only)
+        own = weights.beyond_base() if trainable_only else set()
+    wanted = set[str]().union(*peers.gather(own))
+    with peers.together():
+        shards, facts = weights.collect(wanted if trainable_only else None)
         digests, checksums = weights.buffer_digests(), weights.checksums(shards, peers.size)
         outlines = dict(enumerate(each.outline() for each in optimizers))
     by_rank = peers.gather((digests, outlines))
@@ -165,7 +169,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers, *, st
         if not isinstance(source, Checkpoint):
             with peers.together(failed):
                 values = weights.read(source, {}, [], strict)
-            weights.restore(values)
+            weights.restore(values, is_pretrained=True)
             return None
 
         same_world = source.manifest["world_size"] == peers.size
@@ -184,7 +188,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers, *, st
         turn.close()
         for each in optimizers:
             each.make_masters()
-        weights.restore(values)
+        weights.restore(values, is_pretrained=not optimizers and not source.manifest["omitted"])
         for each in optimizers:
             each.restore()
         if same_world and len(optimizers) == len(summaries):  # the run resumes, not just its weights

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._base.checksum import checksum
 from .._base.modules import plain_name
 from .._layout.blocks import FlatRange
-from .._model.debug import checksum
 from .._model.registry import owner_of
 from .._model.sharded.tensor import ShardedTensor
 from .._model.state import ModelState
@@ -73,23 +73,34 @@ class Weights:
             if id(param) in ids:
                 raise RuntimeError(self._state_dict.blame(name, consequence))
 
-    def collect(self, trainable_only: bool) -> tuple[dict[str, FlatRange], dict[str, Any]]:
-        """This rank's shards of the parameters, and what the manifest says about them. Read them with `precise`."""
+    def beyond_base(self) -> set[str]:
+        """The keys of the parameters that are trainable, or whose part on this rank is no longer the pretrained one."""
+        intact: set[Any] = {None}  # nothing is known of a parameter that is not prepared
+        intact |= {
+            (state, slot)
+            for state in self.states
+            for slot, _ in state.weights.checksums(state.weights.base).items() & state.weights.base.items()
+        }
+        params = {key: self.entries[key] for key, *_ in self.keys_of.values()}
+        return {key for key, param in params.items() if param.requires_grad or slot_of(param) not in intact}
+
+    def collect(self, wanted: set[str] | None) -> tuple[dict[str, FlatRange], dict[str, Any]]:
+        """This rank's shards of all or the `wanted` parameters, and the manifest's facts. Read them with `precise`."""
         rounded = {id(param) for param in self._state_dict.hidden.values() if has_master(param)}
         self.refuse_hidden(rounded, "it can't be saved at master precision")
-        self._state_dict.check_complete("save()", trainable_only=trainable_only, required=True)
+        self._state_dict.check_complete("save()", trainable_only=wanted is not None, required=True)
         tied: dict[str, str] = {}
         shards, omitted = {}, []
         for key, *aliases in self.keys_of.values():
             param = self.entries[key]
-            if trainable_only and not param.requires_grad:
+            if wanted is not None and key not in wanted:
                 omitted += [key, *aliases]
                 continue
             tied |= dict.fromkeys(aliases, key)
             if place := slot_of(param):
                 state, slot = place
                 bucket = state.layout.slots[slot].bucket
-                values = state.weights.masters.get(bucket, state.weights.shard(bucket))[state.shard.parts[slot]]
+                values = state.weights.master(bucket)[state.shard.parts[slot]]
                 shards[f"model.{key}"] = shard_of(state, slot, values)
             else:
                 shards[f"model.{key}"] = FlatRange.whole(param)
@@ -190,8 +201,8 @@ class Weights:
             lists = [f"{label}: {', '.join(sorted(keys))}." for label, keys in skipped.items() if keys]
             warnings.warn(f"load() skipped some keys. {' '.join(lists)}{advice}", stacklevel=1)
 
-    def restore(self, values: dict[str, Any]) -> None:
-        """Collective."""
+    def restore(self, values: dict[str, Any], is_pretrained: bool) -> None:
+        """Gives the model the values that `read` returned. Collective."""
         parts = {key: value for key, value in values.items() if slot_of(self.entries[key])}
         rest = {self._raw_keys[key]: value for key, value in values.items() if key not in parts}
         # A hook that renames a parameter has a load hook that looks for that key.
@@ -202,6 +213,8 @@ class Weights:
         self.module.load_state_dict(rest | renamed, strict=False)
         if renamed:  # loading them into themselves has rounded their masters
             self._write_parts(parts)
+        for state in self.states if is_pretrained else ():
+            state.weights.note_base()
 
     def _write_parts(self, parts: dict[str, Tensor]) -> None:
         for state in self.states:
@@ -217,4 +230,5 @@ class Weights:
             for bucket in range(len(state.weights.flats)):
                 state.runtime.shard_changed(bucket)
                 state.runtime.wait_allgather(bucket)
+            state.weights.homes.copy_out(range(len(state.params)))
             torch.autograd.graph.increment_version([*state.params, *state.handles])

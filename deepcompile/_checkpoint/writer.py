@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from .._comm.peers import Peers
 from .._layout.blocks import FlatRange
+from .._layout.buckets import with_own_storage
 from .files import sync
 from .folder import commit, new_data_folder
 from .manifest import VERSION, checksum_of, fingerprint, rank_files
@@ -41,10 +42,7 @@ class _Planner(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         """With a storage of just its size, or torch's writer would clone it, and keep each clone to the end."""
-        block = self._blocks[write_item.index]
-        start = block.storage_offset() * block.itemsize
-        storage = block.untyped_storage()[start : start + block.nbytes]
-        return block.new_empty(0).set_(storage, 0, block.shape, block.stride())
+        return with_own_storage(self._blocks[write_item.index])
 
 
 class _Files(dcp.FileSystemWriter):

@@ -47,7 +47,7 @@ class Slot:
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """The parameter's place in a whole bucket."""
-        return flat.as_strided(self.spec.size, self.spec.stride, flat.storage_offset() + self.offset)
+        return with_own_storage(flat.as_strided(self.spec.size, self.spec.stride, flat.storage_offset() + self.offset))
 
 
 @dataclass(frozen=True)
@@ -164,6 +164,14 @@ def _fill_buckets(specs: Sequence[Spec], bucket_bytes: int) -> list[list[int]]:
         current.append(index)
         filling[key] = current, filled + sizes[index]
     return members
+
+
+def with_own_storage(dense: torch.Tensor) -> torch.Tensor:
+    """The same memory under a storage object that spans nothing else. Savers write whole storages, and tie by them."""
+    start = dense.storage_offset() * dense.itemsize
+    return dense.new_empty(0).set_(
+        dense.untyped_storage()[start : start + dense.nbytes], 0, dense.shape, dense.stride()
+    )
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -29,6 +29,7 @@ class MemoryModel:
     state_sizes: Sequence[int]  # by optimizer, the state tensors that it keeps per weight; none if it has owners
     one_pass_step: bool  # a fused kernel does the update, with no temporaries
     accumulates: bool = False  # several backwards a step
+    sums_locally: bool = False  # whole gradients wait in fp32 for later backwards, as under no_sync at stage 1
     later_state_size: int = 0  # as in state_sizes, for optimizers that came after the layout
     owners: Sequence[Owners] = ()  # of the optimizers that need whole tensors; the busiest rank counts
     keeps_gradients: bool = False  # a forward has begun before the last step's were freed
@@ -60,6 +61,8 @@ class MemoryModel:
         grads = sum(local) // (shards if config.shards_grads else 1)
         if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):
             grads = widened + (0 if config.shards_grads else grads)
+        if self.sums_locally:
+            grads = max(grads, widened * shards)
         # Two buckets on the wire, and the one being filled.
         in_flight = sum(sorted(local)[-3:]) if (config.shards_grads and shards > 1) or self.accumulates else 0
         if config.shards_state and layout.replicas > 1 and self.accumulates:  # shards on their way between replicas

@@ -2,16 +2,8 @@
 
 import warnings
 
-import torch
-from torch import Tensor
-
+from .._base.checksum import checksum
 from .state import ModelState
-
-
-def checksum(tensor: Tensor) -> int:
-    words = tensor.detach().contiguous().view(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
-    # Two strides make the sum depend on the order.
-    return sum(int(words[::stride].sum()) << shift for stride, shift in ((1, 0), (3, 20))) % 2**64
 
 
 def weight_difference(state: ModelState) -> str | None:

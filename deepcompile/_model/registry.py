@@ -34,6 +34,11 @@ def states_of(params: Iterable[Tensor]) -> list[ModelState]:
     return list(dict.fromkeys(state for param in params if (state := owner_of(param))))
 
 
+def states_in(module: nn.Module) -> list[ModelState]:
+    """Those of the models that the module is a part of."""
+    return _by_module.get(module, [])
+
+
 def models_of(state: ModelState) -> list[nn.Module]:
     """The outermost modules that hold the state."""
     modules = [module for module, states in _by_module.items() if state in states]

@@ -67,8 +67,7 @@ def has_master(param: Tensor) -> bool:
     """Whether the parameter is only the rounding of more precise values."""
     if not (state := owner_of(param)) or not state.prepared:
         return False
-    bucket = state.layout.slots[state.slot_of[id(param)]].bucket
-    return state.weights.masters.get(bucket, state.weights.flats[bucket]).dtype != param.dtype
+    return state.weights.has_master(state.layout.slots[state.slot_of[id(param)]].bucket)
 
 
 def _hooks_of(module: nn.Module) -> list[str]:

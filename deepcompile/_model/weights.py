@@ -1,13 +1,15 @@
 """This rank's weights and their masters, and the edits that users make to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._base.checksum import checksum
 from .._base.config import Config
 from .._layout.buckets import Shard
+from .homes import Homes
 
 
 class Weights:
@@ -19,10 +21,12 @@ class Weights:
         self.runtime: Any = None
         self.flats: list[Tensor] = []  # by bucket: the shard at stage 3, otherwise the whole
         self.masters: dict[int, Tensor] = {}  # by bucket: the shard in fp32, where the flat is narrower
+        self.frozen_masters: dict[int, Tensor] = {}  # the same, on the host, until the bucket is first trained
         self.place_master: Callable[[Tensor, int], Tensor] = lambda shard, bucket: shard  # on the host, if offloaded
         # Buckets that may no longer be the rounding of their masters. An edit of a plain tensor goes unseen.
         self.maybe_edited = set() if self._sharded else set(range(len(shard.layout.buckets)))
-        self._home: list[Any] = []  # the parameters' places when all were last in their buckets
+        self.homes = Homes([] if self._sharded else params, self._layout, self.flats)
+        self.base: dict[int, int] = {}  # by slot: the checksum of this rank's part of a frozen, pretrained weight
         self.assignments = [0] * len(params)  # to each stage-3 parameter's .data
 
     def shard(self, bucket: int) -> Tensor:
@@ -31,44 +35,42 @@ class Weights:
     def part(self, slot: int) -> Tensor:
         return self.shard(self._layout.slots[slot].bucket)[self._shard.parts[slot]]
 
+    def master(self, bucket: int) -> Tensor:
+        """The most precise copy of this rank's shard, on whichever device. It lacks edits since the last step."""
+        return self.masters.get(bucket, self.frozen_masters.get(bucket, self.shard(bucket)))
+
+    def has_master(self, bucket: int) -> bool:
+        """Whether its parameters are only the rounding of more precise values."""
+        return self.master(bucket).dtype != self._layout.buckets[bucket].dtype
+
     def precise_shard(self, bucket: int) -> Tensor:
         """This rank's shard at master precision. A weight that was edited since the last step wins."""
         weights = self.shard(bucket)
-        if moved := [slot for slot in self._layout.buckets[bucket].slots if self._has_moved(slot)]:
+        slots = () if self._sharded else self._layout.buckets[bucket].slots
+        if away := [slot for slot in slots if not self.homes.is_home(slot)]:
             weights = weights.clone()
-            for slot in moved:
+            for slot in away:
                 weights[self._shard.parts[slot]] = self._shard.of_param(slot, self._params[slot].detach())
-        master = self.masters.get(bucket, weights).to(self._device)
         if (status := self.runtime.bucket(bucket)).holds:  # inside gathered(), edits go to the whole
             weights = self._shard.of_bucket(status.whole)
-        return with_edits(master, weights)
-
-    def _has_moved(self, slot: int) -> bool:
-        """Whether the user has assigned to the parameter's .data, which takes it out of its bucket."""
-        if self._sharded:
-            return False
-        param, place = self._params[slot], self._layout.slots[slot]
-        flat, spec = self.flats[place.bucket], place.spec
-        if param.data_ptr() == flat.data_ptr() + place.offset * flat.itemsize and param.stride() == spec.stride:
-            return False
-        if (param.shape, param.dtype, param.device) != (spec.size, flat.dtype, flat.device):
-            raise RuntimeError(
-                f"{spec.name} changed its shape, dtype or device after prepare(). Make that change before it, "
-                "or through its param_dtype= and device=."
-            )
-        return True
+        return with_edits(self.master(bucket).to(self._device), weights)
 
     def reclaim(self) -> None:
-        """Moves parameters back into their buckets. Call it before writing to those."""
-        if self._sharded or self._places() == self._home:
-            return
-        for slot in filter(self._has_moved, range(len(self._params))):
-            param, place = self._params[slot], self._layout.slots[slot]
-            param.data = place.view(self.flats[place.bucket]).copy_(param.detach().clone())
-        self._home = self._places()
+        """Makes the buckets hold the parameters' values. Call it before writing to them."""
+        self.homes.copy_in()
 
-    def _places(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self._params), *map(Tensor.stride, self._params)]
+    def checksums(self, slots: Collection[int]) -> dict[int, int]:
+        """Of this rank's parts, at master precision."""
+        found: dict[int, int] = {}
+        for index, bucket in enumerate(self._layout.buckets):
+            if wanted := [slot for slot in bucket.slots if slot in slots]:
+                shard = self.precise_shard(index)
+                found |= {slot: checksum(shard[self._shard.parts[slot]]) for slot in wanted}
+        return found
+
+    def note_base(self) -> None:
+        """Takes the frozen weights for pretrained ones, which a later run will have without a checkpoint."""
+        self.base = self.checksums({slot for slot, param in enumerate(self._params) if not param.requires_grad})
 
     def is_inside_gathered(self) -> bool:
         return self._sharded and any(self.runtime.bucket(index).holds for index in range(len(self.flats)))
@@ -78,20 +80,21 @@ class Weights:
             raise RuntimeError(f"{call} can't run inside gathered() at stage 3. Leave the context first.")
 
     def ensure_master(self, bucket: int) -> None:
-        """A bucket that was frozen at prepare() has none until it is trained."""
+        """Puts the bucket's master where the update needs it. A bucket that was frozen has none there yet."""
         dtype = self._layout.buckets[bucket].master_dtype
         if bucket not in self.masters and dtype != self.flats[bucket].dtype:
-            self.masters[bucket] = self.place_master(self.shard(bucket).to(dtype), bucket)
+            self.masters[bucket] = self.place_master(self.master(bucket).to(dtype), bucket)
+            self.frozen_masters.pop(bucket, None)
 
     def write_part(self, slot: int, part: Tensor) -> None:
         self.write_master(slot, part)
-        if not self._layout.buckets[self._layout.slots[slot].bucket].master_only:
-            self.part(slot).copy_(part)
+        self.part(slot).copy_(part)
 
     def write_master(self, slot: int, part: Tensor) -> None:
+        """Does nothing where the weight is its own master."""
         bucket = self._layout.slots[slot].bucket
-        if bucket in self.masters or self._layout.buckets[bucket].master_only:
-            self.masters.get(bucket, self.flats[bucket])[self._shard.parts[slot]].copy_(part)
+        if self.has_master(bucket):
+            self.master(bucket)[self._shard.parts[slot]].copy_(part)
 
 
 def with_edits(master: Tensor, weights: Tensor) -> Tensor:

@@ -153,6 +153,7 @@ class ShardOptimizer(OptimizerState):
         for bucket in work:
             state.runtime.wait_allgather(bucket)
         updated = [slot for slots in work.values() for slot, _ in slots]
+        state.weights.homes.copy_out(updated)
         # Autograd can then tell that a graph from before the step is out of date.
         torch.autograd.graph.increment_version(
             [tensors[slot] for tensors in (state.params, state.handles) for slot in updated]

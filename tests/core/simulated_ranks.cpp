@@ -223,6 +223,10 @@ static void train(World& world, const Job& job, int rank, Outcome& outcome) {
         models[model]->read(bucket);
         if (job.resident && is_odd() && random() % 4 == 0) models[model]->scheduler.shed(0);
       }
+      if (job.gathers) models[0]->scheduler.settle();
+      if (job.gathers && !job.misses_a_backward) {  // a collective of the user's
+        world.wait(world.data, world.join(world.data, rank, "the loss", {0}));
+      }
       // zero_grad() between forward and backward must not reach what other ranks have sent already.
       for (int index = 0; index < job.models * job.buckets && micro_batch == 0; ++index) {
         models[index / job.buckets]->own[index % job.buckets].reduced = 0;
@@ -295,9 +299,10 @@ int main(int, char** arguments) {
     const auto& launched = world.data.next;
     require(std::count(launched.begin(), launched.end(), launched[0]) == job.ranks, "some rank left out a collective");
     const bool steady = job.odd == 0 && !job.debug && !job.misses_a_backward;
-    std::printf(R"({"ranks": %d, "models": %d, "micro_batches": %d, "steady": %d, "waits": %ld, "negotiations": %ld})"
+    std::printf(R"({"ranks": %d, "models": %d, "micro_batches": %d, "steady": %d, "waits": %ld, "negotiations": %ld, )"
+                R"("settles": %d})"
                 "\n",
-                job.ranks, job.models, job.micro_batches, steady, outcomes[0].last_step_waits,
-                outcomes[0].negotiations);
+                job.ranks, job.models, job.micro_batches, steady, outcomes[0].last_step_waits, outcomes[0].negotiations,
+                job.gathers * job.micro_batches);
   }
 }

@@ -1,29 +1,37 @@
-"""The precision in which each stage sums bf16 gradients over many micro-batches, as docs/memory.md states it."""
+"""Every stage sums the gradients of many micro-batches in fp32, and sends them in bf16."""
 
 import contextlib
 
 import pytest
 import torch
 from support import STAGES, device, on_ranks, start
+from support.models import randn
 from torch import nn
+from torch.profiler import profile
 
-MICRO_BATCHES = 300  # in bf16, 256 + 1 is 256
-
-
-def sum_of_ones(stage, no_sync, **options):
-    run = start(stage, lambda: nn.Linear(1, 1, bias=False), compiler=None, param_dtype=torch.bfloat16, **options)
-    with run.no_sync() if no_sync else contextlib.nullcontext():
-        for _ in range(MICRO_BATCHES):
-            run.model(torch.ones(1, device=device())).backward()
-    return run.grads()["weight"].item()
+MICRO_BATCHES = 512
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("no_sync", [False, True])
 @on_ranks()
-def test_the_precision_of_accumulated_gradients(stage):
-    if stage >= 2:
-        assert sum_of_ones(stage, no_sync=True) == MICRO_BATCHES
-    else:
-        assert sum_of_ones(stage, no_sync=True) == 256
-        assert sum_of_ones(stage, no_sync=True, reduce_dtype=torch.float32) == MICRO_BATCHES
-        assert sum_of_ones(stage, no_sync=False) == MICRO_BATCHES
+def test_the_sum_of_many_micro_batches(stage, no_sync):
+    run = start(stage, lambda: nn.Linear(64, 1, bias=False), compiler=None, param_dtype=torch.bfloat16)
+    batches = [(1 + randn(0, rank, MICRO_BATCHES, 64)).bfloat16() for rank in range(run.world)]
+    for number, x in enumerate(batches[run.rank], start=1):
+        with run.no_sync() if no_sync and number < MICRO_BATCHES else contextlib.nullcontext():
+            run.model(x.to(device())).backward()
+    exact = torch.stack(batches).double().sum(1).mean(0)
+    assert (run.grads()["weight"][0] - exact).norm() < 0.004 * exact.norm()
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+@on_ranks()
+def test_a_local_sum_is_sent_in_bf16(stage):
+    run = start(stage, param_dtype=torch.bfloat16)
+    with run.no_sync():
+        run.loss(0).backward()
+    with profile(record_shapes=True) as profiler:
+        run.loss(1).backward()
+    sent = [event for event in profiler.events() if event.name.startswith(("gloo:all", "nccl:"))]
+    assert {dtype for event in sent for dtype in event.input_dtypes} == {"c10::BFloat16"}

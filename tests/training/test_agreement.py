@@ -32,12 +32,12 @@ def steps(run, count, micro_batches=1):
 @pytest.mark.parametrize("micro_batches", [1, 4])
 @pytest.mark.parametrize("stage", STAGES)
 @on_ranks()
-def test_a_steady_step_waits_for_two_exchanges_more_than_it_has_backwards(stage, micro_batches):
+def test_a_steady_step_waits_after_each_pass_for_clipping_and_for_the_update(stage, micro_batches):
     run = start(stage, Stack, bucket_mb=TINY_BUCKET_MB)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*agreed plan")
         steps(run, 12, micro_batches)
-    assert counts(run, "exchanges waited for")[0] == micro_batches + 2
+    assert counts(run, "exchanges waited for")[0] == micro_batches * (2 if stage == 3 else 1) + 2
     assert counts(run, "negotiations")[0] == 0 and counts(run, "off the plan") == (0, 0)
 
 

@@ -235,7 +235,7 @@ def test_buffers_keep_their_dtype_and_floating_inputs_are_cast(stage):
         assert scaled.dtype == y.dtype == BF16
         assert_same(angles, positions * full(1 + 2**-20), tolerance=0)
     dtypes = {name: value.dtype for name, value in run.weights().items()}
-    assert dtypes == {"weight": torch.float32, "frozen": BF16, "frequency": torch.float32}
+    assert dtypes == {"weight": torch.float32, "frozen": torch.float32, "frequency": torch.float32}
 
 
 @on_ranks()

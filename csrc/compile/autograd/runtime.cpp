@@ -101,6 +101,7 @@ void Runtime::begin_backward(const std::shared_ptr<void>& backward, const std::f
   mirror.expose_stand_ins([&](int slot) { return model.slots[slot].trainable(); });
   backward_ = backward;
   phase_ = sync || model.shards_grads ? Phase::kBackward : Phase::kLocalBackward;
+  gradients.stays_local = phase_ == Phase::kLocalBackward;
   needs_flush = true;
   ++backwards;
   model.note("backward");
@@ -132,7 +133,11 @@ void Runtime::end_backward(bool nested) {
     const Tensor& param = model.slots[slot].param;
     if (mirror.is_replaced(slot)) param.grad().defined() ? mirror.take_replacement(slot) : cleared.push_back(param);
     if (deliveries_[slot].made > 0) deliveries_[slot].expected = deliveries_[slot].made;
+    // A custom backward that returned nothing for it may have added to its plain gradient, unseen through .data.
+    const GradientStore::Marks& marks = gradients.marks[slot];
+    edited_apart_ |= !model.shards_state && deliveries_[slot].made > 0 && marks.has_grad && !marks.reached;
   }
+  gradients.stays_local = false;
   edited_apart_ |= mirror.take_uneven_edits();
   if (phase_ == Phase::kLocalBackward) {
     phase_ = Phase::kIdle;

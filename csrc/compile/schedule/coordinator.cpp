@@ -68,6 +68,12 @@ Objections Coordinator::vote(const std::string& purpose, Objections objections) 
   return reply->purpose.same_everywhere() ? reply->objections : message.objections;
 }
 
+void Coordinator::settle() {
+  Message message;
+  message.votes = true;
+  while (!try_to_meet("the end of a forward", message)) continue;
+}
+
 std::optional<Message> Coordinator::try_to_meet(const std::string& purpose, Message message, const std::string& detail,
                                                 int wanted) {
   finish_plans();

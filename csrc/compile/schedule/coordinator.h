@@ -48,7 +48,7 @@ struct Message {
   int64_t edited_apart = 0;     // a custom backward may have added this rank's gradient to a reduced one
   int64_t flag = 0;             // the caller's own
 
-  int64_t votes = 0;  // this rank is at a vote
+  int64_t votes = 0;  // this rank is at a vote or settles, and goes on even if the others are elsewhere
   Objections objections{};
 };
 
@@ -78,6 +78,9 @@ class Coordinator {
 
   // Tells which choices some rank objects to. Never a mismatch: if any rank is elsewhere, that objects to all.
   Objections vote(const std::string& purpose, Objections objections);
+
+  // Serves the other ranks until none of them wants a bucket. Never a mismatch: they may be anywhere.
+  void settle();
 
   // Starts the expected plan without waiting, if that is for this occasion.
   bool announce(const std::string& occasion, const std::string& purpose);

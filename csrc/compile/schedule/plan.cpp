@@ -11,6 +11,7 @@ Plan make_plan(const Trace& trace, const std::vector<int64_t>& bucket_bytes, int
   std::vector<Plan> reduces_after(1);  // by the number of gathers needed so far
   std::vector<int> latest(bucket_bytes.size(), -1);
   for (const int64_t event : trace) {
+    if (event == kForwardEnds) continue;
     const int bucket = event / 2, count = gathers.size();
     Step* earlier = latest[bucket] < 0 ? nullptr : &gathers[latest[bucket]];
     if (event == ready(bucket)) {

@@ -11,6 +11,7 @@ namespace dc {
 using Trace = std::vector<int64_t>;
 inline int64_t needed(int bucket) { return 2 * bucket; }
 inline int64_t ready(int bucket) { return 2 * bucket + 1; }
+inline constexpr int64_t kForwardEnds = -1;  // a model has returned; several forwards may precede one backward
 
 // Gathers are numbered in the order of need. The frontier is the highest number needed so far. With room to
 // prefetch one bucket, the trace "needed 2, ready 2, needed 1, ready 1" of a backward gives this plan:

@@ -24,10 +24,14 @@ void Scheduler::enrol(const std::shared_ptr<Executor>& owner) {
   id_ = coordinator_->enrol(self);
 }
 
-Plan Scheduler::agreed_plan(bool backward, bool merges) const {
+Plan Scheduler::plan_for(const Trace& trace) const {
   std::vector<int64_t> bytes;
   for (const Bucket& bucket : buckets_) bytes.push_back(bucket.bytes);
-  Plan plan = make_plan((backward ? backward_ : forward_).agreed, bytes, prefetch_bytes_);
+  return make_plan(trace, bytes, prefetch_bytes_);
+}
+
+Plan Scheduler::agreed_plan(bool backward, bool merges) const {
+  Plan plan = plan_for((backward ? backward_ : forward_).agreed);
   const auto is_frozen = [&](const Step& step) {
     return step.kind == Step::kReduce && !executor_->is_trainable(step.bucket);
   };
@@ -41,7 +45,8 @@ int64_t Scheduler::proposal(const History& history) const {
 
 void Scheduler::accept(History& history, int64_t proposal) {
   if (proposal == 0) return;
-  history.agreed = channel().maximum(channel().rank == 0 ? history.candidate : Trace(proposal), "a new plan");
+  const Trace least(proposal, INT64_MIN);
+  history.agreed = channel().maximum(channel().rank == 0 ? history.candidate : least, "a new plan");
 }
 
 void Scheduler::close(History& history) { coordinator_->outdated |= history.close() && proposal(history) > 0; }
@@ -55,7 +60,7 @@ void Scheduler::follow(const Start& start) {
   plan_ = start.plan;
   cursor_ = 0;
   until_plan_ends_ = plan_.empty() || channel().size == 1 ? nullptr : self_.lock();
-  frontier_ = start.backward ? 0 : plan_.front().number;
+  frontier_ = 0;
   for (Bucket& bucket : buckets_) bucket.number = -1, bucket.keep = 0, bucket.unread = false;
   if (start.skips_first) launch_next(/*skip=*/true);
 }
@@ -87,12 +92,21 @@ void Scheduler::request(int bucket) {
   while (!buckets_[bucket].gathered && !coordinator_->announce(purpose, purpose)) {
     const auto reply = coordinator_->try_to_meet(purpose, message, "", bucket);
     if (!reply) continue;
-    // All ranks need it, so they follow the forward plan from there on, if that holds it.
-    if (!in_backward()) accept(forward_, reply->proposal);
-    const Plan plan = in_backward() ? Plan() : agreed_plan(false);
-    const auto first = std::find_if(plan.begin(), plan.end(), [&](const Step& step) { return step.bucket == bucket; });
-    return first == plan.end() ? negotiate(bucket) : start_agreed({id_, purpose, false, Plan(first, plan.end())});
+    if (in_backward()) return negotiate(bucket);
+    // All ranks need it, so they follow the agreed trace from there to the end of that forward, if it holds the bucket.
+    accept(forward_, reply->proposal);
+    const Trace& trace = forward_.agreed;
+    const auto first = std::find(trace.begin(), trace.end(), needed(bucket));
+    if (first == trace.end()) return negotiate(bucket);
+    return start_agreed({id_, purpose, false, plan_for(Trace(first, std::find(first, trace.end(), kForwardEnds)))});
   }
+}
+
+void Scheduler::settle() {
+  // Inside gathered(), each rank is on its own.
+  if (std::any_of(buckets_.begin(), buckets_.end(), [](const Bucket& bucket) { return bucket.holds > 0; })) return;
+  if (!forward_.seen.empty()) forward_.record(kForwardEnds);
+  coordinator_->settle();
 }
 
 void Scheduler::begin_backward(const std::vector<int>& missing, const std::string& setup, bool merges) {
@@ -236,8 +250,7 @@ void Scheduler::acquire(int index) {
 void Scheduler::need(int index) {
   Bucket& bucket = buckets_[index];
   (in_backward() ? backward_ : forward_).record(needed(index));
-  // Nothing marks the end of a forward in a loop of them, as in generation. Plan from such a trace only if
-  // there is no other.
+  // A loop of forwards, as in generation, never closes its trace. Plan from such a trace only if there is no other.
   if (forward_.seen.size() > 16 * buckets_.size()) forward_.previous.empty() ? close(forward_) : forward_.seen.clear();
 
   const auto planned = [&]() -> const Step* {

@@ -69,6 +69,10 @@ class Scheduler {
   // One rank may call it alone: all ranks prefetch only so much from now on, and keep no bucket resident.
   void shed(int64_t prefetch_bytes);
 
+  // At the end of a forward: returns once no rank needs this one's shards, so that it may wait for them elsewhere.
+  void settle();
+  bool forward_has_ended() const { return !forward_.seen.empty() && forward_.seen.back() == kForwardEnds; }
+
   // For the coordinator.
   void finish_plan();
   void end_forward() { close(forward_); }
@@ -94,6 +98,7 @@ class Scheduler {
  private:
   int count() const { return buckets_.size(); }
   bool in_backward() const { return executor_->phase() == Phase::kBackward; }
+  Plan plan_for(const Trace& trace) const;
   int64_t proposal(const History& history) const;
   void accept(History& history, int64_t proposal);
   void close(History& history);

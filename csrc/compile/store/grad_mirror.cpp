@@ -38,13 +38,13 @@ void GradMirror::expose_plain(int index) {
   const Slot& slot = model_.slots[index];
   Exposed& exposed = exposed_[index];
   const Tensor& reduced = store_[slot.bucket].reduced;
-  if (exposed.storage == reduced.storage().data()) return;
+  if (exposed.storage == slot.address_in(reduced)) return;
   if (exposed.storage) {
-    exposed.grad.set_data(slot.in(reduced));
+    exposed.grad.set_data(slot.alone_in(reduced));
   } else {
-    slot.param.mutable_grad() = exposed.grad = slot.in(reduced);
+    slot.param.mutable_grad() = exposed.grad = slot.alone_in(reduced);
   }
-  exposed.storage = reduced.storage().data();
+  exposed.storage = slot.address_in(reduced);
   exposed.plain = EditWatch::on(exposed.grad);
 }
 

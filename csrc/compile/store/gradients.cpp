@@ -3,12 +3,20 @@
 namespace dc {
 
 Tensor GradientStore::local_bucket(int index) {
+  const Bucket& bucket = model_.buckets[index];
+  const auto dtype = stays_local ? at::promote_types(bucket.reduce_dtype, at::kFloat) : bucket.reduce_dtype;
   Tensor& local = buckets_[index].local;
   if (!local.defined()) {
-    local = model_.empty(model_.buckets[index].numel, model_.buckets[index].reduce_dtype);
+    local = model_.empty(bucket.numel, dtype);
     if (model_.debug) local.fill_(NAN);
+  } else if (stays_local) {
+    local = converted(local, dtype);
   }
   return local;
+}
+
+Tensor GradientStore::converted(const Tensor& flat, at::ScalarType dtype) const {
+  return flat.scalar_type() == dtype ? flat : model_.empty(flat.numel(), dtype).copy_(flat);
 }
 
 Tensor GradientStore::target_for(int index, at::IntArrayRef sizes) {
@@ -27,13 +35,13 @@ void GradientStore::wrote(int index, const Tensor& target) {
   if (model_.debug && first_non_finite < 0 && !target.isfinite().all().item<bool>()) first_non_finite = index;
 }
 
-double GradientStore::local_share(const Tensor& target) const {
-  return model_.ranks->local_share(target.scalar_type()) * model_.replicas->local_share(target.scalar_type());
+double GradientStore::local_share(at::ScalarType sent) const {
+  return model_.ranks->local_share(sent) * model_.replicas->local_share(sent);
 }
 
 void GradientStore::add(int index, const Tensor& grad) {
   Tensor target = target_for(index, grad.sizes());
-  const double share = local_share(target);
+  const double share = local_share(model_.buckets[model_.slots[index].bucket].reduce_dtype);
   if (marks[index].written) {
     target.add_(grad, share);
   } else if (grad.layout() != at::kStrided) {
@@ -50,7 +58,7 @@ void GradientStore::add(int index, const Tensor& grad) {
 void GradientStore::add_product(int index, const Tensor& left, const Tensor& right) {
   Tensor target = target_for(index, {left.size(0), right.size(1)});
   const bool accumulate = marks[index].written;
-  const double share = local_share(target);
+  const double share = local_share(model_.buckets[model_.slots[index].bucket].reduce_dtype);
   if (target.scalar_type() == left.scalar_type()) {
     accumulate || share != 1 ? target.addmm_(left, right, accumulate ? 1 : 0, share) : at::mm_out(target, left, right);
   } else if (target.is_cuda() && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
@@ -78,7 +86,7 @@ bool GradientStore::has_unsent(int bucket) const {
 
 // The whole bucket, with zeros where this rank has no gradient. Later gradients start a new buffer.
 Tensor GradientStore::take_local(int index) {
-  const Tensor local = local_bucket(index);
+  const Tensor local = converted(local_bucket(index), model_.buckets[index].reduce_dtype);
   buckets_[index].local.reset();
   std::vector<Tensor> gaps;
   int64_t filled = 0;
@@ -194,7 +202,7 @@ void GradientStore::average_again() {
   for (const int index : c10::irange(buckets_.size())) {
     receive(index);
     if (const Tensor& reduced = buckets_[index].reduced; reduced.defined()) {
-      model_.ranks->all_reduce(reduced.mul_(local_share(reduced)), model_.buckets[index].label).wait();
+      model_.ranks->all_reduce(reduced.mul_(local_share(reduced.scalar_type())), model_.buckets[index].label).wait();
     }
   }
 }

@@ -41,18 +41,20 @@ class GradientStore {
 
   void zero(int slot);
   void apply_scale();
-  Undo undo() { return undo_of(marks, scale, buckets_, in_flight_); }
+  Undo undo() { return undo_of(marks, scale, stays_local, buckets_, in_flight_); }
   Gradient& operator[](int bucket) { return buckets_.at(bucket); }
 
   std::vector<Marks> marks;
   Tensor scale;               // a clip factor that `reduced` still has to be multiplied by
+  bool stays_local = false;   // later backwards will add to this one, so `local` is fp32 at least until it is sent
   int first_non_finite = -1;  // debug mode: a slot
 
  private:
   Tensor local_bucket(int bucket);
+  Tensor converted(const Tensor& flat, at::ScalarType dtype) const;
   Tensor target_for(int slot, at::IntArrayRef sizes);
   void wrote(int slot, const Tensor& target);
-  double local_share(const Tensor& target) const;
+  double local_share(at::ScalarType sent) const;
   Tensor take_local(int bucket);
   void finish_reduction(int bucket);
   void accumulate(Tensor& sum, const Tensor& shard, at::ScalarType first_dtype, int bucket) const;

@@ -26,6 +26,19 @@ struct Slot {
     return view;
   }
 
+  // The same, as the user gets it: with a storage object that spans no other slot, and keeps the bucket alive.
+  Tensor alone_in(const Tensor& flat) const {
+    return at::for_blob(address_in(flat), sizes)
+        .strides(strides)
+        .context(new c10::Storage(flat.storage()), [](void* bucket) { delete static_cast<c10::Storage*>(bucket); })
+        .allocator(c10::GetAllocator(flat.device().type()))
+        .options(flat.options())
+        .target_device(flat.device())
+        .make_tensor();
+  }
+
+  void* address_in(const Tensor& flat) const { return static_cast<char*>(flat.data_ptr()) + offset * flat.itemsize(); }
+
   Tensor part_of(const Tensor& shard) const { return shard.slice(0, part_begin, part_end); }
 
   // Changing a parameter's dtype or device gives it a new accumulator, and retires the slot.

@@ -16,12 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base import compat, ops
+from ..._base.checksum import checksum
 from ..._base.config import Config, debug_from_environment
 from ..._base.modules import plain_name, wrapper_of
 from ..._comm.ranks import ranks_of
 from ..._layout.buckets import make_layout
 from ..._layout.specs import spec_of
-from ..._model.debug import checksum, weight_difference
+from ..._model.debug import weight_difference
 from ..._model.registry import owner_of, states_of
 from ..._model.runtime import attach, start_runtime
 from ..._model.state import ModelState

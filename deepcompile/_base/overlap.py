@@ -1,13 +1,13 @@
-"""Finds parameters that share memory with another tensor of the model. Moving them into buckets would cut that tie."""
+"""Finds parameters that share memory with another tensor of the model. Separate slots would cut that tie."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._base import compat
+from . import compat
 
 
 class _Span(NamedTuple):
@@ -18,9 +18,13 @@ class _Span(NamedTuple):
 
 
 def check_no_overlap(model: nn.Module) -> None:
-    params = set(map(id, model.parameters()))
+    refuse_overlap(_tensors(model), params=set(map(id, model.parameters())))
+
+
+def refuse_overlap(tensors: Iterable[tuple[str, Tensor]], params: set[int]) -> None:
+    """Raises if two of these named tensors share a byte, and one of them has its id in `params`."""
     by_memory: dict[object, list[_Span]] = {}
-    for tensor, name in {tensor: name for name, tensor in _tensors(model)}.items():
+    for tensor, name in {tensor: name for name, tensor in tensors if tensor.numel()}.items():
         storage = tensor.untyped_storage()
         begin = storage.data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -33,7 +37,7 @@ def check_no_overlap(model: nn.Module) -> None:
             for other in open_spans:
                 if params & {id(span.tensor), id(other.tensor)} and _share_a_byte(other, span):
                     raise ValueError(
-                        f"{span.name} and {other.name} are on the same memory, and prepare() would part them. To tie "
+                        f"{span.name} and {other.name} are on the same memory, and would be trained apart. To tie "
                         "them, keep one parameter and take any view of it in forward(). Otherwise clone() one of them."
                     )
             open_spans.append(span)
@@ -47,7 +51,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, value in ({k: v for k, v in attributes.items() if f"{k}_orig" not in members} | members).items():
             for leaf in compat.tree_leaves(value):
                 is_plain = isinstance(leaf, Tensor) and type(leaf).__torch_dispatch__ is Tensor.__torch_dispatch__
-                if is_plain and leaf.layout == torch.strided and not (leaf.is_nested or is_lazy(leaf)) and leaf.numel():
+                if is_plain and leaf.layout == torch.strided and not (leaf.is_nested or is_lazy(leaf)):
                     yield f"{prefix}.{name}".lstrip("."), leaf
 
 

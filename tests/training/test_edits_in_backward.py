@@ -18,6 +18,13 @@ def add_in_place(weight, total):
         weight.grad += total
 
 
+def add_through_data(weight, total):
+    if weight.grad is None:
+        weight.grad = total
+    else:
+        weight.grad.data += total
+
+
 class WritesGrad(torch.autograd.Function):
     """A matmul whose backward hands the weight's gradient to `write`, or without that returns it."""
 
@@ -65,9 +72,10 @@ def test_a_gradient_assigned_during_backward_is_the_local_one(run, is_input):
         run.step()
 
 
+@pytest.mark.parametrize("write", [add_in_place, add_through_data])
 @against_eager([ALONE, 0], model=Tiled)
-def test_adding_to_a_plain_gradient_before_the_backend_sees_backward(run):
-    run.model.write, run.model.comes_last = None if run.is_oracle else add_in_place, True
+def test_adding_to_a_plain_gradient_before_the_backend_sees_backward(run, write):
+    run.model.write, run.model.comes_last = None if run.is_oracle else write, True
     for step in range(2):
         run.loss(step).backward()
         run.loss(step + 10).backward()

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from ._api.alone import adopt
 from ._api.runner import Runner, wrapping
+from ._api.side_effects import skip_frame_if_run_twice
 from ._api.trace_errors import naming_parameters
 from ._api.variants import Variant, Variants
 from ._base import compat, ops
@@ -19,6 +20,7 @@ from ._graph.recompute import Cut, Leanest
 from ._graph.records import GraphRecord
 from ._graph.rewriter import Rewriter, source_digest
 from ._graph.shared_bases import return_shared_bases, without_last
+from ._graph.unused_outputs import has_several_outputs
 from ._model.registry import owner_of, states_of
 from ._model.settle import settling, take_marks
 from ._model.sharded.param import ShardedParam
@@ -37,6 +39,9 @@ def backend(
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if any(tensor.is_meta for tensor in tensors):
         return graph.forward  # there is nothing to compute or reduce, and eager gets the shapes right
+    skip_frame_if_run_twice(graph)
+    compat.recompile_when_hooked()
+    several_outputs = has_several_outputs(graph)
     ops.load()
     adopt.install()
     ends_forward = take_marks(graph)
@@ -61,23 +66,24 @@ def backend(
         added_outputs = return_shared_bases(graph)
         settings = with_gathers_in_order(settings)
 
-    def compile_as(cut: Cut | Leanest, inputs: list[Any], record: GraphRecord, cached: bool = not passes) -> Variant:
-        """No key can cover what a user's pass depends on. Inductor's own cache, keyed on the result, still works."""
+    # AOTAutograd's key can't cover what a user's pass depends on, and omits numbers that tracing reads from tensors.
+    # Inductor's own cache, keyed on the result, still works.
+    can_cache = not passes and not any(compat.has_traced_value(each.meta.get("example_value")) for each in placeholders)
+
+    def compile_as(cut: Cut | Leanest, inputs: list[Any], record: GraphRecord, cached: bool = can_cache) -> Variant:
         rewriter = Rewriter(names, identity, record, passes, disabled, cut, own_partitioner)
         with compat.functorch_config.patch({} if cached else {"enable_autograd_cache": False}):
             if compiler == "eager":
                 compiled = compile_eagerly(graph, inputs, rewriter)
             else:
                 compiled = compile_with_inductor(graph, inputs, rewriter, settings)
-        if not record.listings:
-            record.restore()
-        if cached and not record.listings and isinstance(cut, Leanest):  # its other cuts were lost with the record
+        if cached and not record.listings and not record.restore():  # the cache has the graph, but not its record
             return compile_as(cut, inputs, record, cached=False)
         return Variant(without_last(compiled, added_outputs), record)
 
     with naming_parameters(placeholders, inputs, names):
         first = compile_as(first_cut, inputs, record)
-    run = Runner(Variants(first, inputs, compile_as), inputs, passes).run
+    run = Runner(Variants(first, inputs, compile_as), inputs, passes, several_outputs).run
     return settling(run, inputs) if ends_forward else run
 
 
@@ -86,7 +92,7 @@ def _first_cut(inputs: list[Any], params: Collection[Tensor]) -> Cut | Leanest:
     if not params:
         return Cut()
     if not recomputing:
-        compat.recompile_when_filled(recomputing)
+        compat.recompile_when(lambda: recomputing, 'a model has recompute="auto"')
         return Cut()
     return Leanest.of(inputs, sum(param.numel() for state in states_of(params) for param in state.params))
 

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -13,10 +14,11 @@ from .._base import compat, observed
 from .._base.modules import unwrap
 from .._graph.compilers import read_options
 from .methods import Override
-from .transformers_calls import BlockMasks, ModelCall, has_cache, is_model
+from .transformers_calls import BlockMasks, ModelCall, is_model, without_caches
 
 Model = TypeVar("Model", bound=nn.Module)
 _CONTAINERS = nn.ModuleList | nn.ModuleDict | nn.Sequential
+_MOST_GRAPHS_IN_A_ROW = 4  # half of Dynamo's recompile limit, since new shapes take as many again
 
 
 def compile_blocks(model: Model, **compile_kwargs: Any) -> Model:
@@ -36,7 +38,7 @@ def compile_blocks(model: Model, **compile_kwargs: Any) -> Model:
             if not compile_kwargs:
                 continue
             method = method.__wrapped__
-        setattr(part, name, Override(method, _Compiled(part, name, functions)))
+        setattr(part, name, Override(method, _Compiled(part, name, method, functions)))
     for each in module.modules():
         if is_model(each) and not isinstance(getattr(each.forward, "run", None), ModelCall):
             each.forward = Override(each.forward, ModelCall(each))
@@ -102,34 +104,61 @@ def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
-class _Functions(dict[tuple[Any, ...], Callable[..., Any]]):
-    """Compiled copies of `_call`. Dynamo counts recompiles and changes of shape by code, so each key gets its own."""
+class _Functions:
+    """Compiled copies of `_call`. Dynamo counts recompiles and changes of shape by code, so each key gets its own.
+
+    Where block after block needs another graph, as for a rate of stochastic depth, the rest get a copy each.
+    Sharing one would end at the recompile limit, and leave them eager.
+    """
 
     def __init__(self, compile_kwargs: dict[str, Any]) -> None:
         self._compile_kwargs = compile_kwargs
+        self._copies: dict[str, Callable[..., Any]] = {}
+        self._graphs_in_a_row: Counter[str] = Counter()
 
-    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., Any]:
-        code = _call.__code__.replace(co_name="_".join(map(str, key)))
-        self[key] = torch.compile(types.FunctionType(code, globals()), backend="deepcompile", **self._compile_kwargs)
-        return self[key]
+    def for_next_block(self, key: str) -> Callable[..., Any]:
+        if self._graphs_in_a_row[key] >= _MOST_GRAPHS_IN_A_ROW:
+            key = f"{key}_{len(self._copies)}"
+        if key not in self._copies:
+            function = types.FunctionType(_call.__code__.replace(co_name=key), globals())
+            self._copies[key] = torch.compile(function, backend="deepcompile", **self._compile_kwargs)
+        return self._copies[key]
+
+    def note_first_call(self, key: str, has_compiled: bool) -> None:
+        self._graphs_in_a_row[key] = self._graphs_in_a_row[key] + 1 if has_compiled else 0
 
 
 class _Compiled:
-    def __init__(self, module: nn.Module, name: str, functions: _Functions) -> None:
+    def __init__(self, module: nn.Module, name: str, method: Callable[..., Any], functions: _Functions) -> None:
         self._module, self._name, self._functions = module, f"{_form(module)}_{name}", functions
+        self._chosen: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._masks = BlockMasks()
+        self._follows_class = getattr(method, "__func__", None) is type(module).forward  # which may be patched later
         inside = [each for each in module.modules() if each is not module and name == "forward"]
         self._hooks = [table for each in inside for table in compat.hook_tables(each)]
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or has_cache(args, kwargs):
+        if self._follows_class:
+            if torch.compiler.is_compiling():  # Dynamo can't bind a method
+                return type(self._module).forward(self._module, *args, **kwargs)
+            method = types.MethodType(type(self._module).forward, self._module)
+        if torch.compiler.is_compiling() or not (arguments := without_caches(args, kwargs)):
             return method(*args, **kwargs)
-        if observed.current:
-            args, kwargs = self._masks.as_rehearsed(args, kwargs)
-        # Dynamo wouldn't notice a new hook, and transformers adds some when a call first asks for inner outputs.
-        key = self._name, self._module.training, torch.is_grad_enabled(), sum(map(len, self._hooks))
+        args, kwargs = self._masks.as_rehearsed(*arguments) if observed.current else arguments
+        # Hooks that come and go must not use up the recompiles of the usual calls.
+        hooks = sum(map(len, self._hooks)) + len(compat.global_hooks())
+        mode = self._module.training, torch.is_grad_enabled(), hooks
+        # A checkpoint's second run needs the graph of its first, though a later one may accept the same arguments.
+        compat.try_latest_graph_first(False)
         undo = compat.allow_side_effects_in_checkpoints()
         try:
-            return self._functions[key](method, *args, **kwargs)
+            if function := self._chosen.get(mode):
+                return function(method, *args, **kwargs)
+            key, graphs = "_".join(map(str, (self._name, *mode))), compat.count_graphs()
+            function = self._chosen[mode] = self._functions.for_next_block(key)
+            result = function(method, *args, **kwargs)
+            self._functions.note_first_call(key, compat.count_graphs() != graphs)
+            return result
         finally:
             undo()
+            compat.try_latest_graph_first(True)

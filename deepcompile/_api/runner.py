@@ -9,6 +9,7 @@ from torch import nn
 from .._base import compat
 from .._budget.ledger import Entry
 from .._budget.planner import planners, recomputing, watching
+from .._graph.idle_edges import watch_graph
 from .._graph.passes import Pass
 from .._layout.calls import Call
 from .._model.registry import owner_of
@@ -19,7 +20,10 @@ from .variants import Variants
 
 
 class Runner:
-    def __init__(self, variants: Variants, inputs: list[Any], passes: Sequence[Pass]) -> None:
+    def __init__(
+        self, variants: Variants, inputs: list[Any], passes: Sequence[Pass], has_several_outputs: bool
+    ) -> None:
+        self._has_several_outputs = has_several_outputs
         self._variants, self._record, self._passes = variants, variants.record, set(passes)
         self._params = [index for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)]
         data = [index for index, value in enumerate(inputs) if not isinstance(value, nn.Parameter)]
@@ -46,13 +50,18 @@ class Runner:
                     )
         for index in self._wrappers:
             _wait_for_collectives(args[index])
+        first_number = compat.next_node_number() if self._has_several_outputs else None
         try:
             if watching:
-                return self._run_within_budget(args, state)
-            return self._variants[self._variants.nearest(self._variants.fastest, args)].run(*args)
+                outputs = self._run_within_budget(args, state)
+            else:
+                outputs = self._variants[self._variants.nearest(self._variants.fastest, args)].run(*args)
         except RuntimeError as error:
             explain_clash_in_graph(error, args)
             raise
+        if first_number is not None:
+            watch_graph([*outputs, *(args[index] for index in self._activations)], first_number)
+        return outputs
 
     def _run_within_budget(self, args: Sequence[Any], owner: ModelState | None) -> Any:
         variants, planner = self._variants, planners.get(owner) if owner else None

@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import compat, observed
 
-_calls_without_masks: list[bool] = []  # for each model whose forward is running
+
+@dataclass
+class _Forward:
+    """A call of a model, while it runs."""
+
+    given: list[Any]  # its arguments
+    wants_cache: bool | None  # None if the model has no say in it
+    has_no_masks: bool
+    withheld: dict[int, Any] = field(default_factory=dict)  # caches that it made, and its blocks didn't get
+
+    def can_withhold(self, cache: Any) -> bool:
+        return self.wants_cache is False and torch.is_grad_enabled() and all(cache is not each for each in self.given)
+
+
+_forwards: list[_Forward] = []
 _needless_masks: Any = WeakIdKeyDictionary()  # checkpointing passes them again in backward
 
 
@@ -19,31 +34,63 @@ def is_model(module: nn.Module) -> bool:
     return hasattr(type(module), "save_pretrained") and "config" in vars(module)
 
 
-def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A key-value cache is indexed by layer and grows with each token, which would mean a graph for each."""
-    caches = sys.modules.get("transformers.cache_utils")
-    return caches is not None and any(isinstance(value, caches.Cache) for value in (*args, *kwargs.values()))
+def without_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A block's arguments, with None for each key-value cache. Gives nothing if one of those has to be filled.
+
+    A cache is indexed by layer and grows with each token, which would mean a graph for each.
+    """
+    if not (module := sys.modules.get("transformers.cache_utils")):
+        return args, kwargs
+    for cache in [value for value in (*args, *kwargs.values()) if isinstance(value, (module.Cache, _Unfilled))]:
+        if not isinstance(cache, _Unfilled):  # as it is in a checkpoint's second run
+            if not _forwards or not _forwards[-1].can_withhold(cache):
+                return None
+            _forwards[-1].withheld[id(cache)] = cache
+        args = tuple(None if value is cache else value for value in args)
+        kwargs = {name: None if value is cache else value for name, value in kwargs.items()}
+    return args, kwargs
+
+
+class _Unfilled:
+    """What a cache becomes if the blocks were run without it."""
+
+    def refuse(self, *_: Any, error: type[Exception] = RuntimeError) -> NoReturn:
+        raise error(
+            "this key-value cache is empty: while gradients are on, compile_blocks() fills one only on request. "
+            "Pass use_cache=True to the call that returned it."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.refuse(error=AttributeError)  # frameworks probe a model's outputs with hasattr()
+
+    __len__ = __iter__ = __getitem__ = refuse
 
 
 class ModelCall:
-    """Stands before a model's forward."""
+    """Stands before a model's forward. By default transformers fills a cache, even where nothing will read it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._takes_use_cache = "use_cache" in inspect.signature(type(model).forward).parameters
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # transformers fills a cache by default, even where nothing will read it.
-        unasked = len(args) <= 1 and kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
-        if self._takes_use_cache and unasked and torch.is_grad_enabled():
-            kwargs["use_cache"] = False
-        if torch.compiler.is_compiling() or observed.current is None:
+        if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
-        given = [name for name, value in kwargs.items() if value is not None and name != "input_ids"]
-        _calls_without_masks.append(len(args) <= 1 and not any("mask" in name or "_ids" in name for name in given))
+        given = [*args, *kwargs.values()]
+        for value in given:
+            if isinstance(value, _Unfilled):
+                value.refuse()
+        wants_cache = _forwards[-1].wants_cache if _forwards else None  # a model hands its default on as a request
+        if wants_cache is None and self._takes_use_cache:
+            wants_cache = len(args) > 1 or bool(kwargs.get("use_cache"))
+        names = [name for name, value in kwargs.items() if value is not None and name != "input_ids"]
+        has_no_masks = len(args) <= 1 and not any("mask" in name or "_ids" in name for name in names)
+        _forwards.append(_Forward(given, wants_cache, has_no_masks))
         try:
             return forward(*args, **kwargs)
         finally:
-            _calls_without_masks.pop()
+            for cache in _forwards.pop().withheld.values():
+                vars(cache).clear()
+                cache.__class__ = _Unfilled
 
 
 class BlockMasks:
@@ -59,7 +106,7 @@ class BlockMasks:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         masks = {key: value for key, value in given.items() if isinstance(value, Tensor) and _is_mask(value)}
         shapes = tuple(value.shape for key, value in given.items() if isinstance(value, Tensor) and key not in masks)
-        call, follows_from_shapes = observed.current, _calls_without_masks[-1:] == [True]
+        call, follows_from_shapes = observed.current, bool(_forwards) and _forwards[-1].has_no_masks
         if call and call.is_rehearsal and follows_from_shapes:
             self._left_out[shapes] = {key for key, value in given.items() if value is None}
         if not observed.recording():

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from .._base import compat, observed
 from .._graph.records import GraphRecord
 from .._layout.calls import Activations
@@ -23,7 +21,7 @@ class Variants:
     def __init__(self, first: Variant, inputs: list[Any], compile_as: Callable[..., Variant]) -> None:
         """Dynamo is still at work here. `compile_as` takes a cut, inputs and a record."""
         self._compiled, self.record = {0: first}, first.record
-        self._symbols = {index: str(value) for index, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
+        self._symbols = {index: str(value) for index, value in enumerate(inputs) if compat.is_symbolic_size(value)}
         self._footprints = first.record.footprints()
         self._at = functools.lru_cache(maxsize=64)(self._estimate)
         self.fastest = len(self._footprints) - 1

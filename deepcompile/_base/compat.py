@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -15,14 +15,17 @@ import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.eval_frame import OptimizedModule, cached_backends, innermost_backend, set_code_exec_strategy
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.exc import SkipFrame
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import tls as _tracing
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch._higher_order_ops.wrap import tag_activation_checkpoint as traced_checkpoint
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn, CustomRuntimeEstimator
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -30,6 +33,7 @@ from torch._ops import OpOverload, _higher_order_ops
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
@@ -43,6 +47,7 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "OptimizedModule",
+    "SkipFrame",
     "TorchDispatchMode",
     "aot_autograd",
     "cache_dir",
@@ -54,6 +59,7 @@ __all__ = [
     "is_traceable_wrapper_subclass",
     "min_cut_rematerialization_partition",
     "register_backend",
+    "traced_checkpoint",
     "tree_flatten",
     "tree_leaves",
     "tree_map_only",
@@ -69,10 +75,13 @@ cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.defau
 foreach_norm = torch._foreach_norm
 current_autograd_node = torch._C._current_autograd_node
 scoped_library = torch.library._scoped_library
-# Returns the function that undoes it. Without it, a checkpoint around any Python side effect isn't compiled.
+# Returns the function that undoes it. Without it, a checkpoint around any Python side effect isn't compiled, even one
+# that is taken back, as in transformers. The value tells it from a user's own setting.
 allow_side_effects_in_checkpoints = torch._dynamo.config._make_closure_patcher(
-    skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    skip_fwd_side_effects_in_bwd_under_checkpoint="deepcompile"
 )
+next_node_number = torch.autograd._get_sequence_nr
+try_latest_graph_first = torch._C._dynamo.eval_frame._set_lru_cache  # type: ignore[attr-defined]
 
 
 def torch_is_tested() -> bool:
@@ -149,13 +158,61 @@ def recompile_when_unfrozen(placeholder: Any) -> None:
         install_guard(placeholder._dynamo_source.make_guard(still_frozen))
 
 
-def recompile_when_filled(collection: Sized) -> None:
-    def still_empty(builder: Any, guard: Any) -> None:
-        why = ['no model has recompute="auto"']
-        builder.add_python_lambda_leaf_guard_to_root(["not collection"], why, {"collection": collection})
+def recompile_when(condition: Callable[[], object], why: str) -> None:
+    def not_yet(builder: Any, guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["not condition()"], [why], {"condition": condition})
 
     if TracingContext.try_get():
-        install_guard(GlobalStateSource().make_guard(still_empty))
+        install_guard(GlobalStateSource().make_guard(not_yet))
+
+
+def recompile_when_hooked() -> None:
+    """Dynamo doesn't guard the empty tables of hooks that it has seen, so it would ignore a module's first hook."""
+    if not (translator := getattr(_tracing, "current_tx", None)):
+        return
+    skipped = (each for each in translator.output.guards if each.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT)
+    if tables := [guard.originating_source for guard in skipped]:
+        module = translator.import_source("torch.nn.modules.module")
+        kinds = "forward_pre", "forward", "backward_pre", "backward"
+        tables += (AttrSource(module, f"_global_{kind}_hooks") for kind in kinds)
+        install_guard(*(table.make_guard(GuardBuilder.SEQUENCE_LENGTH) for table in tables))
+
+
+def has_allowed_side_effects() -> bool:
+    return str(torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint) == "deepcompile"
+
+
+def frame_has_side_effects() -> bool:
+    """Whether the frame that Dynamo has just traced leaves a Python object changed that it didn't make."""
+    if not (translator := getattr(_tracing, "current_tx", None)):
+        return False
+    effects = translator.output.side_effects
+
+    def is_restored(changed: Any) -> bool:
+        before, stored = getattr(changed, "value", None), effects.store_attr_mutations.get(changed)
+        return bool(stored) and all(
+            after.is_python_constant() and after.as_python_constant() is getattr(before, name, effects)
+            for name, after in stored.items()
+        )
+
+    existing = AttributeMutationExisting | ValueMutationExisting
+    return any(
+        isinstance(each.mutation_type, existing) and not is_restored(each) for each in effects._get_modified_vars()
+    )
+
+
+def has_traced_value(example: Any) -> bool:
+    """Whether tracing can read the number in this input: a float that has changed, or a scalar tensor on the CPU."""
+    return getattr(example, "item_memo", None) is not None
+
+
+def count_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def is_symbolic_size(value: Any) -> bool:
+    """The ragged dimension of a jagged tensor is symbolic too, but no number."""
+    return isinstance(value, torch.SymInt) and not isinstance(value.node.hint, torch.SymInt)
 
 
 class LaterCompile:
@@ -186,7 +243,7 @@ class LaterCompile:
 
     def guards(self) -> Callable[[Sequence[int]], bool]:
         """Tests the symbolic inputs for all that has been assumed of them, also since Dynamo made its guards."""
-        shapes, symbols = self._mode.shape_env, [each for each in self._inputs if isinstance(each, torch.SymInt)]
+        shapes, symbols = self._mode.shape_env, list(filter(is_symbolic_size, self._inputs))
         code = shapes.produce_guards_expression(symbols, guards=shapes.get_pruned_guards(symbols), ignore_static=False)
         return functools.lru_cache(lambda sizes: not code or shapes.evaluate_guards_expression(code, sizes))
 
@@ -201,6 +258,7 @@ def boxed(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
     """Runs the graph in AOTAutograd's convention, which frees each input after its last use."""
     graph.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     graph.recompile()
+    _LazyGraphModule.force_recompile(graph)  # or its first run would call the hooks of all modules
 
     def run(inputs: list[Any]) -> Any:
         return graph.forward(inputs)
@@ -212,8 +270,8 @@ def boxed(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
 def keep_saved_tensors_intact() -> None:
     """A backward that may overwrite its saved tensors refuses retain_graph=True ever after."""
     context = TracingContext.try_get()
-    if context and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = []
+    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs.clear()  # with tensor subclasses, two objects share the list
 
 
 def saved_tensor_hooks() -> str | None:
@@ -224,6 +282,21 @@ def saved_tensor_hooks() -> str | None:
 
 def is_traced_in_backward(node: torch.fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def number_of(node: Any) -> int:
+    """Each thread numbers its autograd nodes as it makes them."""
+    return node._sequence_nr()
+
+
+def skip_backward(node: Any, skips: bool) -> None:
+    """Makes the node of a Python function return no gradients without running, or undoes that."""
+    nothing = (None,) * len(node.needs_input_grad)
+    for name in ("apply", "apply_boxed"):
+        if skips:
+            vars(node)[name] = lambda *_: nothing
+        else:
+            vars(node).pop(name, None)
 
 
 def in_backward() -> bool:

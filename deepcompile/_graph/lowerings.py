@@ -17,6 +17,8 @@ def register_lowerings() -> None:
         op = getattr(dc, name).default
         inductor.make_fallback(op, warn=False)
         inductor.lowerings[op] = _called_unboxed(name, inductor.lowerings[op])
+    for op in (dc.idle_unless_used.default, dc.is_used.default):
+        inductor.make_fallback(op, warn=False)
     release = dc.release_param.default
     inductor.lowerings[release] = _after_its_readers(inductor.lowerings[release])
 

@@ -40,7 +40,7 @@ class Leanest(NamedTuple):
     @classmethod
     def of(cls, inputs: Sequence[Any], weights_in_model: int) -> Self:
         weights = sum(each.numel() for each in inputs if isinstance(each, torch.nn.Parameter))
-        sizes = tuple(each.node.hint for each in inputs if isinstance(each, torch.SymInt))
+        sizes = tuple(each.node.hint for each in inputs if compat.is_symbolic_size(each))
         return cls(max(round(weights_in_model / max(weights, 1)), 1), sizes)
 
 

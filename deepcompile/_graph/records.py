@@ -1,13 +1,13 @@
 """What explain() and the planner know of each compiled graph.
 
 A cache hit skips the passes, so a record is kept on disk beside Inductor's cache.
+A graph whose record is lost is traced again.
 """
 
 import contextlib
 import hashlib
 import json
 import secrets
-import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -43,8 +43,9 @@ class GraphRecord:
         examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
         shapes = [getattr(example, "shape", None) for example in examples]
         kinds = [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors]
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        facts = repr((graph.code, shapes, kinds, modes, settings, torch.__version__))
+        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        code = [each.code for each in graph.modules() if isinstance(each, GraphModule)]  # a checkpoint's is its own
+        facts = repr((code, shapes, kinds, torch.is_grad_enabled(), autocast, settings, torch.__version__))
         return cls(hashlib.sha256(facts.encode()).hexdigest()[:32], _graph_break(graph))
 
     def footprints(self) -> list[Footprint]:
@@ -63,28 +64,20 @@ class GraphRecord:
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary.write_text(json.dumps(stored))
             temporary.replace(path)
-        except OSError as error:
+        except OSError:
             with contextlib.suppress(OSError):
                 temporary.unlink()
-            _warn(f"can't write to {path.parent} ({error.strerror})")
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Tells whether a whole record was found."""
         try:
             stored = json.loads(self._path().read_text())
-            self.options = [Option(Cut(*cut), Footprint.from_json(each)) for cut, each in stored["options"]]
-            self.listings, self.footprint = dict(stored["listings"]), Footprint.from_json(stored["footprint"])
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            _warn(f"can't read {self._path()} ({error})")
-
-
-def _warn(problem: str) -> None:
-    warnings.warn(
-        f"deepcompile {problem}. Training is unaffected, but when this graph comes from the cache, explain() and "
-        "memory_budget miss its activations. Set TORCHINDUCTOR_CACHE_DIR to an empty folder that you can write to.",
-        stacklevel=1,
-    )
+            options = [Option(Cut(*cut), Footprint.from_json(each)) for cut, each in stored["options"]]
+            listings, footprint = dict(stored["listings"]), Footprint.from_json(stored["footprint"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+        self.options, self.listings, self.footprint = options, listings, footprint
+        return True
 
 
 _live: weakref.WeakKeyDictionary[GraphRecord, None] = weakref.WeakKeyDictionary()

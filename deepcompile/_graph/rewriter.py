@@ -16,6 +16,7 @@ from .footprint import Footprint, estimate
 from .passes import Gradient, Pass, PassContext, run_passes
 from .passes.gather_params import gather_again_in_backward
 from .records import GraphRecord
+from .unused_outputs import mind_unused_outputs
 
 _descriptors = compat.descriptors
 
@@ -55,7 +56,7 @@ class Rewriter(compat.CustomPartitionerFn):
     ) -> tuple[GraphModule, GraphModule]:
         gather_again_in_backward(gm)
         save_old_values(gm.graph)
-        edges = _number_edges(gm)
+        edges, outputs = _number_edges(gm), _number_outputs(gm)
         self._placeholders = self._name_placeholders(gm)
         partitioner = self._partitioner or compat.min_cut_rematerialization_partition
 
@@ -71,6 +72,8 @@ class Rewriter(compat.CustomPartitionerFn):
         forward, backward = recompute.apply(cut, gm, partition)
         self._gradients = tuple(self._find_gradients(backward, edges))
         self._record.footprint = footprint(forward, backward)
+        mind_unused_outputs(backward.graph, outputs, _edges_of_results(backward, edges))
+        backward.recompile()
         return forward, backward
 
     def _find_gradients(self, backward: GraphModule, edges: dict[Any, int]) -> Iterator[Gradient]:
@@ -95,14 +98,16 @@ class Rewriter(compat.CustomPartitionerFn):
         return self._names.get(description.idx) if isinstance(description, _descriptors.PlainAOTInput) else None
 
     def _name_placeholders(self, module: GraphModule) -> dict[str, str]:
-        named = {node.name: self._name_of(_outermost(node)) for node in module.graph.find_nodes(op="placeholder")}
+        named = {
+            node.name: self._name_of(_outermost(node.meta.get("desc")))
+            for node in module.graph.find_nodes(op="placeholder")
+        }
         return {placeholder: name for placeholder, name in named.items() if name}
 
 
-def _outermost(placeholder: Node) -> Any:
-    """The input that a placeholder is, or is an inner tensor of."""
-    description = placeholder.meta.get("desc")
-    while isinstance(description, _descriptors.SubclassGetAttrAOTInput):
+def _outermost(description: Any) -> Any:
+    """The input or output itself, or the tensor subclass that it is an inner tensor of."""
+    while isinstance(description, _descriptors.SubclassGetAttrAOTInput | _descriptors.SubclassGetAttrAOTOutput):
         description = description.base
     return description
 
@@ -118,9 +123,40 @@ def _number_edges(joint: GraphModule) -> dict[Any, int]:
         _descriptors.SyntheticBaseAOTInput,
     )
     for node in joint.graph.find_nodes(op="placeholder"):
-        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(description := _outermost(node), kinds):
+        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(
+            description := _outermost(node.meta.get("desc")), kinds
+        ):
             edges.setdefault(description, len(edges))
     return edges
+
+
+def _edges_of_results(backward: GraphModule, edges: dict[Any, int]) -> dict[int, int]:
+    """By the place of each gradient among backward's results."""
+    output: Any = backward.graph.output_node()
+    results = enumerate(zip(output.args[0], map(_outermost, output.meta.get("desc") or ()), strict=False))
+    return {
+        place: edges[description.grad_of]
+        for place, (node, description) in results
+        if isinstance(node, Node) and isinstance(description, _descriptors.GradAOTOutput)
+    }
+
+
+def _number_outputs(joint: GraphModule) -> dict[str, int]:
+    """For each tangent, by name, the place of its output among those of the autograd node."""
+    kinds = (
+        _descriptors.InputMutationAOTOutput,
+        _descriptors.PlainAOTOutput,
+        _descriptors.MetadataMutationAOTOutput,
+        _descriptors.IntermediateBaseAOTOutput,
+    )
+    results = map(_outermost, compat.tree_leaves(joint.graph.output_node().meta.get("desc")))
+    outputs: list[Any] = list(dict.fromkeys(each for each in results if isinstance(each, kinds)))
+    inputs = {node.name: _outermost(node.meta.get("desc")) for node in joint.graph.find_nodes(op="placeholder")}
+    return {
+        name: outputs.index(each.output)
+        for name, each in inputs.items()
+        if isinstance(each, _descriptors.TangentAOTInput)
+    }
 
 
 @functools.cache

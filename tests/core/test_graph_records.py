@@ -23,8 +23,7 @@ def save():
 
 def restored_peak():
     record = GraphRecord("key", None)
-    record.restore()
-    return record.footprint.at().peak
+    return record.footprint.at().peak if record.restore() else None
 
 
 def test_two_nodes_with_one_process_id_save_at_once(monkeypatch, folder):
@@ -42,19 +41,18 @@ def test_two_nodes_with_one_process_id_save_at_once(monkeypatch, folder):
 
 
 @pytest.mark.parametrize("content", [b'{"listings": {"forw', b"\xff\0", b"[]", b'{"listings": {}}'])
-def test_a_damaged_record_gets_a_warning_until_it_is_saved_again(folder, content):
+def test_a_damaged_record_counts_as_lost_until_it_is_saved_again(folder, content):
     save()
     (folder / "key.json").write_bytes(content)
-    with pytest.warns(UserWarning, match=r"key\.json.*TORCHINDUCTOR_CACHE_DIR"):
-        assert restored_peak() == 0
+    assert restored_peak() is None
     save()
     assert restored_peak() == 2
 
 
-def test_a_cache_that_cannot_be_written_gets_a_warning(monkeypatch, folder):
+def test_a_cache_that_cannot_be_written_keeps_no_record(monkeypatch, folder):
     folder.touch()  # permissions would not stop root
-    with pytest.warns(UserWarning, match="can't write.*TORCHINDUCTOR_CACHE_DIR"):
-        save()
+    save()
+    assert restored_peak() is None
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder.with_name("another")))
     save()
     assert restored_peak() == 2

@@ -1,11 +1,31 @@
-"""A warm cache is used, and never serves a graph made for another backend, stage, layout or rank."""
+"""A warm cache is used, and never serves a graph made for another backend, stage, layout, rank or constant."""
 
 import os
+import shutil
 
+import pytest
 import torch
-from support import ALONE, MODES, TINY_BUCKET_MB, Oracle, assert_same, build, check, on_ranks, sgd, start
-from support.models import Mlp
+import torch.nn.functional as F
+from support import (
+    ALONE,
+    MODES,
+    TINY_BUCKET_MB,
+    Oracle,
+    assert_same,
+    build,
+    check,
+    compiled,
+    device,
+    on_ranks,
+    sgd,
+    start,
+    train,
+)
+from support.models import WIDTH, Block, Mlp, Stack, randn
 from torch._dynamo.utils import counters
+
+import deepcompile
+from deepcompile._graph.records import records_of
 
 
 def plain_inductor_gives_local_gradients():
@@ -53,3 +73,60 @@ def test_plain_inductor_beside_a_prepared_model_is_unaffected():
     plain_inductor_gives_local_gradients()
     run.step()
     assert settings == (torch._inductor.config.get_config_copy(), torch._functorch.config.get_config_copy())
+
+
+class Skipping(Block):
+    def forward(self, x):
+        kept = x.new_empty(len(x), 1).bernoulli_(1 - self.rate)
+        return x + self.linear(x) * kept.div_(1 - self.rate)
+
+
+def stochastic_depth():
+    def model():
+        stack = Stack(0)
+        for rate in (0.1, 0.2, 0.3, 0.4):
+            stack.blocks.append(Skipping())
+            stack.blocks[-1].rate = rate
+        return stack
+
+    def loop(run):
+        if not run.is_oracle:
+            deepcompile.compile_blocks(run.model, options={"fallback_random": True})
+        train(run)
+
+    check(2, loop, model, compiler=None)
+
+
+def numbers_that_change():
+    def function(x, number):
+        return F.rms_norm(x * number, (WIDTH,), eps=number + 1e-3)
+
+    x = randn(0, 0, 4, WIDTH).to(device())
+    for kind in (float, lambda number: torch.tensor(number, dtype=torch.float64)):
+        fast = compiled(function, "inductor")
+        for number in map(kind, (0.1, 0.2, 0.3)):
+            assert_same(fast(x, number), function(x, number))
+
+
+@pytest.mark.parametrize("program", [stochastic_depth, numbers_that_change])
+def test_no_graph_is_served_for_other_numbers(ranks, tmp_path, program):
+    for _ in ("cold", "warm"):
+        ranks.run(in_cache, tmp_path, program, world=1)
+    ranks.restart()
+
+
+def activations_are_known():
+    run = start(2, compiler="inductor", memory_budget="1GiB")
+    train(run, 1)
+    assert [record.footprint.at().saved > 0 for record in records_of(run.model.parameters())] == [True]
+
+
+def test_a_graph_whose_record_is_lost_is_compiled_again(ranks, tmp_path):
+    def compilations():
+        return sum(ranks.run(in_cache, tmp_path, activations_are_known, world=1))
+
+    compilations()
+    shutil.rmtree(tmp_path / "deepcompile")
+    compilations()
+    assert compilations() == 0
+    ranks.restart()

@@ -110,8 +110,6 @@ def test_an_output_that_the_loss_ignores(run):
             return (used * parameter).square().mean()
 
         run.loss(step, loss).backward()
-        for parameter in run.model.blocks[1].parameters() if run.is_oracle else ():
-            parameter.grad = torch.zeros_like(parameter)
         run.step()
 
 
@@ -181,3 +179,18 @@ def test_cond(run):
     if run.stage == 3 and not run.is_oracle:
         with pytest.raises(RuntimeError, match="clone"):
             run.forward(*run.batch(0, 0), False)
+
+
+class Jagged(Mlp):
+    def batch(self, step, rank):
+        rows = [randn(step, rank, length, WIDTH) for length in (2, 3 + step + rank)]
+        return (torch.nested.nested_tensor(rows, layout=torch.jagged),)
+
+    def forward(self, x):
+        return self.last(self.first(x).tanh()).values().square().mean()
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_budget": "1GiB", "recompute": "auto"}], ids=["plain", "budget"])
+@on_ranks()
+def test_a_jagged_input(options):
+    check(2, train, Jagged, **options)

@@ -50,11 +50,12 @@ def add_call(graph: Graph, after: Node, op: Any, *args: Any) -> Node:
     """Inserts a call, with the fake value that Inductor needs."""
     while after.next.op == "placeholder":
         after = after.next
+    op = op if isinstance(op, compat.OpOverload) else op.default
     with graph.inserting_after(after):
-        node = graph.call_function(op.default, args)
+        node = graph.call_function(op, args)
     values = map_arg(args, lambda arg: arg.meta["val"])
     with next(value for value in values if isinstance(value, torch.Tensor)).fake_mode:  # type: ignore[attr-defined]
-        node.meta["val"] = op.default(*values)
+        node.meta["val"] = op(*values)
     return node
 
 
@@ -128,5 +129,6 @@ def listing(graph: Graph) -> str:
 
 
 def traced_size(size: Any) -> int:
-    """A size that depends on data counts as zero."""
-    return size if isinstance(size, int) else size.node.hint or 0
+    """A size that depends on data counts as zero, and so does a ragged one."""
+    size = size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else 0

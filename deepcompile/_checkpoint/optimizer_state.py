@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 
 from .._base import compat
 from .._layout.blocks import FlatRange
-from .._optim.copies import inner_optimizers
+from .._optim.anatomy import add_hook_tables, family_of, states_of
 from .._optim.entries import is_plain, map_tensors, tensors_in
 from .._optim.whole import OwnerOptimizer
 from .weights import Weights, listed, shard_of, slot_of
@@ -27,23 +28,115 @@ if TYPE_CHECKING:
 # These choose an implementation, which is up to the run that loads.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable")
 _NARROW = torch.bfloat16, torch.float16  # weights that get masters in prepare()
+_TO_LOAD = "Build the optimizer that was saved, or pass optimizer=None to load the weights alone."
 
 
 class OptimizerEntries:
-    """State with one value for each weight is sharded like the weight. The rest goes into a summary.
-
-    An owner's other tensors are stored under keys of their own, and meta tensors stand for them in the summary.
-    """
+    """An optimizer and those that it wraps, each stored alike, and what its own state_dict() adds to theirs."""
 
     def __init__(self, optimizer: Optimizer, number: int, weights: Weights) -> None:
-        self._optimizer, self._prefix = optimizer, f"optimizer.{number}"
+        self._optimizer, self._prepared = optimizer, getattr(optimizer, "_deepcompile", None)
+        self._members: list[_Member] = []
+        for place, member in enumerate(family := family_of(optimizer)):
+            prefix = f"optimizer.{number}" + (f".wrapped{place}" if place else "")
+            shares_state = any(member.state is each.state for each in family[:place])
+            self._members.append(_Member(member, prefix, weights, self._prepared, {} if shares_state else member.state))
+
+    def outline(self) -> bytes:
+        """What the other ranks must know of the entries that this one owns."""
+        return pickle.dumps([member.outline() for member in self._members])
+
+    def describe(self) -> list[str]:
+        """What must be the same on all ranks."""
+        return [line for member in self._members for line in member.describe()]
+
+    def collect(self, outlines: list[bytes]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
+        """`outlines` are those of all ranks."""
+        shards: dict[str, FlatRange] = {}
+        summaries, by_rank = [], list(map(pickle.loads, outlines))
+        for place, member in enumerate(self._members):
+            own, summary = member.collect([each[place] for each in by_rank if each[place:]])
+            shards |= own
+            summaries.append(summary)
+        with self._without_entries():
+            fields = _plain(dict(self._optimizer.state_dict()))
+        fields = {key: value for key, value in fields.items() if key not in ("state", "param_groups")}
+        self._members[0].refuse_partial(fields)
+        return shards, summaries[0] | {"fields": fields, "wrapped": summaries[1:]}
+
+    @contextlib.contextmanager
+    def _without_entries(self) -> Iterator[None]:
+        """Inside, state_dict() and load_state_dict() deal with all but the parameters' state.
+
+        Loading makes new groups and a new state, so the optimizers get back the ones that they share.
+        """
+        family = family_of(self._optimizer)
+        containers = [each for member in family for each in (member.state, member.param_groups)]
+        held = [{key: each for key, each in vars(m).items() if id(each) in map(id, containers)} for m in family]
+        groups = [(member.param_groups, list(member.param_groups)) for member in family]
+        states = [(state, dict(state)) for state in states_of(self._optimizer)]
+        for state, entries in states:
+            for param in (key for key in entries if isinstance(key, Tensor)):
+                del state[param]
+        for member in family:
+            add_hook_tables(member)
+            if (wrapped := family_of(member)[1:]) and all(member.state is not each.state for each in wrapped):
+                # A wrapper may check that it loads an entry for each parameter.
+                member.state.update({param: {} for group in member.param_groups for param in group["params"]})
+        try:
+            with self._prepared.showing_settings() if self._prepared else contextlib.nullcontext():
+                yield
+        finally:
+            for member, attributes in zip(family, held, strict=True):
+                vars(member).update(attributes)
+            for shared, original in groups:
+                shared[:] = original
+            for state, entries in states:
+                state.clear()
+                state.update(entries)
+
+    def read(self, source: Checkpoint, summary: dict[str, Any]) -> None:
+        """Checks the source against the optimizer, and keeps this rank's values for `restore`."""
+        summaries = [summary, *summary.get("wrapped", ())]
+        if "wrapped" in summary and len(summaries) != len(self._members):
+            kinds = " around ".join(each["type"] for each in summaries)
+            ours = " around ".join(type(each).__name__ for each in family_of(self._optimizer))
+            raise RuntimeError(f"the file holds the state of {kinds}, not of {ours}. {_TO_LOAD}")
+        self._fields, self._loading = summary.get("fields"), self._members[: len(summaries)]
+        for member, own in zip(self._loading, summaries, strict=True):
+            member.read(source, own)
+
+    def make_masters(self) -> None:
+        for member in self._loading:
+            member.make_masters()
+
+    def restore(self) -> None:
+        if self._fields:
+            with self._without_entries():
+                self._optimizer.load_state_dict(self._optimizer.state_dict() | self._fields)
+        for state in states_of(self._optimizer):
+            state.clear()
+        for member in self._loading:
+            member.restore()
+        if isinstance(self._prepared, OwnerOptimizer):
+            self._prepared.take_whole_state(casts=False)
+
+
+class _Member:
+    """One optimizer's groups and `state`. State with one value for each weight is sharded like the weight.
+
+    The rest goes into a summary. There, meta tensors stand for an owner's other tensors, which have keys of their own.
+    """
+
+    def __init__(self, optimizer: Optimizer, prefix: str, weights: Weights, prepared: Any, state: dict) -> None:
+        self._optimizer, self._prefix, self._prepared, self._state = optimizer, prefix, prepared, state
+        number = prefix.split(".")[1]
         groups = [group["params"] for group in optimizer.param_groups]
         weights.refuse_hidden({id(param) for params in groups for param in params}, "its optimizer state has no key")
         if any(id(param) not in weights.keys_of for params in groups for param in params):
             raise RuntimeError(f"optimizer {number} holds parameters that are not this model's.")
         self._groups = [[weights.keys_of[id(param)][0] for param in params] for params in groups]
         self._params = {name: weights.entries[name] for names in self._groups for name in names}
-        self._prepared = getattr(optimizer, "_deepcompile", None)
         if self._prepared is None and any(map(slot_of, self._params.values())):
             raise RuntimeError(f"optimizer {number} was not given to prepare() with this model.")
         self._owners = self._prepared if isinstance(self._prepared, OwnerOptimizer) else None
@@ -54,12 +147,11 @@ class OptimizerEntries:
         return not self._owners or self._owners.owns(self._owners.state.slot_of[id(self._params[name])])
 
     def _entries(self) -> dict[str, dict[str, Any]]:
-        state = self._optimizer.state
+        state = self._state
         return {name: entry for name, p in self._params.items() if self._is_here(name) and (entry := state.get(p))}
 
-    def outline(self) -> bytes:
-        """What the other ranks must know of the entries that this one owns."""
-        return pickle.dumps(map_tensors(_outline, self._entries()) if self._owners else {})
+    def outline(self) -> dict[str, dict[str, Any]]:
+        return map_tensors(_outline, self._entries()) if self._owners else {}
 
     def _map_stored(self, name: str, entry: dict[str, Any], function: Callable[[str, Tensor], Tensor]) -> Any:
         """Maps an entry's tensors, each with the key that it has if it is stored on its own."""
@@ -78,19 +170,11 @@ class OptimizerEntries:
         return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
 
     def describe(self) -> list[str]:
-        """What must be the same on all ranks."""
         kind = f"{self._prefix} ({type(self._optimizer).__name__})"
         return [f"{name} in group {number} of {kind}" for number, names in enumerate(self._groups) for name in names]
 
-    def collect(self, outlines: list[bytes]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
-        """`outlines` are those of all ranks."""
-        for inner in inner_optimizers(self._optimizer):
-            if inner.state is not self._optimizer.state and any(inner.state.values()):
-                raise RuntimeError(
-                    f"{type(self._optimizer).__name__} wraps a {type(inner).__name__} with state of its own, which "
-                    "would be lost. Let the two share one .state, or pass optimizer=None to save the weights alone."
-                )
-        known = {name: entry for each in outlines for name, entry in pickle.loads(each).items()} | self._entries()
+    def collect(self, outlines: list[dict[str, dict[str, Any]]]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
+        known = {name: entry for each in outlines for name, entry in each.items()} | self._entries()
         entries = {name: known[name] for name in self._params if name in known}
         counters = self._counters(entries)
         shards: dict[str, FlatRange] = {}
@@ -120,57 +204,43 @@ class OptimizerEntries:
             {key: value for key, value in group.items() if key not in _NOT_SAVED} | {"params": names}
             for group, names in zip(self._optimizer.param_groups, self._groups, strict=True)
         ]
-        kind = type(self._optimizer).__name__
-        return shards, {"type": kind, "groups": groups, "state": rest, "per_weight": per_weight, **self._common_state()}
+        common = {key: value for key, value in self._state.items() if not isinstance(key, Tensor)}
+        self.refuse_partial(common)
+        queues = {name: _unpack_queues(entry) for name, entry in rest.items()}
+        summary = {"type": type(self._optimizer).__name__, "groups": groups, "state": rest, "per_weight": per_weight}
+        return shards, summary | {"common_state": common, "queues": {name: q for name, q in queues.items() if q}}
+
+    def refuse_partial(self, values: dict[Any, Any]) -> None:
+        """Refuses tensors that belong to no parameter, if a rank may have only its own share of them."""
+        for key, value in values.items() if self._sharded or self._owners else ():
+            if any(isinstance(leaf, Tensor) and leaf.numel() > 1 for leaf in compat.tree_leaves(value)):
+                raise RuntimeError(f"the optimizer's {key!r} can't be resharded. Use zero_stage=0.")
 
     def _shape_here(self, name: str) -> torch.Size:
         """Of state with one value for each weight."""
         return self._shard(self._params[name]).values.shape if self._sharded else self._params[name].shape
 
     def _counters(self, entries: dict[str, dict[str, Any]]) -> set[str]:
-        """Keys of single numbers. For a single weight, the shape can't tell one from a moment. Other parameters can."""
+        """Keys of single numbers. For a single weight, the shape can't tell one from a moment."""
         counters = {"step"}
         for name, entry in entries.items():
             shape = self._shape_here(name)
             numbers = {key: value for key, value in entry.items() if isinstance(value, Tensor) and value.numel() == 1}
-            counters |= {key for key, value in numbers.items() if value.shape != shape}
+            counters |= {key for key, value in numbers.items() if value.shape != shape or self._is_counter(key)}
         return counters
 
-    def _common_state(self) -> dict[str, dict]:
-        """What belongs to no parameter: `state` under other keys, and the fields that its own state_dict() adds."""
-        optimizer, state = self._optimizer, dict(self._optimizer.state)
-        fields = {} if inner_optimizers(optimizer) else self._state_dict_without_state()
-        common: dict[str, dict] = {
-            "common_state": {key: value for key, value in state.items() if not isinstance(key, Tensor)},
-            "fields": {key: value for key, value in fields.items() if key not in ("state", "param_groups")},
-        }
-        is_partial = self._sharded or self._owners
-        for key, value in [*common["common_state"].items(), *common["fields"].items()] if is_partial else ():
-            if any(isinstance(leaf, Tensor) and leaf.numel() > 1 for leaf in compat.tree_leaves(value)):
-                raise RuntimeError(f"the optimizer's {key!r} can't be resharded. Use zero_stage=0.")
-        return common
-
-    def _state_dict_without_state(self) -> dict[str, Any]:
-        """With state, state_dict() refuses to show parts."""
-        optimizer, state = self._optimizer, dict(self._optimizer.state)
-        optimizer.state.clear()
-        try:
-            with self._prepared.showing_settings() if self._prepared else contextlib.nullcontext():
-                return optimizer.state_dict()
-        finally:
-            optimizer.state.update(state)
+    def _is_counter(self, key: str) -> bool:
+        return self._sharded and self._prepared.is_counter(key)
 
     def read(self, source: Checkpoint, summary: dict[str, Any]) -> None:
-        """Checks the source against the optimizer, and keeps this rank's values for `restore`."""
-        remedy = "Build the optimizer that was saved, or pass optimizer=None to load the weights alone."
         if summary["type"] != (kind := type(self._optimizer).__name__):
-            raise RuntimeError(f"the file holds the state of {summary['type']}, not of {kind}. {remedy}")
+            raise RuntimeError(f"the file holds the state of {summary['type']}, not of {kind}. {_TO_LOAD}")
         saved = [group["params"] for group in summary["groups"]]
         if len(saved) != len(self._groups):
-            raise RuntimeError(f"the file has {len(saved)} parameter groups, not {len(self._groups)}. {remedy}")
+            raise RuntimeError(f"the file has {len(saved)} parameter groups, not {len(self._groups)}. {_TO_LOAD}")
         for theirs, ours in zip(saved, self._groups, strict=True):
             if moved := set(theirs) ^ set(ours):
-                raise RuntimeError(f"the parameter groups differ from the file's in {listed(moved)}. {remedy}")
+                raise RuntimeError(f"the parameter groups differ from the file's in {listed(moved)}. {_TO_LOAD}")
         self._summary = summary
         self._values = {
             name: {key: self._read_per_weight(source, name, key) for key in keys if self._is_here(name)}
@@ -182,14 +252,18 @@ class OptimizerEntries:
 
         for name in filter(self._is_here, self._values):
             entry = summary["state"][name]
-            if self._sharded and any(each.is_meta or each.numel() > 1 for each in tensors_in(entry)):
+            if self._sharded and any(each.numel() > 1 for each in tensors_in(entry)):
                 raise RuntimeError(f"the optimizer's state for {name} can't be cut into parts. Use zero_stage=0.")
             entry.update(self._map_stored(name, entry, fill))
+            for key, length in summary.get("queues", {}).get(name, {}).items():
+                entry[key] = collections.deque(entry[key], length)
             for key in entry.keys() - {"step"} if self._prepared and source.weight_dtype(name) in _NARROW else ():
                 entry[key] = map_tensors(functools.partial(self._cast, source, name, key), entry[key])
 
     def _read_per_weight(self, source: Checkpoint, name: str, key: str) -> Tensor:
-        shard = self._shard(self._params[name]) if self._sharded else None
+        param = self._params[name]
+        is_counter = param.numel() == 1 and self._is_counter(key)  # a run that had it whole could not tell
+        shard = self._shard(param) if self._sharded and not is_counter else None
         return self._cast(source, name, key, source.read(f"{self._prefix}.{name}.{key}", shard))
 
     def _cast(self, source: Checkpoint, name: str, key: str, value: Tensor) -> Tensor:
@@ -209,10 +283,7 @@ class OptimizerEntries:
 
     def restore(self) -> None:
         optimizer, buckets = self._optimizer, set()
-        optimizer.state.clear()
-        if fields := self._summary.get("fields"):
-            optimizer.load_state_dict(self._state_dict_without_state() | fields)
-        optimizer.state.update(self._summary.get("common_state", {}))
+        self._state.update(self._summary.get("common_state", {}))
         for group, saved in zip(optimizer.param_groups, self._summary["groups"], strict=True):
             for key in saved.keys() - {"params"}:
                 if isinstance(group.get(key), Tensor) and key == "lr":
@@ -236,8 +307,20 @@ class OptimizerEntries:
         for bucket in buckets if self._sharded else ():
             assert self._prepared
             self._prepared.relocate(bucket)  # from the host to where the plan keeps it
-        if self._owners:
-            self._owners.take_whole_state(casts=False)
+
+
+def _unpack_queues(entry: dict[str, Any]) -> dict[str, int | None]:
+    """Makes lists of an entry's deques, which torch doesn't load safely. Returns their greatest lengths."""
+    lengths = {key: value.maxlen for key, value in entry.items() if isinstance(value, collections.deque)}
+    entry.update({key: list(entry[key]) for key in lengths})
+    return lengths
+
+
+def _plain(value: Any) -> Any:
+    """Copies nested dicts. A wrapper's state_dict() may hold its emptied state, which can't be saved as it is."""
+    if type(value) not in (dict, collections.defaultdict):
+        return value
+    return {key: _plain(each) for key, each in value.items() if not isinstance(key, Tensor) or each != {}}
 
 
 def _outline(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which shard updates each tensor of an optimizer that needs them whole, and when. Pure arithmetic on a layout.
+"""Which shard updates each tensor of an optimizer that gets them whole, and when. Pure arithmetic on a layout.
 
 A tensor's *owner* keeps its optimizer state. The updates go in *rounds*: in each, every owner gets a few tensors.
 """

@@ -28,9 +28,28 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
             inner = {name: of_leaf(getattr(wrapper, name)) for name in names}
             return type(wrapper).__tensor_unflatten__(inner, settings, leaf.shape, leaf.stride())
         replaced = {id(tensor): of_leaf(tensor) for tensor in _reachable(leaf, {})}
-        return copy.deepcopy(leaf, replaced) if replaced else leaf
+        return copy.deepcopy(leaf, replaced) if replaced or (_attributes_of(leaf) and not callable(leaf)) else leaf
 
     return compat.tree_map_only(object, of_leaf, value)
+
+
+def replace_tensors(function: Callable[[Tensor], Tensor], holder: dict[str, Any], seen: tuple[int, ...] = ()) -> None:
+    """Puts `function` of each tensor in its place. Objects and quantized tensors stay the same objects."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if is_plain(leaf):
+            return function(leaf)
+        if id(leaf) not in seen and (attributes := _attributes_of(leaf)):
+            replace_tensors(function, attributes, (*seen, id(leaf)))
+        return leaf
+
+    holder.update(
+        {key: compat.tree_map_only(object, of_leaf, each) for key, each in holder.items() if tensors_in(each)}
+    )
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    return {} if isinstance(value, type | types.ModuleType | Optimizer) else getattr(value, "__dict__", {})
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -49,5 +68,5 @@ def _reachable(value: Any, seen: dict[int, object]) -> Iterator[Tensor]:
             seen[id(leaf)] = leaf
             if isinstance(leaf, Tensor):
                 yield leaf
-            elif not isinstance(leaf, type | types.ModuleType | Optimizer):
-                yield from _reachable(list(getattr(leaf, "__dict__", {}).values()), seen)
+            else:
+                yield from _reachable(list(_attributes_of(leaf).values()), seen)

@@ -3,8 +3,8 @@
 import collections
 import functools
 import inspect
-import itertools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,21 +14,17 @@ from torch.optim import Optimizer
 
 from .._base import compat, kernels, observed
 from .._model.runtime import refuse_cuda_graph, step_purpose
-from .copies import inner_optimizers, unhooked_step
+from .anatomy import add_hook_tables, family_of, states_of, unhooked_step
+from .lending import is_lent, parameters_of, stand_in
 from .probe import refusal_of_closure
 from .step import ShardOptimizer
-
-_HOOKED = "step", "state_dict", "load_state_dict"
+from .whole import OwnerOptimizer
 
 
 def take_over(optimizer: Any, held: ShardOptimizer) -> None:
     sharded = held.state.config.shards_state
-    for call, when in itertools.product(_HOOKED, ("pre", "post")):  # wrappers often skip Optimizer.__init__()
-        vars(optimizer).setdefault(f"_optimizer_{call}_{when}_hooks", collections.OrderedDict())
+    add_hook_tables(optimizer)
     optimizer._deepcompile = held
-    # bitsandbytes would look for these parameters among its stand-ins. This makes it note their positions instead.
-    if callable(check_overrides := getattr(optimizer, "check_overrides", None)):
-        check_overrides()
     optimizer._step_supports_amp_scaling = False  # GradScaler then unscales and skips by itself
     step: Any = Optimizer.profile_hook_step(_step)
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
@@ -37,12 +33,15 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
     for name, method in inspect.getmembers_static(type(optimizer), inspect.isfunction):
         if name in ("train", "eval") and (sharded or held.state.weights.masters):
             methods[name] = _on_parts(method, name)
-        elif sharded and not (hasattr(Optimizer, name) or held.is_known) and _names_state(method):
-            methods[name] = _watched(method, name)
+        elif (
+            isinstance(held, OwnerOptimizer)
+            and not (hasattr(Optimizer, name) or held.is_known)
+            and _names_state(method)
+        ):
+            methods[name] = _without_owners(method, name)
     if sharded:
-        _refuse_copies(optimizer)
-    # A wrapper's load_state_dict() would pass whole state on to the optimizer inside it.
-    if not inner_optimizers(optimizer) if sharded else held.state.weights.masters:
+        _refuse_copies(optimizer, held)
+    if sharded or held.state.weights.masters:
         methods["load_state_dict"] = _load_state_dict
     for name, method in methods.items():
         setattr(optimizer, name, types.MethodType(method, optimizer))
@@ -80,7 +79,7 @@ def _on_parts(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         held, results = optimizer._deepcompile, []
-        if held.is_holding or not held.has_state():
+        if is_lent(optimizer) or not held.has_state():
             return method(optimizer, *args, **kwargs)
         refuse_cuda_graph()
         observed.note_step(optimizer)
@@ -98,16 +97,14 @@ def _names_state(method: Callable[..., Any]) -> bool:
     return names_it(getattr(inspect.unwrap(method), "__code__", method.__code__))
 
 
-def _watched(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Any other method sees whole parameters, beside state that is only this rank's part."""
+def _without_owners(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Any other method would see all parameters, beside the state of only some."""
 
     @functools.wraps(method)
     def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        held = optimizer._deepcompile
-        if held.is_holding:
-            return method(optimizer, *args, **kwargs)
-        with held.watching(name):
-            return method(optimizer, *args, **kwargs)
+        if not is_lent(optimizer):
+            optimizer._deepcompile.refuse_use_of_state(name)
+        return method(optimizer, *args, **kwargs)
 
     return torch.compiler.disable(run)
 
@@ -121,52 +118,56 @@ def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
 def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """Loading casts state to each parameter's dtype, so it is shown fp32 ones. State to be cut stays on the host."""
     held = optimizer._deepcompile
+    if held.shows_settings:
+        return type(optimizer).load_state_dict(optimizer, state_dict)
     sharded = held.state.config.shards_state
-    stand_ins = {
-        held.state.slot_of[id(param)]: torch.empty(
-            0, dtype=torch.promote_types(param.dtype, torch.float32), device="cpu" if sharded else param.device
-        )
-        for group in optimizer.param_groups
-        for param in group["params"]
-    }
-    with held.holding(stand_ins):
+
+    def empty(param: Tensor) -> Tensor:
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        return stand_in(param, torch.empty(0, dtype=dtype, device="cpu" if sharded else param.device))
+
+    with held.lender.lending(optimizer, {param: empty(param) for param in parameters_of(optimizer)}):
         type(optimizer).load_state_dict(optimizer, state_dict)
     if sharded:
         held.take_whole_state()
         for bucket in held.offload.buckets:
             held.relocate(bucket)
-        _refuse_pickles(optimizer.state)
+        _refuse_pickles(optimizer)
 
 
-def _refuse_copies(optimizer: Optimizer) -> None:
-    optimizer.register_state_dict_pre_hook(_refuse_copy_of_state)  # these two are for calls through the class
-    optimizer.register_load_state_dict_pre_hook(_refuse_uncut_load)
-    for each in (optimizer, *inner_optimizers(optimizer)):
-        vars(each).update(dict.fromkeys(["load_state_dict", "__getstate__", "__reduce_ex__"], _refuse_copy))
-        vars(each)["state_dict"] = types.MethodType(_state_dict, each)
-        _refuse_pickles(each.state)
+def _refuse_copies(optimizer: Optimizer, held: ShardOptimizer) -> None:
+    owner = weakref.ref(held)
+
+    def refuse_copy_of_state(_: Optimizer) -> None:
+        """Frameworks ask for it before the first step, when there is nothing to lose."""
+        if (alive := owner()) and alive.has_state() and not alive.shows_settings:
+            _refuse_copy()
+
+    def refuse_uncut_load(member: Optimizer, _: object = None) -> None:
+        if (alive := owner()) and not (is_lent(member) or alive.shows_settings):
+            _refuse_copy()
+
+    optimizer.register_state_dict_pre_hook(refuse_copy_of_state)  # these two are for calls through the class
+    optimizer.register_load_state_dict_pre_hook(refuse_uncut_load)
+    for each in family_of(optimizer):
+        vars(each).update(dict.fromkeys(["__getstate__", "__reduce_ex__"], _refuse_copy))
+        vars(each)["state_dict"] = types.MethodType(_after(refuse_copy_of_state, "state_dict"), each)
+        vars(each)["load_state_dict"] = types.MethodType(_after(refuse_uncut_load, "load_state_dict"), each)
+    _refuse_pickles(optimizer)
 
 
-def _refuse_pickles(state: Any) -> None:
-    if isinstance(state, collections.defaultdict):
-        state.default_factory = _Unpicklable(state.default_factory or dict)
+def _after(check: Callable[[Optimizer], None], name: str) -> Callable[..., Any]:
+    def method(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        check(optimizer)
+        return getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+
+    return method
 
 
-def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """Frameworks ask for it before the first step, when there is nothing to lose."""
-    _refuse_copy_of_state(optimizer)
-    return type(optimizer).state_dict(optimizer)
-
-
-def _refuse_copy_of_state(optimizer: Optimizer) -> None:
-    held = getattr(optimizer, "_deepcompile", None)  # one that it wraps has none
-    if held.has_state() and not held.shows_settings if held else any(optimizer.state.values()):
-        _refuse_copy()
-
-
-def _refuse_uncut_load(optimizer: Any, _: Any) -> None:
-    if not optimizer._deepcompile.is_holding:
-        _refuse_copy()
+def _refuse_pickles(optimizer: Optimizer) -> None:
+    for state in states_of(optimizer):
+        if isinstance(state, collections.defaultdict):
+            state.default_factory = _Unpicklable(state.default_factory or dict)
 
 
 def _refuse_copy(*args: Any, **kwargs: Any) -> NoReturn:

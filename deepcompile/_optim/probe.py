@@ -1,216 +1,280 @@
-"""Finds out at prepare() how an optimizer can run on shards, by trying a copy on small weights."""
+"""Decides at prepare() how an optimizer runs on shards, and checks before each step that this is still right."""
 
 import contextlib
+import inspect
 import itertools
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from .._base import compat, observed
 from .._base.config import Config
-from .copies import LooksUpParameters, group_numbers, unhooked_step
+from .anatomy import ELEMENTWISE, known_class, unhooked_step
 from .entries import is_plain, tensors_in
-from .trial import FILTERS, MATRIX, VECTOR, Communicates, Grads, NoCollectives, Sample, Trial, random_values, samples_of
-from .watch import NotElementwise, Watch, mark, refusal
+from .trial import LARGE, SMALL, STEPS, Outcome, Step, Trial, trials
 
-KNOWN_ELEMENTWISE = (
-    optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
-    optim.RMSprop, optim.Rprop, optim.SGD,
-)  # fmt: skip
-KNOWN = (*KNOWN_ELEMENTWISE, optim.Adafactor, optim.Muon)  # they edit no gradient, and skip a weight that has none
-_LATE = 100_000  # a step after any warm-up, at which most periodic work is due too
 _NEVER = {optim.LBFGS: "it steers by each rank's own loss", optim.SparseAdam: "reduced gradients are dense"}
-
-with_own_kernels: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # whose trial passed raw memory to other code
+_LOUD, _MILD = 1e15, 30.0  # the first passes any threshold, such as a clip's, but may overflow
+_EXACT, _ROUNDED = 1e-3, 0.05  # shares of an update; a batch of 16-bit products rounds otherwise in a smaller batch
+_USUAL_STATE = 2  # where no trial tells
 
 
 @dataclass(frozen=True)
 class Needs:
     state_size: float  # elements of state for each weight
-    whole: bool = False  # it needs whole tensors, and then:
+    whole: bool = False  # it gets owners, and then:
     at_once: bool = False  # a rank must call step() only once, on all that it owns
     keeps_places: bool = True  # empty tensors may stand in its groups for those that a call leaves out
 
 
-class _Tried(NamedTuple):
-    """A weight of one shape in one sample, after the optimizer has trained it as one process does."""
-
-    sample: Sample
-    weight: Tensor
-    grads: list[Tensor]
-    trial: Trial
-
-    def state_size(self) -> float:
-        return sum(each.nbytes for each in tensors_in(self.trial.entries())) / self.weight.nbytes
-
-    def per_weight_tensors(self) -> int:
-        return sum(each.shape == self.weight.shape for each in tensors_in(self.trial.entries()))
-
-    def nests_state(self) -> bool:
-        """A checkpoint can't join the parts of tensors that lie inside a list, an object or another tensor."""
-        nested = [value for value in self.trial.entries()[0].values() if not is_plain(value)]
-        return any(each.dim() for each in tensors_in(nested))
-
-
 def probe(optimizer: Optimizer, config: Config, device: torch.device, world_size: int | None = None) -> Needs:
     """Raises unless the optimizer suits the stage."""
-    name = type(optimizer).__name__
+    name, known = type(optimizer).__name__, known_class(optimizer)
     for kind, reason in _NEVER.items():
         if isinstance(optimizer, kind):
             raise ValueError(f"{name} is not supported, because {reason}. Use another optimizer.")
-    if type(optimizer) in (optim.Adam, optim.AdamW):
+    if known in (optim.Adam, optim.AdamW):
         return Needs(2 + any(group["amsgrad"] for group in optimizer.param_groups))
-    if type(optimizer) is optim.Adagrad:  # makes its state when it is built, so a bare copy can't step
-        return Needs(1)
-    judged = config.shards_state and type(optimizer) not in KNOWN_ELEMENTWISE
-    offload = bool(config.offload_optimizer)
-    uncut = not offload and (world_size or (dist.get_world_size() if dist.is_initialized() else 1)) == 1
-    samples = list(samples_of(optimizer))
-    tried = [each for sample in samples for each in _try_shapes(sample, device, judged)]
-    if not judged or all(not each.nests_state() and _runs_on_parts(each, uncut, offload) for each in tried):
-        return Needs(max((each.per_weight_tensors() for each in tried), default=0))
-    large = [each for each in tried if each.weight.dim() > 1] or tried
-    state_size = max(each.state_size() for each in large)
-    if type(optimizer) in KNOWN:
-        return Needs(state_size, whole=True)
-    if any(sample.group["params"] and not any(sample is each.sample for each in tried) for sample in samples):
-        raise ValueError(  # nothing watches a step on whole tensors
-            f"{name} needs whole tensors, and one of its groups fails on prepare()'s trial weights, so nothing shows "
-            "that it treats each on its own. Use zero_stage=0, or give that group an optimizer of its own."
-        )
-    if any(map(_couples, tried)):
-        raise ValueError(refusal(name, True, "one's gradient changes another's update"))
-    # A GPU's kernel for a batch of matrices may round otherwise in a smaller batch, so the CPU gets a say too.
-    devices = dict.fromkeys([device, torch.device("cpu")])
-    for place, at_once, keeps_places in itertools.product(devices, (False, True), (True, False)):
-        if _runs_on_owners(tried, place, at_once, keeps_places):
-            if at_once and offload:
-                raise ValueError(_refusal_of_offload(name))
-            return Needs(state_size, True, at_once, keeps_places)
-    evidence = (
-        "given only some of them, it failed or gave other weights, as it also does if it draws random numbers or "
-        "keeps views of the weights"
-    )
-    raise ValueError(refusal(name, True, evidence))
+    if known or not config.shards_state:
+        whole = config.shards_state and known not in ELEMENTWISE
+        needs_size = known or world_size or config.memory_budget or config.recompute
+        for trial in trials(optimizer, device, [LARGE], keeps_places=not known) if needs_size else ():
+            with contextlib.suppress(Exception), _NoCollectives():
+                return Needs(_state_size(trial, trial.run(None), whole), whole)
+        return Needs(_USUAL_STATE, whole)
+    # The kernels of bitsandbytes end the process on an empty part.
+    is_bitsandbytes = any(cls.__module__.startswith("bitsandbytes.") for cls in type(optimizer).__mro__)
+    declared, offloads = config.elementwise and not is_bitsandbytes, bool(config.offload_optimizer)
+    is_alone = not offloads and (world_size or (dist.get_world_size() if dist.is_initialized() else 1)) == 1
+    with _NoCollectives():
+        return _judge(optimizer, device, declared, offloads, is_alone)
 
 
-def _try_shapes(sample: Sample, device: torch.device, judged: bool) -> list[_Tried]:
-    """Leaves out those that fail. The optimizer may need arguments, or other shapes."""
-    optimizer, tried = sample.optimizer, []
-    for shape in [MATRIX, *[FILTERS] * (max(sample.dims, default=0) > 2), *[VECTOR] * (1 in sample.dims)]:
-        weight, *grads = random_values(shape, device)
-        try:
-            with NoCollectives() if dist.is_initialized() and dist.get_world_size() > 1 else contextlib.nullcontext():
-                tried.append(_Tried(sample, weight, grads, sample.trial(weight).train([[grad] for grad in grads])))
-        except LooksUpParameters as error:
-            raise ValueError(
-                f"{type(optimizer).__name__}'s step() looks parameters up in {error}, but after prepare() it gets "
-                "stand-ins for them. Tell them apart by their group, or by an attribute on them."
-            ) from None
-        except Communicates as error:
-            if judged:
+def _judge(optimizer: Optimizer, device: torch.device, declared: bool, offloads: bool, is_alone: bool) -> Needs:
+    """Of an optimizer that the package doesn't know, above stage 0."""
+    name, ran, failure = type(optimizer).__name__, [], None
+    for keeps_places in (True, False):
+        for trial in trials(optimizer, device, [LARGE], keeps_places, widens=declared):
+            try:
+                ran.append((trial, trial.run(None)))
+                break
+            except _Communicates as error:
                 raise ValueError(
-                    f"{type(optimizer).__name__}'s step() communicates between ranks ({error}), but at stages 1 to 3 "
-                    "each rank's gets other tensors. Use its single-device version, whose work prepare() divides "
-                    "among the ranks, or zero_stage=0."
+                    f"{name}'s step() communicates between ranks ({error}), but at stages 1 to 3 each rank's gets "
+                    "other tensors. Use its single-device version, whose work prepare() divides among the ranks, or "
+                    "zero_stage=0."
                 ) from None
-        except Exception as error:
-            if judged and needs_closure(optimizer, device):
-                raise ValueError(refusal_of_closure(optimizer)) from error
-    return tried
+            except Exception as error:
+                failure = error
+    if not ran:
+        if needs_closure(optimizer, device):
+            raise ValueError(refusal_of_closure(optimizer)) from failure
+        if is_alone or _needs_arguments(optimizer):  # which its first step will bring to the trial
+            return Needs(_USUAL_STATE, whole=is_alone or not declared, at_once=not offloads)
+        raise ValueError(_refusal_of_untried(name, repr(failure))) from failure
+
+    trial, outcome = ran[0]
+    size = _state_size(trial, outcome, whole=True)
+    is_flat = _has_flat_state(outcome)
+    if declared:
+        if not (trial.lender.keeps_places and _agrees(trial, parts=True, rounds=False)):
+            raise ValueError(_refusal_of_declaration(name))
+        if is_flat and offloads and not _agrees(trial, parts=True, rounds=True):
+            raise ValueError(_refusal_of_offload(name))
+        if is_flat:
+            return Needs(_state_size(trial, outcome, whole=False))
+    for at_once, (each, _) in itertools.product((False, True), ran):
+        if _agrees(each, parts=False, rounds=not at_once):
+            if at_once and offloads:
+                raise ValueError(_refusal_of_offload(name))
+            return Needs(size, True, at_once, each.lender.keeps_places)
+    if is_alone:  # the one owner gets all in one call, as in eager
+        return Needs(size, whole=True, at_once=True)
+    if is_flat and trial.lender.keeps_places and _agrees(trial, parts=True, rounds=offloads):
+        raise ValueError(
+            f"{name}'s step() fails or differs on a rank that updates only some of the parameters, though it treats "
+            "each element on its own. Pass elementwise=True to prepare()."
+        )
+    raise ValueError(refusal_of_coupling(name))
 
 
-def _refusal_of_offload(name: str) -> str:
-    return (
-        f"{name} gives other weights when its step() is called once for each bucket, as offloading does. "
-        "Use offload_optimizer=False."
-    )
+class Guard:
+    """Repeats the trial before each step, since a setting, a global or a count may switch coupling on at any time."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device, parts: bool, keeps_places: bool) -> None:
+        self._device, self._parts, self._keeps_places = device, parts, keeps_places
+        self._trained, self._steps = _trained(optimizer), 0
+        # Now, while the state is whole and the optimizer starts as it was built to. The first is the last that ran.
+        self._trials = self._new_trials(optimizer)
+        for trial in self._trials:
+            with contextlib.suppress(Exception), _NoCollectives():
+                trial.warm_up(None)
+                self._prefer(trial)
+                break
+
+    def _new_trials(self, optimizer: Optimizer) -> list[Trial]:
+        return list(trials(optimizer, self._device, [SMALL, LARGE], self._keeps_places, widens=self._parts))
+
+    def _prefer(self, trial: Trial) -> None:
+        self._trials.sort(key=lambda each: each is not trial)
+
+    def objection(self, optimizer: Optimizer, step: Step) -> str | None:
+        """Why `step` must not run on this rank's share, if so."""
+        if observed.recording() or (observed.current and self._trials[0].lender.device.type != "cpu"):
+            return None  # a captured call may not wait for the device
+        if self._trained != (trained := _trained(optimizer)):
+            self._trained, self._trials = trained, [*self._new_trials(optimizer), self._trials[0]]
+        name, failures = type(optimizer).__name__, []
+        self._steps += 1
+        # Two steps show what one leaves for the next, unless the optimizer has come to its last.
+        ways = (STEPS[1:], _LOUD), (STEPS[1:], _MILD), (STEPS[1:2], _MILD)
+        for trial, (steps, loudness) in itertools.product(self._trials, ways):
+            side = self._steps % 2 if trial.sides[1] else 0
+            try:
+                trial.warm_up(step)
+                whole = trial.run(step, steps, loud=trial.sides[1 - side], loudness=loudness)
+            except Exception as error:
+                failures.append(repr(error))
+                continue
+            self._prefer(trial)
+            if self._agrees(trial, step, steps, side, whole):
+                return None
+            return _refusal_of_declaration(name) if self._parts else refusal_of_coupling(name)
+        return _refusal_of_untried(name, failures[0])
+
+    def _agrees(self, trial: Trial, step: Step, steps: tuple[int, ...], side: int, whole: Outcome) -> bool:
+        matches = _as_a_rank(trial, step, steps, side, self._parts, rounds=False)
+        if (is_same := matches(whole, _EXACT)) or self._parts:
+            return is_same
+        quiet = trial.run(step, steps)
+        return matches(whole, _ROUNDED) and not trial.differ(whole, quiet, trial.sides[side], _uncut, _EXACT)
 
 
-def _assert_same(actual: Tensor, expected: Tensor) -> None:
-    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=True)
+def _trained(optimizer: Optimizer) -> list[list[int]]:
+    return [[id(param) for param in group["params"] if param.requires_grad] for group in optimizer.param_groups]
 
 
-def _runs_on_parts(tried: _Tried, uncut: bool, offload: bool) -> bool:
-    for one_by_one in (False, True) if offload else (False,):
-        try:
-            _assert_same(_train_parts(tried, uncut, one_by_one).weights(), tried.trial.weights())
-        except Exception as error:
-            if one_by_one:
-                raise ValueError(_refusal_of_offload(type(tried.sample.optimizer).__name__)) from error
-            return False
-    return True
-
-
-def _runs_on_owners(tried: list[_Tried], device: torch.device, at_once: bool, keeps_places: bool) -> bool:
-    """Tries all groups and shapes together, with three parameters of each.
-
-    A rank that owns the last two of every three, and a rank that owns none, must do as one process does.
-    """
-
-    def three(tensor: Tensor) -> list[Tensor]:
-        tensor = tensor.to(device)
-        return [tensor, 2 * tensor.flip(-1), tensor.flip(0).roll(1) / 2]
-
-    members = [(each.sample, weight) for each in tried for weight in three(each.weight)]
-    steady = [[grad for each in tried for grad in three(each.grads[step])] for step in range(3)]
-    with_gap: list[Grads] = [steady[0], [None if n % 3 else grad for n, grad in enumerate(steady[1])], steady[2]]
-    seconds, thirds = (list(range(first, len(members), 3)) for first in (1, 2))
-
-    def train(steps: Sequence[Grads], late: bool, calls: list[list[int]] | None = None) -> Trial:
-        """With `late`, two steps first show what it counts, and the counts then jump to just before _LATE."""
-        trial = Trial(members)
-        for number, grads in enumerate([*steps[:2], *steps] if late else steps):
-            with trial.skipping(_LATE - 3) if late and number == 1 else contextlib.nullcontext():
-                trial.train([grads], calls, keeps_places)
-            for param in trial.params if calls else ():
-                param.data = param.data.clone()  # an owner gets the weights in new memory each step
-        return trial
-
-    for steps, late in ((steady, False), (with_gap, False), (steady, True)):
-        try:
-            expected = train(steps, late)
-        except Exception:
-            if steps is steady and not late:
+def _agrees(trial: Trial, parts: bool, rounds: bool) -> bool:
+    """Whether a rank does as one process does, whatever the gradients that it lacks."""
+    for side in (side for side in (0, 1) if trial.sides[side]):
+        matches = _as_a_rank(trial, None, STEPS, side, parts, rounds)
+        for loudness in (1.0, _MILD, _LOUD, math.nan):
+            try:
+                whole = trial.run(None, loud=trial.sides[1 - side] if loudness != 1 else (), loudness=loudness)
+            except Exception:
+                continue
+            if not matches(whole, _EXACT):
                 return False
-            continue  # in eager too it needs every gradient, or has a last step
-        try:
-            owner = train(steps, late, [seconds + thirds] if at_once else [thirds, seconds])
-            _assert_same(owner.weights(seconds + thirds), expected.weights(seconds + thirds))
-            idle = train(steps, late, [[]])
-        except Exception:
-            return False
-        if any(group_numbers(each.optimizer) != group_numbers(expected.optimizer) for each in (owner, idle)):
-            return False
-    return True
+    try:  # a rank may own nothing
+        return parts or trial.run(None, calls=[[]]).numbers == trial.run(None).numbers
+    except Exception:
+        return False
+
+
+def _as_a_rank(
+    trial: Trial, step: Step | None, steps: tuple[int, ...], side: int, parts: bool, rounds: bool
+) -> Callable[[Outcome, float], bool]:
+    """Runs as a rank that has one side, or parts of it. Returns what compares that with one process's outcome."""
+    own, others = trial.sides[side], trial.sides[1 - side]
+
+    def part(param: Tensor, whole: Tensor) -> Tensor:
+        margin = whole.numel() // 4
+        return whole.flatten()[margin : whole.numel() - margin if param in set(own) else margin]
+
+    cut = part if parts else _uncut
+    try:
+        rank = trial.run(step, steps, [others, own] if rounds else [others + own if parts else own], cut=cut)
+        counts_once = not rounds or rank.tallies == trial.run(step, steps, cut=cut).tallies
+    except Exception:
+        return lambda whole, tolerance: False
+    return lambda whole, tolerance: counts_once and not trial.differ(whole, rank, own, cut, tolerance)
+
+
+def _uncut(param: Tensor, whole: Tensor) -> Tensor:
+    return whole
+
+
+def _state_size(trial: Trial, outcome: Outcome, whole: bool) -> float:
+    """Of the group that has most, by its matrices if there are any. On flat parts, only whole tensors count."""
+    params, sizes = [param for param in trial.params if param.dim() > 1] or trial.params, [0.0]
+    for group in trial.optimizer.param_groups:
+        if weights := {p: trial.weights[p] for p in set(params).intersection(group["params"])}:
+            state = [(each, w) for p, w in weights.items() for each in tensors_in([e.get(p) for e in outcome.entries])]
+            if whole:
+                sizes.append(sum(each.nbytes for each, _ in state) / sum(w.nbytes for w in weights.values()))
+            else:
+                sizes.append(sum(each.shape == w.shape for each, w in state) / len(weights))
+    return max(sizes)
+
+
+def _has_flat_state(outcome: Outcome) -> bool:
+    """A checkpoint can't join the parts of tensors that lie inside a list, an object or a wrapped optimizer."""
+    own, *wrapped = outcome.entries
+    nested = [value for entry in own.values() for value in entry.values() if not is_plain(value)]
+    return not any(each.dim() for each in tensors_in([nested, [list(each.values()) for each in wrapped]]))
+
+
+def made_state(optimizer: Optimizer, device: torch.device) -> set[tuple[str, torch.dtype, bool]]:
+    """The keys of the tensors that it keeps for fp32 weights, each with its dtype, and whether it is one number."""
+    for trial in trials(optimizer, device, [SMALL], keeps_places=not known_class(optimizer), widens=True):
+        with contextlib.suppress(Exception), _NoCollectives():
+            entries = [entry for each in trial.run(None).entries for entry in each.values()]
+            items = [item for entry in entries for item in entry.items() if isinstance(item[1], Tensor)]
+            return {(key, value.dtype, value.numel() == 1) for key, value in items}
+    return set()
+
+
+def _needs_arguments(optimizer: Optimizer) -> bool:
+    try:
+        inspect.signature(unhooked_step(optimizer)).bind(optimizer)
+    except TypeError:
+        return True
+    return False
 
 
 def needs_closure(optimizer: Optimizer, device: torch.device) -> bool:
     """Whether step(closure) does more than call the closure first, as SAM does, or one that steers by the loss."""
 
-    def step(passing_closure: bool) -> Tensor | None:
+    def run(trial: Trial, passes_closure: bool) -> Outcome | None:
         def closure() -> Tensor:
-            param.grad = param.detach().sin()
-            return param.detach().square().mean() / 1000
+            for param in trial.params:
+                param.grad = param.detach().sin()
+            return trial.params[0].detach().abs().square().mean() / 1000
+
+        def step() -> None:
+            closure()
+            unhooked_step(optimizer)(optimizer, **({"closure": closure} if passes_closure else {}))
 
         with contextlib.suppress(Exception):
-            trial = next(samples_of(optimizer)).trial(random_values(MATRIX, device)[0])
-            (param,) = trial.params
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                for _ in range(3):
-                    closure()
-                    unhooked_step(optimizer)(trial.optimizer, **({"closure": closure} if passing_closure else {}))
-            return trial.weights().nan_to_num()
+            return trial.run(step)
         return None
 
-    without, given = step(False), step(True)
-    return given is not None and (without is None or not torch.allclose(without, given, rtol=1e-6, atol=1e-7))
+    for trial in trials(optimizer, device, [SMALL], keeps_places=False):
+        if given := run(trial, True):
+            without = run(trial, False)
+            return not without or trial.differ(
+                without, given._replace(numbers=without.numbers), trial.params, _uncut, 0
+            )
+    return False
+
+
+class _Communicates(Exception):
+    pass
+
+
+class _NoCollectives(compat.TorchDispatchMode):
+    """Stops an optimizer before it communicates. Ranks may try different things, or not try at all."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise _Communicates(op.overloadpacket.__name__.strip("_"))
+        return op(*args, **(kwargs or {}))
 
 
 def refusal_of_closure(optimizer: Optimizer) -> str:
@@ -224,36 +288,30 @@ def refusal_of_closure(optimizer: Optimizer) -> str:
     )
 
 
-def _train_parts(tried: _Tried, uncut: bool, one_by_one: bool) -> Trial:
-    sample, weight, grads, _ = tried
-    cut = min(5000, weight.numel() // 4)
-
-    def split(tensor: Tensor) -> list[Tensor]:
-        return list(tensor.flatten().tensor_split([cut, cut, cut + 7]))
-
-    trial, parts = sample.trial(*split(weight)), [split(grad.clone()) for grad in grads]
-    for tensor in itertools.chain(trial.params, *parts):
-        mark(tensor, f"a trial weight of shape {tuple(weight.shape)}", weight.shape)
-    try:
-        with Watch(sample.optimizer in with_own_kernels, uncut).running():
-            return trial.train(parts, [[position] for position in range(len(trial.params))] if one_by_one else None)
-    except NotElementwise as error:
-        if not error.raw:
-            raise
-    with_own_kernels.add(sample.optimizer)
-    return _train_parts(tried, uncut, one_by_one)
+def refusal_of_coupling(name: str) -> str:
+    return (
+        f"{name} couples parameters: its step() gives other results when it gets only some of them, as a rank does at "
+        "stages 1 to 3. So does one that draws random numbers, or keeps views of the weights. Use zero_stage=0 "
+        "(without offload_optimizer). To clip a global norm, call deepcompile.clip_grad_norm_() before step()."
+    )
 
 
-def _couples(tried: _Tried) -> bool:
-    """Whether another parameter's gradient changes a parameter, or a number that their group shares."""
-    updated, shared = [], set()
-    weight, grad = tried.weight[:8], tried.grads[0][:8]
-    # The extremes pass any threshold, such as that of a clip, and show through any small factor.
-    for others in ([grad, grad], [30 * weight, -30 * weight], [1e15 * grad] * 2, [grad, math.nan * grad]):
-        with contextlib.suppress(Exception):
-            trial = tried.sample.trial(weight, weight).train([[other, grad] for other in others * 6])
-            numbers = [value for value in trial.groups[0].values() if isinstance(value, float | Tensor)]
-            shared.add(repr([torch.as_tensor(each, dtype=torch.float64).tolist() for each in numbers]))
-            updated.append(trial.weights([1]))
-    # Not bit for bit, since a GPU may add in any order.
-    return len(shared) > 1 or not all(each.allclose(updated[0], 1e-5, 1e-6, equal_nan=True) for each in updated)
+def _refusal_of_declaration(name: str) -> str:
+    return (
+        f"{name} was declared elementwise, but its step() fails or gives other weights on a flat part of the "
+        "parameters. Leave out elementwise=True."
+    )
+
+
+def _refusal_of_offload(name: str) -> str:
+    return (
+        f"{name} keeps a count or a log that would advance each time, when its step() is called once for each bucket, "
+        "as offloading does. Use offload_optimizer=False."
+    )
+
+
+def _refusal_of_untried(name: str, failure: str) -> str:
+    return (
+        f"{name}'s step() fails on small trial weights ({failure}), so nothing shows that it treats each parameter "
+        "on its own. If it needs the true shapes, use zero_stage=0 (without offload_optimizer)."
+    )

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from .._base import compat
 from .._model.state import ModelState
+from .anatomy import states_of
 from .offload import Flats, Offload
-from .trial import state_dtypes
+from .probe import made_state
 
 MASTER = "master weights"
 Work = list[tuple[int, int]]  # the slots of one bucket that have gradients, each with its parameter group
@@ -29,7 +30,7 @@ class OptimizerState:
 
     def take_whole_state(self) -> None:
         """Keeps this rank's parts of state that has the parameters' own shapes."""
-        for param, entry in self.optimizer.state.items():
+        for param, entry in [item for entries in states_of(self.optimizer) for item in entries.items()]:
             if (slot := self.state.slot_of.get(id(param))) is not None:
                 entry.update({key: self._shard_state(slot, key, entry[key]) for key in entry if key != "step"})
 
@@ -44,15 +45,22 @@ class OptimizerState:
         master = self.state.layout.buckets[self.state.layout.slots[slot].bucket].master_dtype
         if not value.is_floating_point() or value.dtype == master:
             return value.dtype
-        return value.dtype if value.dtype != torch.float32 and (key, value.dtype) in self._state_dtypes else master
+        is_chosen = value.dtype != torch.float32 and any(each[:2] == (key, value.dtype) for each in self._made_state)
+        return value.dtype if is_chosen else master
+
+    def is_counter(self, key: str) -> bool:
+        """Whether the optimizer keeps one number under this key, which the shape can't tell beside a single weight."""
+        return key == "step" or any(each[::2] == (key, True) for each in self._made_state)
 
     @functools.cached_property
-    def _state_dtypes(self) -> set[tuple[str, torch.dtype]]:
-        return state_dtypes(self.optimizer, self.state.device)
+    def _made_state(self) -> set[tuple[str, torch.dtype, bool]]:
+        return made_state(self.optimizer, self.state.device)
 
     def _shard_state(self, slot: int, key: str, value: Any) -> Any:
         state, place = self.state, self.state.layout.slots[slot]
         if not isinstance(value, Tensor) or value.shape != place.spec.size:
+            return value
+        if value.numel() == 1 and self.is_counter(key):
             return value
         if value.is_meta:  # Adagrad fills its sums when it is built
             value = torch.full_like(

@@ -6,7 +6,6 @@ see what they expect.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -16,15 +15,14 @@ from torch.optim import Optimizer
 
 from .._base import observed
 from .._model import debug
-from .._model.sharded.storage import AbsentStorage
 from .._model.state import ModelState
 from .._model.weights import with_edits
-from .copies import as_one_step, states_of
+from .anatomy import as_one_step, family_of, known_class, states_of
 from .fused_adam import FusedAdam, has_kernel, is_plain_adam
+from .lending import Lender, stand_in
 from .offload import Offload
-from .probe import KNOWN, needs_closure, with_own_kernels
+from .probe import Guard, needs_closure
 from .state import OptimizerState, Work
-from .watch import NotElementwise, Watch, mark, refusal
 
 TO_ADD_PARAMETERS = (
     "Add it before that call. In mid-run, build a new model that has it, load this one's "
@@ -43,17 +41,17 @@ class Replanner(Protocol):
 
 
 class ShardOptimizer(OptimizerState):
-    def __init__(self, optimizer: Optimizer, state: ModelState, planner: Replanner) -> None:
+    def __init__(self, optimizer: Optimizer, state: ModelState, planner: Replanner, keeps_places: bool = True) -> None:
+        self.is_known = known_class(optimizer) is not None
+        self.lender = Lender(state.device, keeps_places and not self.is_known)
+        self._guard = None if self.is_known else self._make_guard(optimizer, state)
         super().__init__(optimizer, state, planner.offload)
         self._planner = planner
         self.adam = FusedAdam(self)
-        self._pieces: dict[int, Tensor] = {}  # by slot; the same objects each step, as keys of the optimizer's own
-        self._placeholders: dict[int, Tensor] = {}  # by slot; empty, to keep the others' positions in their group
-        self._watch: Watch | None = None
-        self.is_known = type(optimizer) in KNOWN  # so its code needs no watching
-        self.keeps_places = not self.is_known  # unknown code may pair the parameters with a list of its own
-        self.is_holding = False
         self.shows_settings = False
+
+    def _make_guard(self, optimizer: Optimizer, state: ModelState) -> Guard | None:
+        return Guard(optimizer, state.device, parts=True, keeps_places=True) if state.config.shards_state else None
 
     @functools.cached_property
     def needs_closure(self) -> bool:
@@ -62,8 +60,6 @@ class ShardOptimizer(OptimizerState):
     @torch.no_grad()
     def step(self, own_step: Callable[[], object], purpose: str) -> None:
         state, runtime = self.state, self.state.runtime
-        if self._watch:  # a method of the optimizer's has called step()
-            self._watch.paused = True
         if state.gradients.flush(purpose, not observed.recording() and self._planner.wants_replan()):
             self._planner.replan()
         state.weights.refuse_inside_gathered("optimizer.step()")
@@ -72,6 +68,8 @@ class ShardOptimizer(OptimizerState):
         if state.steps == 0:
             torch.cuda.empty_cache()  # or new state would pin the large blocks that backward has freed
         work = self._find_work()
+        if self._guard:
+            self._refuse_on_all_ranks(self._guard.objection(self.optimizer, own_step))
         is_adam = is_plain_adam(self.optimizer)
         if is_adam and all(has_kernel(state.layout.buckets[bucket], state.device) for bucket in work):
             self._update(work, self._run_fused_adam, by_bucket=True)
@@ -84,6 +82,14 @@ class ShardOptimizer(OptimizerState):
         if state.config.debug:
             debug.check_weights(state)
 
+    def _refuse_on_all_ranks(self, objection: str | None) -> None:
+        ranks = self.state.ranks
+        (objecting,) = ranks.maximum([ranks.rank if objection else -1], "the trial of optimizer.step()")
+        if objecting >= 0:
+            name = type(self.optimizer).__name__
+            cause = objection or f"{name} failed its trial on rank {objecting}, which has the cause."
+            raise RuntimeError(f"{cause} This step has changed nothing.")
+
     @torch.no_grad()
     def move_weights(self, method: Callable[[], object], name: str) -> None:
         """Runs a method other than step() on the shards. Collective above stage 0."""
@@ -93,15 +99,18 @@ class ShardOptimizer(OptimizerState):
         self.state.weights.reclaim()
         self._update_with_own_code(self._find_work(), method, name, by_bucket=False)
 
-    def may_have_state(self, slot: int) -> bool:
-        return bool(self.optimizer.state.get(self.state.params[slot]))
+    def slots_with_state(self) -> set[int]:
+        """Those that may have some on any rank."""
+        items = (item for entries in states_of(self.optimizer) for item in entries.items())
+        params = {id(key) for key, entry in items if isinstance(key, Tensor) and entry}
+        return {self.state.slot_of[param] for param in params & self.state.slot_of.keys()}
 
     def has_state(self) -> bool:
         return any(any(entries.values()) for entries in states_of(self.optimizer))
 
     @contextlib.contextmanager
     def showing_settings(self) -> Iterator[None]:
-        """Inside, state_dict() is not refused. The caller has put the state aside."""
+        """Inside, state_dict() and load_state_dict() are not refused. The caller has put the state aside."""
         self.shows_settings = True
         try:
             yield
@@ -120,9 +129,9 @@ class ShardOptimizer(OptimizerState):
                 groups[state.slot_of[id(param)]] = number
         wanted = state.runtime.has_grads()
         if not self.is_known:  # it may also move weights that have no gradient this time, as Lookahead does
+            started = self.slots_with_state()
             wanted = [
-                has_grad or state.params[slot].requires_grad or self.may_have_state(slot)
-                for slot, has_grad in enumerate(wanted)
+                has_grad or state.params[slot].requires_grad or slot in started for slot, has_grad in enumerate(wanted)
             ]
         work = {
             index: [(slot, groups[slot]) for slot in bucket.slots if wanted[slot] and slot in groups]
@@ -190,42 +199,28 @@ class ShardOptimizer(OptimizerState):
             self._update(work, update, by_bucket)
 
     def _run_own_code(self, work: dict[int, Work], method: Callable[[], object], name: str) -> None:
-        state, optimizer = self.state, self.optimizer
-        watched = state.config.shards_state and not self.is_known
+        state = self.state
         has_grads = state.runtime.has_grads() if name == "step" else [False] * len(state.params)
         pieces: dict[int, Tensor] = {}
         parts: dict[int, Tensor] = {}
         grads: dict[int, Tensor] = {}
-        backups: list[tuple[Tensor, Tensor]] = []
         for bucket, slots in work.items():
             shard = state.weights.shard(bucket)
             if bucket in state.weights.masters:
                 shard = state.weights.masters[bucket].copy_(with_edits(state.weights.masters[bucket], shard))
-            if watched:
-                backups.append((shard, shard.clone()))
             if any(has_grads[slot] for slot, _ in slots):
                 grads[bucket] = state.runtime.bucket(bucket).reduced.to(shard.dtype)
-            for slot, group in slots:
+            for slot, _ in slots:
                 parts[slot] = self.piece(slot, shard)
-                pieces[slot] = self._stand_in(self._pieces, slot, parts[slot])
-                pieces[slot].grad = self.piece(slot, grads[bucket]) if has_grads[slot] else None
-                entry = optimizer.state.get(state.params[slot], {})
-                if "step" in entry and any(optimizer.param_groups[group].get(flag) for flag in ("fused", "capturable")):
-                    entry["step"] = entry["step"].to(state.device)
-        try:
-            with self.watching(name, pieces) if watched else contextlib.nullcontext(), self.holding(pieces):
-                method()
-        except Exception:
-            for shard, backup in backups:  # a refusal may come halfway through the parameters
-                shard.copy_(backup)
-            raise
+                grad = self.piece(slot, grads[bucket]) if has_grads[slot] else None
+                pieces[slot] = stand_in(state.params[slot], parts[slot], grad)
+        self._call(method, pieces)
         if not self.is_known:
             self._keep_edits_of_grads({slot: piece.grad for slot, piece in pieces.items() if has_grads[slot]}, grads)
         for slot, part in parts.items():
             piece = pieces[slot]
             if piece.data_ptr() != part.data_ptr():  # the optimizer has assigned to .data
                 part.copy_(piece)
-            piece.grad, piece.data = None, part.new_empty(0)
         for bucket in work.keys() & state.weights.masters.keys():
             state.weights.shard(bucket).copy_(state.weights.masters[bucket])
 
@@ -240,76 +235,14 @@ class ShardOptimizer(OptimizerState):
         for bucket, shard in shown.items():
             state.runtime.bucket(bucket).reduced.copy_(shard)  # does nothing unless the dtypes differ
 
-    def _stand_in(self, made: dict[int, Tensor], slot: int, values: Tensor) -> Tensor:
-        """What the optimizer gets in place of a parameter, with the attributes that the user gave that."""
-        if slot not in made:
-            made[slot] = values.new_empty(0).requires_grad_(values.is_floating_point() or values.is_complex())
-        piece = made[slot]
-        attributes = vars(self.state.params[slot]).items()
-        vars(piece).update((each for each in attributes if not isinstance(each[1], AbsentStorage)), _is_param=True)
-        piece.data = values
-        return piece
-
-    @contextlib.contextmanager
-    def watching(self, method: str, pieces: dict[int, Tensor] | None = None) -> Iterator[None]:
-        """Inside, the optimizer's code is refused at the first call that is not elementwise on its parts."""
-        state, optimizer = self.state, self.optimizer
-        for slot, place in enumerate(state.layout.slots):
-            entry = optimizer.state.get(state.params[slot], {})
-            parts = [
-                value
-                for key, value in entry.items()
-                # A part of one element can't be told from a counter.
-                if isinstance(value, Tensor) and value.numel() != 1 and self.is_per_weight(slot, key, value)
-            ]
-            if pieces and slot in pieces:
-                parts += [each for each in (pieces[slot], pieces[slot].grad) if each is not None]
-            for part in parts:
-                mark(part, place.name, place.spec.size)
-        outer, uncut = self._watch, state.layout.shards == 1 and not state.config.offload_optimizer
-        self._watch = Watch(optimizer in with_own_kernels, uncut)
-        try:
-            with self._watch.running():
-                yield
-        except NotElementwise as error:
-            raise RuntimeError(refusal(f"{type(optimizer).__name__}.{method}()", error.couples, error)) from error
-        finally:
-            self._watch = outer
-
-    @contextlib.contextmanager
-    def holding(self, pieces: dict[int, Tensor]) -> Iterator[None]:
-        """Inside, the parameter groups hold these tensors, by slot, in place of their parameters."""
+    def _call(self, method: Callable[[], object], stand_ins: dict[int, Tensor]) -> None:
+        """Runs the optimizer's own code, while its parameters have the values of these tensors, by slot."""
         optimizer, state = self.optimizer, self.state
-        keys = ("params",) if self.keeps_places else ("params", "param_names")
-        originals = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            slots = [state.slot_of[id(param)] for param in group["params"]]
-            group["params"] = [
-                pieces[slot] if slot in pieces else self._placeholder(slot)
-                for slot in slots
-                if slot in pieces or self.keeps_places
-            ]
-            if "param_names" in group and not self.keeps_places:
-                group["param_names"] = list(itertools.compress(group["param_names"], map(pieces.__contains__, slots)))
-        for entries, (slot, piece) in itertools.product(states_of(optimizer), pieces.items()):
-            if state.params[slot] in entries:
-                entries[piece] = entries.pop(state.params[slot])
-        self.is_holding = True
-        try:
-            yield
-        finally:
-            self.is_holding = False
-            for group, original in zip(optimizer.param_groups, originals, strict=True):
-                group.update(original)
-            for entries in states_of(optimizer):
-                for slot, piece in pieces.items():
-                    if piece in entries:
-                        entries[state.params[slot]] = entries.pop(piece)
-                for placeholder in self._placeholders.values():
-                    entries.pop(placeholder, None)
-
-    def _placeholder(self, slot: int) -> Tensor:
-        dtype = self.state.layout.buckets[self.state.layout.slots[slot].bucket].master_dtype
-        if slot not in self._placeholders:
-            self._stand_in(self._placeholders, slot, torch.empty(0, dtype=dtype, device=self.state.device))
-        return self._placeholders[slot].requires_grad_(self.state.params[slot].requires_grad)
+        for member in family_of(optimizer):
+            for group in (group for group in member.param_groups if group.get("fused") or group.get("capturable")):
+                for entry in filter(None, map(member.state.get, group["params"])):
+                    if isinstance(entry.get("step"), Tensor) and entry["step"].device != state.device:
+                        entry["step"] = entry["step"].to(state.device)
+        lent: dict[Tensor, Tensor] = {state.params[slot]: tensor for slot, tensor in stand_ins.items()}
+        with self.lender.lending(optimizer, lent, blanks=not self.is_known):
+            method()

@@ -1,4 +1,4 @@
-"""Runs an optimizer that needs whole tensors, but treats each on its own. Each is updated by its owner.
+"""Runs an optimizer on whole tensors, each on its owner. That is right for any step that treats each on its own.
 
 Weights and masters stay cut into shards, so that nothing but the step knows of owners. Only optimizer.state differs:
 it has whole entries for the parameters that this rank owns, and none for the others. The rounds overlap:
@@ -7,10 +7,9 @@ it has whole entries for the parameters that this rank owns, and none for the ot
     updates           | update 0 | update 1    | update 2 |
 """
 
-import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,13 +19,14 @@ from torch.optim import Optimizer
 from .._layout.owners import Owners
 from .._model.state import ModelState
 from .._model.weights import with_edits
-from .copies import as_one_step, group_numbers
+from .anatomy import as_one_step, group_numbers, states_of
 from .entries import map_tensors
+from .lending import stand_in
 from .offload import Parking
+from .probe import Guard, refusal_of_coupling
 from .routes import Arrival, BySlot, Route
 from .state import Work
 from .step import Replanner, ShardOptimizer
-from .watch import refusal
 
 
 class Round(NamedTuple):
@@ -41,29 +41,33 @@ class OwnerOptimizer(ShardOptimizer):
         self.owners, self._parking = owners, Parking(planner.offload)
         self._started: set[int] = set()  # slots that may have state on their owner; the same on all ranks
         self._latest: tuple[object, list[Round]] = None, []
-        super().__init__(optimizer, state, planner)
-        self.keeps_places &= keeps_places
+        super().__init__(optimizer, state, planner, keeps_places)
+
+    def _make_guard(self, optimizer: Optimizer, state: ModelState) -> Guard | None:
+        if self.owners.at_once and state.layout.shards == 1:  # one call gets everything, as in eager
+            return None
+        return Guard(optimizer, state.device, parts=False, keeps_places=self.lender.keeps_places)
 
     def owns(self, slot: int) -> bool:
         return self.owners.of[slot] == self.state.shard.index
 
-    def may_have_state(self, slot: int) -> bool:
-        return slot in self._started
+    def slots_with_state(self) -> set[int]:
+        return self._started
 
     def has_state(self) -> bool:
         return bool(self._started)
 
     def take_whole_state(self, casts: bool = True) -> None:
         """Keeps the entries that this rank owns. Every rank must have one for the same parameters."""
-        state, entries = self.state, self.optimizer.state
-        self._started = {slot for slot, param in enumerate(state.params) if entries.get(param)}
+        params, states = self.state.params, states_of(self.optimizer)
+        self._started = {slot for slot, param in enumerate(params) if any(each.get(param) for each in states)}
         for slot in self._started:
-            entry = entries.pop(state.params[slot])
-            if self.owns(slot):
-                for key in entry.keys() - {"step"}:
-                    entry[key] = map_tensors(functools.partial(self._place, slot, key, casts), entry[key])
-                entries[state.params[slot]] = entry
-                self._relocate_entry(slot)
+            for entries in states:
+                if (entry := entries.pop(params[slot], None)) and self.owns(slot):
+                    for key in entry.keys() - {"step"}:
+                        entry[key] = map_tensors(functools.partial(self._place, slot, key, casts), entry[key])
+                    entries[params[slot]] = entry
+            self._relocate_entry(slot)
 
     def _place(self, slot: int, key: str, casts: bool, value: Tensor) -> Tensor:
         spec, device = self.state.layout.slots[slot].spec, self.state.device
@@ -86,22 +90,23 @@ class OwnerOptimizer(ShardOptimizer):
             self._park([slot])
             self.offload.finish_step()
 
-    def _entries_of(self, slots: list[int]) -> dict[int, dict[str, Any]]:
-        return {slot: entry for slot in slots if (entry := self.optimizer.state.get(self.state.params[slot]))}
+    def _entries_of(self, slots: list[int]) -> dict[int, list[dict[str, Any]]]:
+        params, states = self.state.params, states_of(self.optimizer)
+        found = {slot: [entry for each in states if (entry := each.get(params[slot]))] for slot in slots}
+        return {slot: entries for slot, entries in found.items() if entries}
 
     def _park(self, slots: list[int]) -> None:
         places = self.state.layout.slots
         self._parking.leave(self._entries_of([slot for slot in slots if places[slot].bucket in self.offload.buckets]))
 
-    @contextlib.contextmanager
-    def watching(self, method: str, pieces: dict[int, Tensor] | None = None) -> Iterator[None]:
-        """Nothing could tell whether another method needs the entries that this rank lacks."""
+    def refuse_use_of_state(self, method: str) -> None:
+        """Nothing could tell whether the method needs the entries that this rank lacks."""
         if self.has_state() and (self.state.layout.shards > 1 or self.offload.buckets):
             raise RuntimeError(
                 f"{type(self.optimizer).__name__}.{method}() uses optimizer.state, but at stages 1 to 3 a rank has "
-                "only the entries of the parameters that it updates. Use zero_stage=0 (without offload_optimizer)."
+                "only the entries of the parameters that it updates. If it and step() treat each element on its own, "
+                "pass elementwise=True to prepare(). Otherwise use zero_stage=0 (without offload_optimizer)."
             )
-        yield
 
     def _update_with_own_code(
         self, work: dict[int, Work], method: Callable[[], object], name: str, by_bucket: bool
@@ -197,25 +202,13 @@ class OwnerOptimizer(ShardOptimizer):
 
     def _run_on_wholes(self, weights: BySlot, grads: BySlot, method: Callable[[], object]) -> set[int]:
         """Leaves the results in the given tensors. Returns the slots whose gradient the code has set to None."""
-        stand_ins = {slot: self._stand_in(self._pieces, slot, whole) for slot, whole in weights.items()}
-        for slot, stand_in in stand_ins.items():
-            stand_in.grad = grads.get(slot)
-        for group in self.optimizer.param_groups:
-            if group.get("fused") or group.get("capturable"):
-                for entry in filter(None, map(self.optimizer.state.get, group["params"])):
-                    if isinstance(entry.get("step"), Tensor):
-                        entry["step"] = entry["step"].to(self.state.device)
-        try:
-            with self.holding(stand_ins):
-                method()
-            for slot, stand_in in stand_ins.items():  # it may have assigned to .data or .grad
-                for given, left in ((weights[slot], stand_in), (grads.get(slot), stand_in.grad)):
-                    if given is not None and left is not None and not _is_same_memory(given, left):
-                        given.copy_(left.clone())
-            return {slot for slot in grads if stand_ins[slot].grad is None}
-        finally:
-            for stand_in in stand_ins.values():
-                stand_in.grad, stand_in.data = None, stand_in.new_empty(0)
+        stand_ins = {slot: stand_in(self.state.params[slot], whole, grads.get(slot)) for slot, whole in weights.items()}
+        self._call(method, stand_ins)
+        for slot, lent in stand_ins.items():  # it may have assigned to .data or .grad
+            for given, left in ((weights[slot], lent), (grads.get(slot), lent.grad)):
+                if given is not None and left is not None and not _is_same_memory(given, left):
+                    given.copy_(left.clone())
+        return {slot for slot in grads if stand_ins[slot].grad is None}
 
     def _compare_outcomes(
         self, name: str, failure: Exception | None, changes: set[tuple[int, str, str]], cleared: set[int]
@@ -233,8 +226,7 @@ class OwnerOptimizer(ShardOptimizer):
                 "checkpoint to go on."
             )
         if highest != -lowest:
-            evidence = "it has left other numbers in its groups on each rank"
-            raise RuntimeError(refusal(who, True, evidence))
+            raise RuntimeError(refusal_of_coupling(type(self.optimizer).__name__))
         if any_cleared:
             flags = state.ranks.maximum([slot in cleared for slot in range(len(state.params))], f"the end of {who}")
             for param, is_cleared in zip(state.params, flags, strict=True):

@@ -1,14 +1,19 @@
-"""The state of optimizers that need whole tensors resumes at any world size and stage."""
+"""The state of optimizers that have owners, or wrap others, resumes at any world size and stage."""
 
+import collections
 import copy
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from support import TINY_BUCKET_MB, Subject, assert_same, build, device, on_ranks, start
+from support.models import Mlp
 from support.optimizers import OPTIMIZERS, Preconditioned, Several, Wide
 from torch import optim
 
 import deepcompile
+from deepcompile._optim.offload import Offload
 
 OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
 
@@ -104,16 +109,94 @@ class ElementwiseWithACounter(Momentum):
         return grad / state.setdefault("calls", torch.zeros(1, device=grad.device)).add_(1).item()
 
 
-FORMS = {kind.__name__: kind for kind in (InAnObject, Quantized, ElementwiseInADict, ElementwiseWithACounter)}
+class InAQueue(Momentum):
+    """As AdaShift does, it keeps its last few gradients."""
+
+    def direction(self, state, grad):
+        state.setdefault("queue", collections.deque(maxlen=2)).append(grad.clone())
+        return sum(state["queue"])
+
+
+class WarmUp(optim.Optimizer):
+    """It shares the state of the optimizer that it wraps, and adds a count to its state_dict()."""
+
+    def __init__(self, model):
+        self.inner, self.count = optim.SGD(model.parameters(), 0.1, momentum=0.5), 0
+        self.param_groups, self.state, self.defaults = self.inner.param_groups, self.inner.state, {}
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = self.count / 100
+        self.inner.step()
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict(), "count": self.count}
+
+    def load_state_dict(self, state_dict):
+        self.inner.load_state_dict(state_dict["inner"])
+        self.count = state_dict["count"]
+
+
+class Lookahead(WarmUp):
+    """It has state of its own, around a wrapper."""
+
+    def __init__(self, model):
+        self.inner, self.count, self.state = WarmUp(model), 0, collections.defaultdict(dict)
+        self.param_groups, self.defaults = self.inner.param_groups, {}
+
+    @torch.no_grad()
+    def step(self):
+        self.count += 1
+        self.inner.step()
+        for p in self.param_groups[0]["params"] if self.count % 2 else ():
+            p.copy_(self.state[p].setdefault("slow", p.clone()).lerp_(p, 0.5))
+
+
+KINDS = InAnObject, Quantized, ElementwiseInADict, ElementwiseWithACounter, InAQueue, WarmUp, Lookahead
+FORMS = {kind.__name__: kind for kind in KINDS}
 torch.serialization.add_safe_globals([Holder, Codes])
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_state_of_other_forms(ranks, tmp_path, name):
-    for number, (world, stage) in enumerate([(2, 2), (2, 0), (3, 3)]):
-        ranks.run(leg, name, tmp_path, number, stage, {}, world=world)
+    declared = {"elementwise": True} if name in ("ElementwiseWithACounter", "WarmUp") else OFFLOAD
+    for number, (world, stage, options) in enumerate([(2, 2, {}), (2, 1, declared), (2, 0, {}), (3, 3, {})]):
+        ranks.run(leg, name, tmp_path, number, stage, options, world=world)
     # Each rank writes this file, so it must not hold the state.
     assert max(file.stat().st_size for file in tmp_path.glob("data-*/rank*.pt")) < 25_000
+
+
+@pytest.mark.parametrize("kind", [InAnObject, Quantized, Lookahead])
+@on_ranks(world=1)
+def test_offloading_takes_state_of_any_form(kind):
+    run, on_host, allocate = start(2, Mlp, kind, compiler=None, **OFFLOAD), [], Offload.empty_on_host
+    with mock.patch.object(Offload, "empty_on_host", lambda *args: on_host.append(allocate(*args)) or on_host[-1]):
+        train(run.model, run.optimizer, [0])
+    entry = getattr(run.optimizer, "inner", run.optimizer).state[run.model.first.weight]
+    (held,) = entry.values()
+    tensor = held.moments[0] if kind is InAnObject else held.codes if kind is Quantized else held
+    assert any(tensor is each for each in on_host)
+
+
+class Signed(Momentum):
+    def direction(self, state, grad):
+        calls = state.setdefault("calls", torch.zeros(1)).add_(1).item()
+        return state.setdefault("moment", torch.zeros_like(grad)).lerp_(grad, 0.5).sign() / calls
+
+
+@pytest.mark.parametrize("elementwise", [False, True])
+@on_ranks(world=3)
+def test_flat_parts_that_an_earlier_release_saved(elementwise):
+    """Two ranks saved the sample at stage 2, after steps 0 and 1."""
+    run = start(3, Mlp, Signed, compiler=None, elementwise=elementwise)
+    deepcompile.load(Path(__file__).parent / "sample_v1_elementwise", run.model, run.optimizer)
+    train(run.model, run.optimizer, [2, 3])
+    plain = build(Mlp)
+    train(plain, Signed(plain), range(4))
+    assert_same(run.weights(), plain.state_dict(), tolerance=1e-6)
 
 
 class InBf16(Momentum):

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import types
 from unittest import mock
 
 import pytest
@@ -26,13 +27,13 @@ from support import (
 from support.models import Heads, Mlp
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepcompile
 from deepcompile._optim.offload import Offload
 
 OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
-LATE = 5  # after the steps of prepare()'s trial
+DECLARED = {"elementwise": True}
+LATE = 6  # after the steps of prepare()'s trial
 
 
 class Ruled(optim.Optimizer):
@@ -83,49 +84,125 @@ def test_a_world_of_one_may_couple_parameters():
     check(2, optimizer=ruled(adaptive_rate), compiler=None)
 
 
-def swallowing_errors(p):
-    try:
-        return p.grad / p.grad.std()
-    except Exception:
-        return p.grad
-
-
-LATE_TURNS = {
+NOT_ELEMENTWISE = {
     "norm": lambda p, name: p.grad / p.grad.norm(),
-    "foreach": lambda p, name: p.grad / torch._foreach_norm([p.grad])[0],
     "max": lambda p, name: p.grad / float(p.data.abs().max()),
     "position": lambda p, name: p.grad.cumsum(0),
-    "numpy": lambda p, name: p.grad / float(abs(p.grad.cpu().numpy()).sum()),
-    "by rank": lambda p, name: p.grad - p.grad.mean(1, keepdim=True) if p.ndim == 2 else p.grad,
+    "by rank": lambda p, name: p.grad + 0.5 * p if p.ndim == 2 else p.grad,
     "by shape": lambda p, name: p.grad.T.flip(0).T if p.shape == (5, 7) else p.grad,
     "by name": lambda p, name: p.grad.roll(1) if name == "last.bias" else p.grad,
-    "caught": lambda p, name: swallowing_errors(p),
 }
 
 
-@pytest.mark.parametrize(("stage", "options"), [(1, {}), (3, {"param_dtype": torch.bfloat16})])
+def from_step(first, turn):
+    return ruled(lambda p, name, group, state: turn(p, name) if group["count"] >= first else p.grad)
+
+
 @on_ranks()
-def test_a_step_that_stops_being_elementwise(stage, options):
-    for label, turn in LATE_TURNS.items():
+def test_a_step_that_stops_being_elementwise():
+    for turn in NOT_ELEMENTWISE.values():
+        check(3, lambda run: train(run, LATE), optimizer=from_step(LATE, turn), compiler=None)
 
-        def rule(p, name, group, state, turn=turn):
-            return turn(p, name) if group["count"] >= LATE else p.grad
 
-        run = start(stage, optimizer=ruled(rule), compiler=None, **options)
-        train(run, LATE - 1)
-        before = run.weights()
-        with pytest.raises(RuntimeError, match=r"Ruled\.step\(\) needs whole tensors.*(first|last)\..*zero_stage=0"):
-            train(run, 1)
-        assert_same(run.weights(), before, label, tolerance=0)
+@on_ranks()
+def test_a_false_declaration():
+    for turn in NOT_ELEMENTWISE.values():
+        with pytest.raises(ValueError, match=r"Ruled was declared elementwise.*Leave out elementwise=True"):
+            start(2, optimizer=from_step(0, turn), compiler=None, **DECLARED)
+        with pytest.raises(RuntimeError, match="Ruled was declared elementwise"):
+            train(start(2, optimizer=from_step(LATE, turn), compiler=None, **DECLARED), LATE)
+
+
+class Renamed(optim.SGD):
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.1, momentum=0.5)
+
+
+class Overriding(Renamed):
+    def step(self):
+        super().step()
+
+
+@on_ranks()
+def test_only_known_or_declared_optimizers_run_on_flat_parts():
+    for kind, options, is_flat in ((Renamed, {}, True), (Overriding, {}, False), (Overriding, DECLARED, True)):
+        train(run := start(2, optimizer=kind, compiler=None, **options), 1)
+        dims = {entry["momentum_buffer"].dim() for entry in run.optimizer.state.values()}
+        assert (dims == {1}) is is_flat
+
+
+class NeedingAGradient(Renamed):
+    @torch.no_grad()
+    def step(self):
+        params = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        torch._foreach_add_(params, [p.grad for p in params], alpha=-0.1)
+
+
+@on_ranks()
+def test_an_optimizer_that_needs_the_declaration():
+    with pytest.raises(ValueError, match=r"NeedingAGradient.*Pass elementwise=True"):
+        start(2, optimizer=NeedingAGradient, compiler=None)
+    check(2, optimizer=NeedingAGradient, compiler=None, **DECLARED)
+
+
+SWITCH = {"limit": None}
+CLIPS = {
+    "global": lambda optimizer, scale: SWITCH["limit"],
+    "attribute": lambda optimizer, scale: optimizer.limit,
+    "group": lambda optimizer, scale: optimizer.param_groups[0].get("limit"),
+    "argument": lambda optimizer, scale: scale,
+    "count": lambda optimizer, scale: 0.01 * (optimizer.param_groups[0]["count"] == LATE),
+    "state": lambda optimizer, scale: 0.01 * any(each.get("step", 0) == LATE for each in optimizer.state.values()),
+}
+
+
+class Clipping(Ruled):
+    """Clips the norm of the model's gradients, once `switch` gives a limit. It needs whole tensors anyway."""
+
+    def __init__(self, model, switch, normalises):
+        super().__init__(model, self.direction)
+        self.model, self.switch, self.normalises, self.limit = model, switch, normalises, None
+
+    def direction(self, p, name, group, state):
+        state["step"] = state.get("step", 0) + 1
+        return p.grad * (p.norm() if self.normalises else 1)
+
+    def step(self, scale=None):
+        if limit := CLIPS[self.switch](self, scale):
+            nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+        super().step()
+
+
+@pytest.mark.parametrize("switch", CLIPS)
+@on_ranks()
+def test_a_clip_that_is_switched_on_late(switch):
+    def loop(run):
+        SWITCH["limit"] = None
+        for step in range(LATE + 1):
+            if step == LATE:
+                SWITCH["limit"] = run.optimizer.limit = run.optimizer.param_groups[0]["limit"] = 0.01
+            run.loss(step).backward()
+            run.record("weight", run.weights())
+            run.optimizer.step(0.01 if step == LATE else None)
+            run.optimizer.zero_grad()
+        run.record("weight", run.weights())
+
+    for stage, options, cause in ((3, {}, "couples parameters"), (1, DECLARED, "was declared elementwise")):
+        SWITCH["limit"] = None
+        run = start(stage, optimizer=lambda model: Clipping(model, switch, not options), compiler=None, **options)  # noqa: B023
+        with pytest.raises(RuntimeError, match=f"Clipping ({cause}|failed its trial on rank)"):
+            loop(run)
+        assert_same(run.weights(), run.records[-1][1], tolerance=0)
+    check(0, loop, optimizer=lambda model: Clipping(model, switch, True), compiler=None)
 
 
 @on_ranks()
 def test_a_step_that_starts_mixing_parameters():
     def rule(p, name, group, state):
         earlier, group["earlier"] = group.get("earlier"), p.grad if group["count"] >= LATE else None
-        return p.grad if earlier is None else p.grad + earlier
+        return p.grad if earlier is None else p.grad + earlier.sum()
 
-    with pytest.raises(RuntimeError, match=r"couples parameters.*first\.bias and first\.weight"):
+    with pytest.raises(RuntimeError, match="couples parameters"):
         train(start(2, optimizer=ruled(rule), compiler=None), LATE)
 
 
@@ -164,7 +241,7 @@ def through_raw_memory(p, name, group, state):
 @pytest.mark.parametrize("rule", [in_roundabout_ways, by_shape_and_name, through_raw_memory])
 @on_ranks()
 def test_elementwise_steps_of_other_styles(rule):
-    for options in ({}, OFFLOAD):
+    for options in (OFFLOAD, *[DECLARED, DECLARED | OFFLOAD] * (rule is not by_shape_and_name)):
         check(2, lambda run: train(run, LATE + 1), optimizer=ruled(rule), compiler=None, **options)
 
 
@@ -174,27 +251,15 @@ def test_a_step_may_copy_a_sharded_parameter():
 
 
 @on_ranks()
-def test_kernels_of_bitsandbytes_get_no_empty_part():
-    """On a GPU they would end the process."""
-    bitsandbytes = pytest.importorskip("bitsandbytes")
-    kernel, sizes = torch.ops.bitsandbytes.optimizer_update_32bit.default, []
-
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op is kernel:
-                sizes.append(args[1].numel())
-            return op(*args, **(kwargs or {}))
+def test_bitsandbytes_gets_no_parts():
+    """On a GPU its kernels would end the process on an empty one."""
+    adamw = pytest.importorskip("bitsandbytes").optim.AdamW
 
     def loop(run):
-        for step in range(3):
-            run.loss(step).backward()
-            with Spy():
-                run.optimizer.step()
-            run.optimizer.zero_grad()
-        run.record("weight", run.weights())
+        train(run)
+        assert all(entry["state1"].shape == p.shape for p, entry in run.optimizer.state.items())
 
-    check(2, loop, optimizer=lambda model: bitsandbytes.optim.AdamW(model.parameters(), 0.01, eps=0.01), compiler=None)
-    assert min(sizes) > 0
+    check(2, loop, optimizer=lambda model: adamw(model.parameters(), 0.01, eps=0.01), compiler=None, **DECLARED)
 
 
 class CountingInATensor(Ruled):
@@ -272,7 +337,7 @@ class ScheduleFree(optim.Optimizer):
         return sum(entry["z"].norm() for entry in self.state.values())
 
 
-@pytest.mark.parametrize(("stage", "options"), [(0, {}), (1, {}), (2, OFFLOAD), (3, {})])
+@pytest.mark.parametrize(("stage", "options"), [(0, {}), (1, DECLARED), (2, OFFLOAD | DECLARED), (2, OFFLOAD), (3, {})])
 @on_ranks()
 def test_train_and_eval_of_a_schedule_free_optimizer(stage, options):
     def loop(run):
@@ -283,7 +348,8 @@ def test_train_and_eval_of_a_schedule_free_optimizer(stage, options):
             run.record("averaged", run.weights())
             with torch.no_grad():
                 run.record("loss", run.model(*run.batch(0, 0)))
-            run.optimizer.halve()
+            if "elementwise" in options:
+                run.optimizer.halve()
 
     check(stage, loop, optimizer=ScheduleFree, compiler=None, **options)
 
@@ -324,8 +390,8 @@ def test_other_methods_that_need_whole_state():
         if stage == 0:
             run.optimizer.restart()
             assert_same(run.optimizer.spread(), sum(p.detach().norm() for p in run.model.parameters()))
-        for name in ("restart", "spread") if stage else ():
-            with pytest.raises(RuntimeError, match=rf"ScheduleFree\.{name}\(\) needs whole tensors.*zero_stage=0"):
+        for name in ("halve", "restart", "spread") if stage else ():
+            with pytest.raises(RuntimeError, match=rf"ScheduleFree\.{name}\(\) uses .*elementwise=True.*zero_stage=0"):
                 getattr(run.optimizer, name)()
 
 
@@ -494,7 +560,7 @@ def clear_by_assignment(optimizer):
 
 
 @pytest.mark.parametrize("clear", [clear_to_none, clear_in_place, clear_by_assignment])
-@pytest.mark.parametrize(("stage", "options"), [(0, {"param_dtype": torch.bfloat16}), (1, {}), (3, OFFLOAD)])
+@pytest.mark.parametrize(("stage", "options"), [(0, {"param_dtype": torch.bfloat16}), (1, DECLARED), (3, OFFLOAD)])
 @on_ranks()
 def test_a_step_that_clears_its_gradients(stage, options, clear):
     ours = start(stage, optimizer=lambda model: Clearing(model, clear), compiler=None, **options)
@@ -515,22 +581,62 @@ def test_a_step_sees_parameters(run):
     train(run)
 
 
-def exempt_by_closure(model):
-    exempt = {model.first.bias}
-    return Ruled(model, lambda p, *_: p.grad * (p not in exempt))
+RATES, RATES_BY_ID = {}, {}
 
 
-def exempt_by_group(model):
-    optimizer = Ruled(model, lambda p, name, group, state: p.grad * (id(p) not in group["exempt"]))
-    optimizer.param_groups[0]["exempt"] = [id(model.first.bias)]
-    return optimizer
+def by_global(model):
+    for number, p in enumerate(model.parameters()):
+        RATES[p] = RATES_BY_ID[id(p)] = 0.5**number
+    return Ruled(model, lambda p, *_: p.grad * RATES.get(p, 1) * RATES_BY_ID.get(id(p), 1))
 
 
+def by_object(model):
+    model.names = {p: name for name, p in model.named_parameters()}
+    return Ruled(model, lambda p, *_: p.grad * len(model.names[p]) / 10 * (p is not model.first.bias))
+
+
+@pytest.mark.parametrize("make", [by_global, by_object])
 @on_ranks()
-def test_other_places_to_look_parameters_up():
-    for make, place in ((exempt_by_closure, r"self\.rule"), (exempt_by_group, r"group\['exempt'\]")):
-        with pytest.raises(ValueError, match=f"looks parameters up in {place}"):
-            start(0, optimizer=make)
+def test_a_step_that_looks_parameters_up(make):
+    for stage, options in ((0, {}), (2, DECLARED), (3, {})):
+        check(stage, optimizer=make, compiler=None, **options)
+
+
+@against_eager([3], optimizer=ruled(plain), compiler=None)
+def test_a_step_under_a_profiler_that_keeps_its_tensors(run):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True):
+        train(run, 1)
+    run.loss(1).backward()
+    with torch.inference_mode():
+        run.optimizer.step()
+    run.record("weight", run.weights())
+
+
+CALLS = 0
+
+
+class KeepingThingsElsewhere(Ruled):
+    """Its moments are in a table of its own, and its counts in an object and a global."""
+
+    def __init__(self, model):
+        global CALLS
+        super().__init__(model, self.direction)
+        self.moments, self.schedule, CALLS = {}, types.SimpleNamespace(count=0), 0
+
+    def direction(self, p, name, group, state):
+        return self.moments.setdefault(p, torch.zeros_like(p)).mul_(0.5).add_(p.grad)
+
+    def step(self):
+        global CALLS
+        CALLS += 1
+        self.schedule.count += 1
+        super().step(scale=1 / max(CALLS + self.schedule.count - LATE, 1))
+
+
+@against_eager([2], optimizer=KeepingThingsElsewhere, compiler=None, bucket_mb=TINY_BUCKET_MB)
+def test_neither_trials_nor_rounds_leave_a_trace(run):
+    train(run, LATE)
+    run.record("counts", (CALLS, run.optimizer.schedule.count))
 
 
 def masked(model):

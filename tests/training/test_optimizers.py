@@ -20,7 +20,7 @@ from support import (
     start,
     train,
 )
-from support.models import Heads, Mlp
+from support.models import Heads, Mlp, Model
 from torch import optim
 
 import deepcompile
@@ -116,6 +116,7 @@ def test_elementwise_optimizers(name):
             lambda model: kind(model.parameters(), lr=0.05, **arguments),
             compiler=None,
             bucket_mb=3 * TINY_BUCKET_MB,
+            elementwise=stage == 2,
         )
 
 
@@ -261,6 +262,50 @@ def test_an_optimizer_that_stepped_before_prepare(stage):
     assert_same_records(runs[1], runs[0])
 
 
+class Scalars(Model):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = torch.nn.Parameter(torch.tensor(0.5)), torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return (self.gain * x + self.shift).square().mean()
+
+
+class CountingInAVector(SoftSign):
+    def update(self, p, mean, lr):
+        p.sub_(mean, alpha=lr / self.state[p].setdefault("calls", p.new_zeros(1)).add_(1).item())
+
+
+@pytest.mark.parametrize("kind", [optim.ASGD, optim.NAdam, CountingInAVector])
+@on_ranks()
+def test_counters_beside_single_weights(kind, tmp_path):
+    def make(model):
+        return kind([model.shift] if kind is CountingInAVector else [model.gain], lr=0.05)
+
+    for route, offload in (("before prepare", False), ("load_state_dict", True), ("load", False)):
+        plain = build(Scalars)
+        train(oracle := Oracle(plain, make(plain)), 2)
+        deepcompile.save(tmp_path, plain, oracle.optimizer)
+        model, saved = copy.deepcopy(plain), copy.deepcopy(oracle.optimizer.state_dict())
+        optimizer, oracle.records = make(model), []
+        if route == "before prepare":
+            optimizer.load_state_dict(saved)
+        options = {"elementwise": True} if kind is CountingInAVector else {}
+        run = Subject(model, optimizer, 2, offload_optimizer=offload, **options)
+        if route == "load_state_dict":
+            optimizer.load_state_dict(saved)
+        if route == "load":
+            deepcompile.load(tmp_path, model, optimizer)
+        for each in (oracle, run):
+            each.model.zero_grad()
+            train(each, 1)
+        deepcompile.save(tmp_path, model, optimizer)
+        deepcompile.load(tmp_path, model, optimizer)
+        for each in (oracle, run):
+            train(each, 1)
+        assert_same_records(run, oracle)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 @on_ranks()
 def test_a_list_of_optimizers(stage):
@@ -324,20 +369,8 @@ def test_an_optimizer_that_reads_attributes_and_assigns_to_data(run):
 
 
 @against_eager(STAGES, optimizer=lambda model: Lookahead(sgd(model)), compiler=None)
-def test_an_optimizer_that_wraps_another(run, tmp_path):
+def test_an_optimizer_that_wraps_another(run):
     train(run)
-    if not run.is_oracle:
-        with pytest.raises(RuntimeError, match="Lookahead wraps a SGD with state of its own"):
-            deepcompile.save(tmp_path, run.model, run.optimizer)
-
-
-class Exempting(SoftSign):
-    def __init__(self, model):
-        super().__init__(model.parameters(), lr=0.05)
-        self.exempt = {model.first.bias}
-
-    def update(self, p, mean, lr):
-        p.sub_(mean, alpha=0 if p in self.exempt else lr)
 
 
 class CentringConvolutions(SoftSign):
@@ -356,8 +389,6 @@ class WithConvolution(Mlp):
 
 @on_ranks()
 def test_optimizers_that_hide_what_they_need():
-    with pytest.raises(ValueError, match=r"Exempting's step\(\) looks parameters up in self\.exempt"):
-        start(0, optimizer=Exempting)
     check(2, model=WithConvolution, optimizer=lambda model: CentringConvolutions(model.parameters(), lr=0.05))
     check(2, optimizer=lambda model: Lookahead(optim.Adafactor(model.parameters())))
 

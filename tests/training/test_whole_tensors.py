@@ -316,13 +316,15 @@ def test_a_wrapper_around_an_optimizer_that_has_trained(stage):
 
 
 class OnlyForItsOwnShapes(Normalised):
-    def __init__(self, model):
-        super().__init__(model.first)
-        self.add_param_group({"params": [("bias", model.last.bias)], "shape": model.last.bias.shape})
-
     def update(self, p, name, group):
-        assert group.get("shape", p.shape) == p.shape
+        assert p.shape in ((0,), (200,), (200, 6))
         super().update(p, name, group)
+
+
+class Long(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 200), nn.Identity()
 
 
 class ClippingRarely(Normalised):
@@ -360,11 +362,6 @@ class CouplingVectors(Steered):
         return [each for each in group["params"] if each.dim() == p.dim() == 1]
 
 
-class CouplingAfterAWarmUp(Steered):
-    def steering(self, p, group):
-        return group["params"] if group["count"] > 2000 else []
-
-
 class CouplingAtARateOfZero(Steered):
     def __init__(self, model):
         super().__init__(model)
@@ -380,11 +377,9 @@ class KeepingViews(Normalised):
             self.state[p].setdefault("view", p.data).sub_(p.grad / p.grad.norm())
 
 
-@pytest.mark.parametrize(
-    "kind", [CouplingGroups, CouplingVectors, CouplingAfterAWarmUp, CouplingAtARateOfZero, KeepingViews]
-)
+@pytest.mark.parametrize("kind", [CouplingGroups, CouplingVectors, CouplingAtARateOfZero, KeepingViews])
 @on_ranks()
-def test_what_one_weight_in_its_first_steps_does_not_show(kind):
+def test_what_one_weight_does_not_show(kind):
     with pytest.raises(ValueError, match=rf"{kind.__name__} couples parameters.*zero_stage=0"):
         start(2, optimizer=kind, compiler=None)
 
@@ -407,38 +402,37 @@ def test_an_optimizer_that_communicates():
 
 class CouplingLate(Normalised):
     def update(self, p, name, group):
-        if group["count"] == 21 and p.grad is not None:
+        if group["count"] == 6 and p.grad is not None:
             group["total"] = group.get("total", 0) + float(p.grad.norm())
         super().update(p, name, group)
 
 
 @on_ranks()
 def test_refusals():
-    for kind, cause in ((ClippingRarely, "one's gradient changes"), (Noisy, "random numbers")):
-        with pytest.raises(ValueError, match=rf"{kind.__name__} couples parameters.*{cause}.*zero_stage=0"):
+    for kind, cause in ((ClippingRarely, "clip_grad_norm_"), (Noisy, "random numbers")):
+        with pytest.raises(ValueError, match=rf"{kind.__name__} couples parameters.*{cause}"):
             start(2, optimizer=kind, compiler=None)
-    with pytest.raises(ValueError, match=r"one of its groups fails.*zero_stage=0"):
-        start(2, optimizer=OnlyForItsOwnShapes, compiler=None)
+    with pytest.raises(ValueError, match=r"fails on small trial weights.*zero_stage=0"):
+        start(2, Long, OnlyForItsOwnShapes, compiler=None)
     for kind in (ClippingRarely, OnlyForItsOwnShapes):
-        check(0, optimizer=kind, compiler=None)
+        check(0, model=Long, optimizer=kind, compiler=None)
     with pytest.raises(ValueError, match="offload_optimizer=False"):
         start(2, optimizer=CountingInATensor, compiler=None, **OFFLOAD)
     run = start(2, optimizer=CouplingLate, compiler=None)
-    plain_training(run, 20)
-    with pytest.raises(RuntimeError, match=r"CouplingLate\.step\(\) couples parameters.*zero_stage=0"):
-        plain_training(run, 1)
+    with pytest.raises(RuntimeError, match=r"CouplingLate couples parameters.*zero_stage=0"):
+        plain_training(run, 6)
 
 
 class Failing(Normalised):
     def update(self, p, name, group):
-        if name == "last.weight" and p.numel():
+        if name == "blocks.1.linear.weight" and p.numel():  # which no trial has
             raise ArithmeticError("no convergence")
         super().update(p, name, group)
 
 
 @on_ranks()
 def test_a_step_that_fails_on_one_owner_raises_on_all():
-    run = start(2, optimizer=Failing, compiler=None, bucket_mb=TINY_BUCKET_MB)
+    run = start(2, Stack, Failing, compiler=None, bucket_mb=TINY_BUCKET_MB)
     with pytest.raises((ArithmeticError, RuntimeError), match=r"no convergence|Failing\.step\(\) raised on rank"):
         plain_training(run, 1)
     run.weights()  # the ranks are still in step

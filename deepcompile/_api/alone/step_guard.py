@@ -15,7 +15,8 @@ from ..._graph.records import any_compiled, records_of
 from ..._model import debug
 from ..._model.registry import any_state, states_of
 from ..._model.runtime import step_purpose
-from ..._optim.copies import inner_optimizers
+from ..._optim.anatomy import family_of
+from ..._optim.lending import is_lent
 from ..._optim.step import TO_ADD_PARAMETERS
 from .adopt import is_prepared, is_unreduced, plain_leaves, roots_holding
 
@@ -32,10 +33,12 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     if hasattr(optimizer, "_deepcompile"):
         return
     observed.note_step(optimizer)
+    if is_lent(optimizer):  # by the prepared optimizer that wraps this one
+        return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     states = states_of(params)
     # A wrapper such as SAM edits whole parameters, as any code may, and leaves the update to a prepared optimizer.
-    if any(hasattr(inner, "_deepcompile") for inner in inner_optimizers(optimizer)):
+    if any(hasattr(inner, "_deepcompile") for inner in family_of(optimizer)):
         states = [state for state in states if not state.prepared]
     world = dist.get_world_size() if dist.is_initialized() else 1
     for state in states:

@@ -1,0 +1,152 @@
+"""Looks into an optimizer: whether its class is known, what it wraps, and where it keeps its settings and counts."""
+
+import collections
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+ELEMENTWISE = (
+    optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
+    optim.RMSprop, optim.Rprop, optim.SGD,
+)  # fmt: skip
+_PER_TENSOR = optim.Adafactor, optim.Muon
+_HOLD_NO_SETTINGS = Tensor | nn.Module | Optimizer | type | types.ModuleType | types.FunctionType | types.MethodType
+
+Holder = MutableMapping[Any, Any]
+
+
+def known_class(optimizer: Optimizer) -> type | None:
+    """The class of torch's or of this package whose code it runs. Those treat each tensor on its own, edit no gradient,
+    and skip a weight that has none."""
+    for cls in type(optimizer).__mro__:
+        if cls in (*ELEMENTWISE, *_PER_TENSOR) or cls.__module__.startswith("deepcompile."):
+            return cls if _unhooked(cls.step) is unhooked_step(optimizer) else None  # type: ignore[attr-defined]
+        code = {name for name, value in vars(cls).items() if callable(value) or hasattr(value, "__get__")}
+        if code - {"__init__", "__repr__", "__dict__", "__weakref__", "step"}:  # torch may put a hooked step() there
+            break
+    return None
+
+
+def _unhooked(step: Any) -> Callable[..., Any]:
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def unhooked_step(optimizer: Optimizer) -> Callable[..., Any]:
+    return _unhooked(type(optimizer).step)
+
+
+def add_hook_tables(optimizer: Optimizer) -> None:
+    """Makes what Optimizer's own methods need, since wrappers often skip its __init__()."""
+    for call, when in itertools.product(("step", "state_dict", "load_state_dict"), ("pre", "post")):
+        vars(optimizer).setdefault(f"_optimizer_{call}_{when}_hooks", collections.OrderedDict())
+
+
+def family_of(optimizer: Optimizer) -> list[Optimizer]:
+    """Itself, and then those that it wraps at any depth, as Lookahead does."""
+    family = [optimizer]
+    for member in family:
+        for value in (value for key, value in vars(member).items() if key != "state"):
+            values = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]
+            family += [each for each in values if isinstance(each, Optimizer) and each not in family]
+    return family
+
+
+def states_of(optimizer: Optimizer) -> list[dict[Any, Any]]:
+    """Its own first, then those of the optimizers that it wraps, unless they share it."""
+    return list({id(each.state): each.state for each in family_of(optimizer)}.values())
+
+
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return list({id(group): group for each in family_of(optimizer) for group in each.param_groups}.values())
+
+
+def group_numbers(optimizer: Optimizer) -> set[tuple[int, str, str]]:
+    """Each with its group and key. As text, which is equal for NaNs too."""
+    groups = enumerate(groups_of(optimizer))
+    return {(n, key, repr(each)) for n, group in groups for key, each in group.items() if isinstance(each, int | float)}
+
+
+def holders_of(optimizer: Optimizer) -> list[Holder]:
+    """Where a step may keep things: groups, attributes, the globals that its class names, and containers there."""
+    holders: list[Holder] = [*states_of(optimizer), *groups_of(optimizer)]
+    for each in family_of(optimizer):
+        for holder in (vars(each), *_globals_of(type(each))):  # type: ignore[arg-type]
+            held = (value for value in holder.values() if not isinstance(value, _HOLD_NO_SETTINGS))
+            inner = (value if isinstance(value, dict) else getattr(value, "__dict__", None) for value in held)
+            holders += [holder, *(value for value in inner if isinstance(value, dict))]
+    return list({id(holder): holder for holder in holders}.values())
+
+
+@contextlib.contextmanager
+def as_one_step(optimizer: Optimizer) -> Iterator[Callable[[], None]]:
+    """Makes the numbers that step() counts advance once, though it is called for each bucket or round.
+
+    Call the yielded function before each call: it sets those numbers back. On leaving, they have their new values.
+    """
+    holders = [] if known_class(optimizer) else holders_of(optimizer)
+
+    def numbers(holder: Holder) -> dict[Any, Any]:
+        return {key: value for key, value in holder.items() if isinstance(value, int | float)}
+
+    before = [(dict(holder), numbers(holder)) for holder in holders]
+    changes: list[dict[Any, Any]] = [{} for _ in holders]
+
+    def rewind() -> None:
+        for holder, (old, old_numbers), changed in zip(holders, before, changes, strict=True):
+            for key, value in numbers(holder).items() - old_numbers.items():
+                changed[key] = value
+                if key in old:
+                    holder[key] = old[key]
+                else:
+                    del holder[key]
+
+    yield rewind
+    rewind()
+    for holder, changed in zip(holders, changes, strict=True):
+        for key, value in changed.items():
+            holder[key] = value
+
+
+class _Globals(MutableMapping[str, Any]):
+    """Some of a module's variables."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables, self.names = variables, set[str]()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._variables[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._variables[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self.names & self._variables.keys()))
+
+    def __len__(self) -> int:
+        return len(self.names & self._variables.keys())
+
+
+@functools.lru_cache(maxsize=64)
+def _globals_of(cls: type) -> list[_Globals]:
+    """Those that the methods of a class name, other than torch's."""
+    found: dict[str, _Globals] = {}
+    for _, method in inspect.getmembers_static(cls, inspect.isfunction):
+        function = inspect.unwrap(method)
+        if inspect.isfunction(function) and not (module := str(function.__module__)).startswith("torch."):
+            codes = [function.__code__]
+            for code in codes:
+                codes += filter(inspect.iscode, code.co_consts)
+                names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+                found.setdefault(module, _Globals(function.__globals__)).names |= names
+    return list(found.values())

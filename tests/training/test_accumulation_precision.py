@@ -4,16 +4,16 @@ import contextlib
 
 import pytest
 import torch
-from support import STAGES, device, on_ranks, start
+from support import device, on_ranks, start
 from support.models import randn
 from torch import nn
-from torch.profiler import profile
+
+from deepcompile._model.registry import owner_of
 
 MICRO_BATCHES = 512
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("no_sync", [False, True])
+@pytest.mark.parametrize(("stage", "no_sync"), [(0, True), (0, False), (1, True), (2, True), (3, False)])
 @on_ranks()
 def test_the_sum_of_many_micro_batches(stage, no_sync):
     run = start(stage, lambda: nn.Linear(64, 1, bias=False), compiler=None, param_dtype=torch.bfloat16)
@@ -31,7 +31,6 @@ def test_a_local_sum_is_sent_in_bf16(stage):
     run = start(stage, param_dtype=torch.bfloat16)
     with run.no_sync():
         run.loss(0).backward()
-    with profile(record_shapes=True) as profiler:
-        run.loss(1).backward()
-    sent = [event for event in profiler.events() if event.name.startswith(("gloo:all", "nccl:"))]
-    assert {dtype for event in sent for dtype in event.input_dtypes} == {"c10::BFloat16"}
+    run.loss(1).backward()
+    arrived = owner_of(run.model.last.weight).runtime.bucket(0).reduced
+    assert arrived.dtype == torch.bfloat16

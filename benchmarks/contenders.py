@@ -313,6 +313,7 @@ def trainer_with_zero(model: Decoder, setting: Setting, **options: Any) -> Train
     from deepcompile.integrations.transformers import with_zero
 
     backend = None if setting.compiler == "inductor" else "aot_eager"
+    options = {"param_dtype": compute_dtype(setting)} | options  # bf16=True alone is autocast over fp32 weights
     return in_trainer(with_zero(transformers.Trainer, **options), model, setting, torch_compile_backend=backend)
 
 

@@ -318,6 +318,12 @@ def parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     return list({id(param): param for param in found if param is not None}.values())
 
 
+def persistent_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The buffers that belong in a state dict."""
+    named = ((each, *item) for each in module.modules() for item in each._buffers.items())
+    return [value for each, name, value in named if value is not None and name not in each._non_persistent_buffers_set]
+
+
 def has_post_accumulate_hooks(param: torch.Tensor) -> bool:
     return bool(param._post_accumulate_grad_hooks)
 

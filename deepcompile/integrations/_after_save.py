@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from .._checkpoint.background import Outcome
+
 
 class AfterSave:
     """Steps that must not come before a save's commit, such as removing an older checkpoint.
@@ -20,7 +22,7 @@ class AfterSave:
         if (save := self._save) is None:
             step()
             return
-        earlier, this = self._steps, Future[None]()
+        earlier, this = self._steps, Outcome()
 
         def run(_: object) -> None:
             failure = earlier and earlier.exception()

@@ -96,10 +96,11 @@ def test_accelerate_rotates_after_the_commit(tmp_path):
     loop, accelerator = start()
     accelerator.load_state()
     assert_same(loop.train(range(2, 4)), expected)
-    accelerator.project_configuration.iteration = 1
-    with pytest.raises(ValueError, match=r"already exists. Set project_configuration\.iteration"):
+    project = accelerator.project_configuration
+    project.iteration, project.total_limit = 1, 2
+    with pytest.raises(RuntimeError, match=r"already exists. Set project_configuration\.iteration"):
         accelerator.save_state(background=True)
-    accelerator.project_configuration.iteration = 2
+    project.iteration, project.total_limit = 2, 1
     accelerator.save_state(background=True)
     accelerator.wait_for_save()
     assert shown(folder) == ["checkpoint_2"] and os.listdir(tmp_path) == ["checkpoints"]
@@ -152,7 +153,7 @@ def test_lightning_rotates_after_the_commit(tmp_path):
 
     def hold_the_second_save():
         if trainer.current_epoch == 1:
-            trainer.strategy._wait_for_save()
+            trainer.strategy._saves.wait_alone()
             holds.append(held_writer())
             holds[0].__enter__()
 
@@ -177,14 +178,3 @@ def test_lightning_raises_a_failed_save_at_the_end(tmp_path):
     with disk_full_on_rank_1(), pytest.raises(RuntimeError, match="rank 1: disk full"):
         trainer.fit(model, test_lightning.batches(), test_lightning.batches())
     assert not list(tmp_path.glob("*.ckpt"))
-
-
-@on_ranks()
-def test_lightning_says_that_a_link_rules_out_the_background(tmp_path):
-    trainer, model = lightning_with_its_async_plugin(tmp_path, 1, save_last="link")
-    with (
-        mock.patch("deepcompile.integrations._frameworks.strategy.rank_zero_warn") as warn,
-        mock.patch("deepcompile.save", wraps=deepcompile.save) as save,
-    ):
-        trainer.fit(model, test_lightning.batches(), test_lightning.batches())
-    assert "Leave save_last out" in warn.call_args.args[0] and not save.call_args.kwargs["background"]

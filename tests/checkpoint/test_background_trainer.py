@@ -24,7 +24,7 @@ def during_second_save(ours, context, look=lambda: None):
     class Watch(TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
             if state.global_step == 3:
-                ours._zero_wait_for_save()
+                ours._zero_saves.wait_alone()
                 stack.enter_context(context)
 
         def on_save(self, args, state, control, **kwargs):

@@ -40,7 +40,7 @@ def batches():
     return torch.utils.data.DataLoader(randn(0, 0, 20, WIDTH), batch_size=2)
 
 
-def start(folder, zero, epochs=2, factored=False, **options):
+def start(folder, zero, epochs=2, factored=False, model=None, **options):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -49,21 +49,22 @@ def start(folder, zero, epochs=2, factored=False, **options):
     from deepcompile.integrations.lightning import Strategy
 
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    model = module_class(factored)()
+    model = model or module_class(factored)()
     if zero is not None:
         deepcompile.compile_blocks(model, options={"compiler": "eager"})
+    options.setdefault("plugins", [TorchElasticEnvironment()])
+    options.setdefault("callbacks", [ModelCheckpoint(folder, "{epoch}", save_last="link")])
     trainer = lightning.Trainer(
         accelerator=device().type,
         devices=1,
         num_nodes=dist.get_world_size(),
         strategy=DDPStrategy() if zero is None else Strategy(**zero),
-        plugins=[TorchElasticEnvironment()],
-        callbacks=[ModelCheckpoint(folder, "{epoch}", save_last="link")],
         max_epochs=epochs,
         accumulate_grad_batches=2,
         gradient_clip_val=0.5,
         logger=False,
         enable_progress_bar=False,
+        enable_model_summary=False,
         **options,
     )
     return trainer, model
@@ -102,7 +103,7 @@ def test_an_optimizer_that_needs_whole_tensors(tmp_path):
 @on_ranks()
 def test_validating_before_and_after_in_bf16(tmp_path):
     losses = []
-    for name, zero in (("ddp", None), ("zero", {"zero_stage": 3})):
+    for name, zero in (("ddp", None), ("zero", {"zero_stage": 3, "param_dtype": torch.bfloat16})):
         trainer, model = start(tmp_path / name, zero, precision="bf16-mixed")
         (before,) = trainer.validate(model, batches())
         trainer.fit(model, batches(), batches())
@@ -122,7 +123,7 @@ def test_a_file_without_its_folder(tmp_path):
 
 
 @on_ranks()
-def test_averaging_weights_in_bf16_needs_them_in_fp32(tmp_path):
+def test_averaging_weights_under_mixed_precision(tmp_path):
     from lightning.pytorch.callbacks import EMAWeightAveraging
 
     def averaged(name, zero):
@@ -131,7 +132,14 @@ def test_averaging_weights_in_bf16_needs_them_in_fp32(tmp_path):
         trainer.fit(model, batches(), batches())
         return deepcompile.full_state_dict(model)
 
-    with pytest.raises(ValueError, match=r"EMAWeightAveraging.*param_dtype=None"):
-        averaged("refused", {})
+    with pytest.raises(ValueError, match=r"EMAWeightAveraging.*Leave out param_dtype"):
+        averaged("refused", {"param_dtype": torch.bfloat16})
     expected = averaged("ddp", None)
-    assert_same(averaged("zero", {"param_dtype": None}), expected, tolerance=torch.finfo(torch.bfloat16).eps)
+    assert_same(averaged("zero", {}), expected, tolerance=torch.finfo(torch.bfloat16).eps)
+
+
+@on_ranks()
+def test_sharding_by_node_needs_no_launcher_variable(tmp_path):
+    os.environ.pop("LOCAL_WORLD_SIZE", None)
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(fit(tmp_path / "zero", {"shard_size": "node"}, 1), fit(tmp_path / "ddp", None, 1))

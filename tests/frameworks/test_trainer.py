@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_same, build, on_ranks
+from support import TINY_BUCKET_MB, assert_same, build, on_ranks
 from support.pretrained import decoder, encoder, experts, tied, translator, with_lora
 from trainers import arguments, assert_same_run, matches_ddp_through_a_resume, saved, texts, trainer_of
 
@@ -65,11 +65,26 @@ def test_recomputing_follows_ddp(tmp_path):
 
 
 @on_ranks()
-def test_bf16_follows_ddp_and_saves_every_bit(tmp_path):
+def test_bf16_is_autocast_alone(tmp_path):
+    runs = []
+    for name, zero in (("ddp", None), ("zero", {"zero_stage": 3})):
+        runs.append(run := trainer(decoder, tmp_path / name, zero, bf16=True, save_strategy="no"))
+        reference = run.accelerator.prepare_model(build(decoder, seed=1), evaluation_mode=True)
+        run.train()
+        assert run.model.dtype == reference.dtype == torch.float32
+    assert_same_run(runs[1], runs[0], torch.finfo(torch.bfloat16).eps)
+    for config, dtype in (({}, torch.float32), ({"bf16": {"enabled": "auto"}}, torch.bfloat16)):
+        run = trainer(decoder, tmp_path, {"config": config}, bf16=True)
+        assert run.accelerator.prepare_model(run.model).dtype == dtype
+
+
+@on_ranks()
+def test_bf16_weights_follow_ddp_and_save_every_bit(tmp_path):
     def make(folder, zero):
         return trainer(decoder, folder, zero, bf16=True)
 
-    resumed = matches_ddp_through_a_resume(make, tmp_path, {"zero_stage": 3}, 4 * torch.finfo(torch.bfloat16).eps)
+    zero = {"zero_stage": 3, "param_dtype": torch.bfloat16}
+    resumed = matches_ddp_through_a_resume(make, tmp_path, zero, 4 * torch.finfo(torch.bfloat16).eps)
     assert resumed.model.dtype == torch.bfloat16
     opened = type(resumed.model).from_pretrained(tmp_path / "resumed")
     assert_same(opened.state_dict(), deepcompile.full_state_dict(resumed.model), tolerance=0)
@@ -206,3 +221,28 @@ def test_mistakes_in_the_call(tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=r"Trainer\._save,.*tested version"):
         patch.delattr(Trainer, "_save")
         with_zero(Trainer)
+
+
+class Towers(torch.nn.Module):
+    """The last one runs only for a batch with an image."""
+
+    def __init__(self):
+        super().__init__()
+        self.text, self.vision = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x, labels):
+        y = self.text(x)
+        y = self.vision(y) if (labels > 0).any() else y
+        return {"loss": y.square().mean(), "logits": y}
+
+
+@on_ranks()
+def test_evaluating_where_one_ranks_batch_takes_another_tower(tmp_path):
+    from transformers import Trainer
+
+    rows = [{"x": torch.full((4,), float(number)), "labels": int(number in (2, 9))} for number in range(12)]
+    losses = []
+    for zero in (None, {"zero_stage": 3, "bucket_mb": TINY_BUCKET_MB}):
+        run = trainer_of(Trainer, build(Towers), tmp_path, zero)
+        losses.append(torch.tensor(run.evaluate(rows)["eval_loss"]))
+    assert_same(losses[1], losses[0])

@@ -1,10 +1,10 @@
 """An Accelerator that calls prepare() where the stock one would wrap a model in DDP."""
 
 import contextlib
+import inspect
 import os
 import re
-import shutil
-from collections import OrderedDict
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,18 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from .._after_save import AfterSave
-from . import sharding
+from ..._api.prepare import optimizer_list
+from ..._comm.ranks import Ranks, ranks_of
+from . import folders, sharding
+from .buffers import Broadcasts
+from .folders import SHARDS
+from .resuming import Parameters, load_optimizers
+from .saves import Saves, finish_commit, together
 
-FOLDER = "deepcompile"  # inside a framework's checkpoint
+_STATE_FILES = (
+    r"(model|pytorch_model|optimizer|scheduler|sampler|dl_state_dict|scaler|random_states|custom_checkpoint)(_\d+)?"
+    rf"\.(safetensors|bin|pt|pkl)|{folders.SHARD_FILES}"
+)
 _COMPILERS = {DynamoBackend.INDUCTOR: "inductor", DynamoBackend.EAGER: "eager", DynamoBackend.AOT_EAGER: "eager"}
 
 
@@ -33,12 +41,13 @@ class Accelerator(accelerate.Accelerator):
         self._refuse_other_setups()
         if self.ddp_handler and (megabytes := self.ddp_handler.to_kwargs().get("bucket_cap_mb")):
             options.setdefault("bucket_mb", megabytes)
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[self.mixed_precision] if self.native_amp else None
-        self._options = sharding.under_autocast(options, dtype) | {"device": self.device}
+        self._options = sharding.under_autocast(options, self.native_amp) | {"device": self.device}
         self._compile_settings = self._read_dynamo_plugin()
         self._roots: dict[nn.Module, nn.Module] = {}  # for models that share an optimizer, their container
         self._is_collecting = self._is_saving = False
-        self._after_save = AfterSave()
+        self._ranks: Ranks | None = None  # once a model is prepared
+        self._saves, self._broadcasts = Saves(), Broadcasts()
+        self._to_save: dict[nn.Module, Parameters] = {}  # by root; a background save's host buffers live as long
 
     def _refuse_other_setups(self) -> None:
         kind = self.distributed_type
@@ -84,6 +93,8 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         sharding.compile_once(model, **self._compile_settings)
+        if self.native_amp and not getattr(model, "_is_accelerate_prepared", False):
+            _make_forward_a_method(model)
         # This adds autocast alone. What it returns may be compiled with another backend.
         super().prepare_model(model, device_placement=False, evaluation_mode=True)
         vars(model)["_is_accelerate_prepared"] = True
@@ -108,7 +119,13 @@ class Accelerator(accelerate.Accelerator):
             if self.scaler is not None and optimizers:
                 sharding.refuse_fp16_gradients(root, self._options)
             models = [model for model in self._models if self._root_of(model) is root]
+            new_optimizers = [each for each in optimizers if not sharding.is_attached(each)]
             sharding.prepare(root, models, optimizers, self._options)
+            for model in models:
+                if state := sharding.state_of(model):
+                    self._ranks = state.ranks
+                    if new_optimizers and getattr(self.ddp_handler, "broadcast_buffers", True):
+                        self._broadcasts.add(model, state, optimizer_list(optimizers), watch_forward=True)
 
     def _join(self, models: list[nn.Module]) -> None:
         if any(map(sharding.is_prepared, models)):
@@ -125,7 +142,7 @@ class Accelerator(accelerate.Accelerator):
         return {root: [each for each in self._optimizers if _trains(each, root)] for root in roots}
 
     def free_memory(self, *objects: Any) -> Any:
-        self._roots = {}
+        self._roots, self._to_save = {}, {}
         return super().free_memory(*objects)
 
     @contextlib.contextmanager
@@ -142,103 +159,134 @@ class Accelerator(accelerate.Accelerator):
                 return deepcompile.clip_grad_norm_(root, max_norm)
         return super().clip_grad_norm_(params, max_norm, norm_type)
 
+    @contextlib.contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+        if self.num_processes > 1 and (even_batches is False or not self.even_batches):
+            raise ValueError(
+                "join_uneven_inputs can't let a rank stop early, since every rank takes part in each step. Leave "
+                "even_batches at True, which gives all ranks equally many batches."
+            )
+        yield
+
+    def wait_for_everyone(self) -> None:
+        self._meet("wait_for_everyone()")
+        super().wait_for_everyone()
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        self._meet("gather()")
+        return super().gather(*args, **kwargs)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self._meet("reduce()")
+        return super().reduce(*args, **kwargs)
+
+    def pad_across_processes(self, *args: Any, **kwargs: Any) -> Any:
+        self._meet("pad_across_processes()")
+        return super().pad_across_processes(*args, **kwargs)
+
+    def _meet(self, call: str) -> None:
+        """Serves a rank that still reads stage-3 weights, and raises if one is at another call, such as a save."""
+        if self._ranks and self._ranks.has_group:
+            self._ranks.meet(f"accelerator.{call}")
+
+    def _all_ranks(self) -> Ranks:
+        return self._ranks or ranks_of(None, self.device)
+
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole weights, on the CPU. Every rank calls it."""
-        if not sharding.is_prepared(model):
+        """Whole weights, on the CPU. At stage 3 or under param_dtype, every rank calls it."""
+        if not sharding.state_of(model):
             return super().get_state_dict(model, unwrap)
         return sharding.whole_state_dict(model, rank0_only=self._is_saving)
 
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        """Accelerate would take the weights of one bucket for tied ones, and keep only the first."""
-        if safe_serialization and isinstance(obj, OrderedDict) and self.is_main_process:
-            places = {key: (value.data_ptr(), value.shape) for key, value in obj.items() if isinstance(value, Tensor)}
-            copies = {place: obj[key].to("cpu", copy=True) for key, place in places.items()}
-            obj = obj | {key: copies[place] for key, place in places.items()}
-        super().save(obj, f, safe_serialization)
+    def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.is_main_process or os.path.isfile(save_directory):
+            self.get_state_dict(model)  # rank 0 needs this rank's shards
+            return
+        self._saves.wait_alone()  # it may be filling the same folder
+        with folders.exporting(Path(save_directory)) as hidden:
+            super().save_model(model, hidden, *args, **kwargs)
 
-    def save_state(self, output_dir: Any = None, *args: Any, background: bool = False, **kwargs: Any) -> Any:
-        """With `background` the shards are written beside training, and the files appear once they are complete."""
-        self._after_save.wait()
-        trained = self._trained()
-        if background:
-            return self._save_in_background(trained, output_dir, *args, **kwargs)
+    def save_state(self, output_dir: Any = None, *args: Any, background: bool = False, **kwargs: Any) -> Path:
+        """Every rank calls it. With `background` the shards are written beside training."""
+        ranks, project, purpose = (
+            self._all_ranks(),
+            self.project_configuration,
+            "save_state(), which all ranks must call",
+        )
+        is_numbered = project.automatic_checkpoint_naming
+        if is_numbered:
+            output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+        folder = Path(output_dir).absolute()
+        surplus: list[Path] = []
 
-        def save(models: Any, weights: Any, folder: str) -> None:
-            for name, (root, optimizers) in trained.items():
-                deepcompile.save(Path(folder, name), root, optimizers, trainable_only=True)
+        def place() -> Path:
+            if not is_numbered:
+                return folders.hidden_for(folder)
+            if project.total_limit is not None:
+                surplus.extend(_numbered(folder.parent)[::-1][max(project.total_limit - 1, 0) :])
+            if folder.exists() and folder not in surplus:
+                raise ValueError(f"{folder} already exists. Set project_configuration.iteration to a later number.")
+            return folder.with_name(".deepcompile.partial")
 
-        with self.register_save_state_pre_hook(save):
-            return self._save_all_but_shards(output_dir, *args, **kwargs)
+        def publish(hidden: Path) -> None:
+            folders.commit(hidden, folder, _STATE_FILES)
+            for old in surplus:
+                if old != folder:
+                    folders.discard(old)
 
-    def _save_all_but_shards(self, *args: Any, **kwargs: Any) -> Any:
+        with self._saves.staging(ranks, purpose, place, publish) as hidden:
+            with together(ranks, purpose):
+                self._save_all_but_shards(str(hidden), *args, **kwargs)
+            for name, (root, optimizers) in self._trained().items():
+                held = self._to_save.setdefault(root, Parameters(root))
+                self._saves.save_shards(hidden / name, held, optimizers, trainable_only=True, background=background)
+        return Path(output_dir)
+
+    def _save_all_but_shards(self, *args: Any, **kwargs: Any) -> None:
+        project = self.project_configuration
+        is_numbered, project.automatic_checkpoint_naming = project.automatic_checkpoint_naming, False
         self._is_saving = True
         try:
             with self._hiding_sharded_optimizers():
-                return super().save_state(*args, **kwargs)
+                super().save_state(*args, **kwargs)
         finally:
-            self._is_saving = False
-
-    def _save_in_background(self, trained: dict[str, Any], output_dir: Any, *args: Any, **kwargs: Any) -> Path:
-        """Accelerate would remove old checkpoints first, and show the new one while it lacks its shards."""
-        project = self.project_configuration
-        numbered, limit = project.automatic_checkpoint_naming, project.total_limit
-        if numbered:
-            folder = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}").resolve()
-            hidden = Path(self.project_dir, ".checkpoint.partial").resolve()  # load_state() reads all in checkpoints/
-        else:
-            folder = Path(output_dir).resolve()
-            hidden = folder.with_name(f".{folder.name}.partial")
-        if self.is_main_process:
-            shutil.rmtree(hidden, ignore_errors=True)  # left by a killed job
-        self.wait_for_everyone()  # rank 0 has also moved the last checkpoint into place
-        if numbered and folder.exists():
-            raise ValueError(f"{folder} already exists. Set project_configuration.iteration to a later number.")
-        project.automatic_checkpoint_naming = False
-        try:
-            self._save_all_but_shards(str(hidden), *args, **kwargs)
-        finally:
-            project.automatic_checkpoint_naming = numbered
-        self.wait_for_everyone()
-        save = None
-        for name, (root, optimizers) in trained.items():  # each waits for the one before
-            place = folder if (folder / name).exists() else hidden  # only save() replaces shards all or nothing
-            save = deepcompile.save(place / name, root, optimizers, trainable_only=True, background=True)
-        self._after_save = AfterSave(save)
-        if self.is_main_process:
-            self._after_save.then(lambda: move_into_place(hidden, folder))
-            if numbered and limit is not None:
-                self._after_save.then(lambda: _remove_oldest(folder, limit))
-        return folder
+            self._is_saving, project.automatic_checkpoint_naming = False, is_numbered
 
     def wait_for_save(self) -> None:
         """Returns when a background save is complete and in its place, or raises. Every rank calls it."""
-        self._after_save.wait()
-        self.wait_for_everyone()
+        self._saves.wait(self._all_ranks(), "wait_for_save()")
 
     def end_training(self) -> None:
-        self._after_save.wait()
+        self._saves.wait_alone()
         super().end_training()
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
-        self.wait_for_save()
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._saves.wait(self._all_ranks(), "load_state()")
+        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+            if not (saved := _numbered(parent := Path(self.project_dir, "checkpoints"))):
+                raise FileNotFoundError(f"{parent} holds no checkpoint.")
+            input_dir = saved[-1]
+        if input_dir is not None:
+            finish_commit(self._all_ranks(), Path(input_dir).expanduser(), "load_state()")
         trained, every_optimizer = self._trained(), self._optimizers
 
         def load(models: list[nn.Module], folder: str) -> None:
-            while models:  # the stock loader would ask for the storage of each sharded weight
-                _load_weights(folder, self._models.index(models[-1]), models.pop())
-            if not Path(folder, FOLDER).exists():  # a checkpoint of DDP, with whole optimizer state
+            for number, model in enumerate(models):  # by their places after the user's hooks, as they were saved
+                _load_weights(folder, number, model, kwargs.get("strict", True))
+            models.clear()  # the stock loader would ask for the storage of each sharded weight
+            if not Path(folder, SHARDS).exists():  # a checkpoint of DDP, with whole optimizer state
                 self._optimizers[:] = every_optimizer
                 return
             for name, (root, optimizers) in trained.items():
-                deepcompile.load(Path(folder, name), root, optimizers)
+                load_optimizers(Path(folder, name), root, optimizers)
 
         with self._hiding_sharded_optimizers(), self.register_load_state_pre_hook(load):
-            super().load_state(*args, **kwargs)
+            super().load_state(input_dir and os.fspath(input_dir), *args, **kwargs)
 
     def _trained(self) -> dict[str, tuple[nn.Module, list[Optimizer]]]:
         """By the name of their folder in a checkpoint."""
         pairs = [(root, optimizers) for root, optimizers in self._optimizers_by_root().items() if optimizers]
-        return {f"{FOLDER}_{number}" if number else FOLDER: pair for number, pair in enumerate(pairs)}
+        return {f"{SHARDS}_{number}" if number else SHARDS: pair for number, pair in enumerate(pairs)}
 
     @contextlib.contextmanager
     def _hiding_sharded_optimizers(self) -> Iterator[None]:
@@ -250,22 +298,25 @@ class Accelerator(accelerate.Accelerator):
             self._optimizers = optimizers
 
 
-def move_into_place(hidden: Path, folder: Path) -> None:
-    """Renames a finished checkpoint. If `folder` exists, it keeps the files that the checkpoint doesn't replace."""
-    if hidden.is_dir() and folder.is_dir():
-        for entry in list(hidden.iterdir()):
-            move_into_place(entry, folder / entry.name)
-        hidden.rmdir()
-    else:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        hidden.replace(folder)
+def _make_forward_a_method(model: nn.Module) -> None:
+    """Accelerate's autocast would tie any other callable to this very model, in copies too, and not come off again."""
+    if isinstance(model.forward, types.MethodType):
+        return
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._deepcompile_forward(*args, **kwargs)
+
+    given = inspect.signature(model.forward)  # Trainer picks a dataset's columns by it
+    first = inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = given.replace(parameters=[first, *given.parameters.values()])
+    vars(model)["_deepcompile_forward"] = model.forward
+    model.forward = types.MethodType(forward, model)
 
 
-def _remove_oldest(newest: Path, limit: int) -> None:
-    others = [each for each in newest.parent.iterdir() if each != newest and re.fullmatch(r"checkpoint_\d+", each.name)]
-    others.sort(key=lambda each: int(each.name.partition("_")[2]), reverse=True)
-    for folder in others[max(limit - 1, 0) :]:
-        shutil.rmtree(folder)
+def _numbered(parent: Path) -> list[Path]:
+    """The checkpoints that Accelerate has named, oldest first."""
+    found = [each for each in parent.glob("checkpoint_*") if re.fullmatch(r"checkpoint_\d+", each.name)]
+    return sorted(found, key=lambda each: int(each.name.partition("_")[2]))
 
 
 def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
@@ -273,10 +324,10 @@ def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
     return not held.isdisjoint(map(id, model.parameters()))
 
 
-def _load_weights(folder: str, number: int, model: nn.Module) -> None:
+def _load_weights(folder: str, number: int, model: nn.Module, strict: bool) -> None:
     stem = f"model_{number}" if number else "model"
     if (file := Path(folder, f"{stem}.safetensors")).exists():
-        deepcompile.load(file, model, None)
+        deepcompile.load(file, model, None, strict=strict)
     else:
         weights = torch.load(Path(folder, f"pytorch_{stem}.bin"), map_location="cpu", weights_only=True, mmap=True)
-        sharding.uncompiled(model).load_state_dict(weights)
+        sharding.uncompiled(model).load_state_dict(weights, strict=strict)

@@ -5,8 +5,9 @@ import functools
 import inspect
 import warnings
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,25 @@ from torch.optim import Optimizer
 import deepcompile
 
 from ..._base import compat
+from ..._base.modules import bucketed_parameters, plain_name
+from ..._comm.ranks import Ranks
+from ..._model.registry import owner_of, states_of
+from ..._model.state import ModelState
 from .._deepspeed.config import suggestion
 
 _PARAMETERS = inspect.signature(deepcompile.prepare).parameters
 _OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "process_group"}
 _FOR_TRAINING = ("grad_transform", "memory_budget", "offload_optimizer", "recompute")
 
-_original_dtypes: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.dtype]] = weakref.WeakKeyDictionary()
+
+class Original(NamedTuple):
+    """A parameter as it was before it was prepared."""
+
+    dtype: torch.dtype
+    keys: list[str]  # in the state dict; several if it is tied
+
+
+_originals: weakref.WeakKeyDictionary[ModelState, dict[int, Original]] = weakref.WeakKeyDictionary()  # by id
 _attached: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -34,11 +47,9 @@ def checked_options(options: Mapping[str, Any], caller: str) -> dict[str, Any]:
     return dict(options)
 
 
-def under_autocast(options: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """Weights travel in bf16 if that is what they are used in. A loss scaler needs fp32 ones."""
-    if dtype is None:
-        return options
-    return {"cast_inputs": False, "param_dtype": dtype if dtype == torch.bfloat16 else None} | options
+def under_autocast(options: dict[str, Any], is_on: bool) -> dict[str, Any]:
+    """Autocast casts the inputs that need it, even where param_dtype is given."""
+    return {"cast_inputs": False} | options if is_on else options
 
 
 def stage_of(options: Mapping[str, Any]) -> int:
@@ -50,7 +61,24 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def is_prepared(model: nn.Module) -> bool:
-    return uncompiled(model) in _original_dtypes
+    """Goes by the parameters, so it also holds for a part of a prepared model, such as a merged adapter's base."""
+    return all((state := owner_of(param)) and state in _originals for param in bucketed_parameters(model).values())
+
+
+def state_of(model: nn.Module) -> ModelState | None:
+    """That of the first parameter which is prepared."""
+    return next((state for state in map(owner_of, model.parameters()) if state and state.prepared), None)
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    state = state_of(model)
+    assert state
+    return state.ranks
+
+
+def original(param: Tensor) -> Original:
+    state = owner_of(param)
+    return (_originals.get(state, {}) if state else {}).get(id(param), Original(param.dtype, []))
 
 
 def is_attached(optimizer: Optimizer) -> bool:
@@ -80,18 +108,25 @@ def prepare(
     new_optimizers = [each for each in optimizers if not is_attached(each)]
     if not new_models and not new_optimizers:
         return
-    dtypes = {
-        model: {name: param.dtype for name, param in model.named_parameters(remove_duplicate=False)}
-        for model in new_models
-    }
+    originals = _note_originals(uncompiled(root))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "param_dtype rounds this model")  # its optimizer may yet come
         deepcompile.prepare(root, new_optimizers, **options)
-    _original_dtypes.update(dtypes)
+    for state in states_of(root.parameters()):
+        _originals.setdefault(state, originals)
     _attached.update(new_optimizers)
     for module in root.modules() if new_models and stage_of(options) == 3 else ():
-        if hasattr(type(module), "generate") and hasattr(module, "generation_config"):
-            vars(module)["generate"] = functools.partial(generate_gathered, module, module.generate)
+        for name in ("generate", "generate_batch"):
+            if hasattr(type(module), name) and hasattr(module, "generation_config"):
+                vars(module)[name] = functools.partial(generate_gathered, module, getattr(module, name))
+
+
+def _note_originals(root: nn.Module) -> dict[int, Original]:
+    shown: dict[int, list[str]] = {}
+    for key, value in root.state_dict(keep_vars=True).items():
+        shown.setdefault(id(value), []).append(plain_name(key))
+    named = root.named_parameters()
+    return {id(param): Original(param.dtype, shown.get(id(param), [plain_name(name)])) for name, param in named}
 
 
 def prepare_for_inference(model: nn.Module, options: dict[str, Any]) -> None:
@@ -119,15 +154,25 @@ def requiring_grad(params: Iterable[Tensor], value: bool) -> Iterator[None]:
             param.requires_grad_(not value)
 
 
-def original_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
-    return _original_dtypes[uncompiled(model)]
+def whole_state_dict(model: nn.Module, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
+    """On the CPU, in the dtypes that the model came in, with tied weights still tied.
 
-
-def whole_state_dict(model: nn.Module, **options: bool) -> dict[str, Any]:
-    """In the dtypes that the model had before it was prepared, with tied weights still tied. Collective."""
-    weights, dtypes = deepcompile.full_state_dict(model, **options), original_dtypes(model)
-    cast: dict[int, Tensor] = {}
-    for key in weights.keys() & dtypes.keys():
-        if id(weights[key]) not in cast:
-            cast[id(weights[key])] = weights[key].to(dtypes[key])
-    return {key: cast.get(id(value), value) for key, value in weights.items()}
+    Collective only at stage 3 or under param_dtype. Otherwise one rank may ask by itself, as under DDP.
+    """
+    model, states = uncompiled(model), states_of(model.parameters())
+    entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    if any(state.config.shards_weights or state.config.param_dtype for state in states):
+        weights = deepcompile.full_state_dict(model, rank0_only=rank0_only, trainable_only=trainable_only)
+    elif rank0_only and states[0].ranks.rank:
+        weights = {}
+    else:
+        weights = {
+            key: each for key, each in entries.items() if not trainable_only or getattr(each, "requires_grad", False)
+        }
+    copies: dict[int, Tensor] = {}
+    for key, value in weights.items():
+        if isinstance(value, Tensor) and id(value) not in copies:
+            dtype = original(entries[key]).dtype if isinstance(entries[key], nn.Parameter) else value.dtype
+            copies[id(value)] = value.detach().to("cpu", dtype, copy=value is entries[key])
+    # Accelerate looks for tied weights only in an OrderedDict.
+    return OrderedDict((key, copies.get(id(value), value)) for key, value in weights.items())

@@ -1,29 +1,23 @@
 """with_zero(): a Trainer whose Accelerator is this package's, and whose checkpoints hold shards."""
 
-import contextlib
 import functools
 import os
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedModel, Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+from transformers import Trainer
 
-import deepcompile
-
-from .._after_save import AfterSave
 from .._deepspeed.config import Settings
 from .._deepspeed.engine import notify
 from .._deepspeed.optimizers import build_optimizer, build_scheduler
 from .._deepspeed.startup import keywords_for, matching_parameters
 from . import sharding, trainer_config, trainer_replay
-from .accelerator import FOLDER, Accelerator, move_into_place
+from .accelerator import Accelerator
+from .saves import Saves
+from .trainer_saves import ShardedSaves, StagedSaves
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -44,7 +38,8 @@ def with_zero(
         )
     if issubclass(trainer_class, _Zero):
         raise TypeError(f"{trainer_class.__name__} already comes from with_zero(). Pass the original class.")
-    overridden = [name for name in vars(_Zero) if name.startswith("_") and not name.startswith(("__", "_zero"))]
+    names = [name for each in (_Zero, StagedSaves, ShardedSaves) for name in vars(each)]
+    overridden = [name for name in names if name.startswith("_") and not name.startswith(("__", "_zero"))]
     if gone := [name for name in overridden if not hasattr(Trainer, name)]:
         raise RuntimeError(
             f"with_zero() extends Trainer.{gone[0]}, which transformers {transformers.__version__} lacks. Install a "
@@ -53,11 +48,29 @@ def with_zero(
     options = sharding.checked_options(prepare_options, "with_zero()")
     members: dict[str, Any] = {"_zero_config": config, "_zero_options": options}
     members |= {"_zero_captures": capture, "_zero_in_background": background_saves}
+    members["_zero_overridden"] = {name for name in names if _overrides(trainer_class, name)}
     # The name goes into model cards, and TRL's telemetry and tags depend on it.
-    return type(trainer_class.__name__, (_Zero, trainer_class), members)
+    users = () if trainer_class is Trainer else (trainer_class,)
+    return type(trainer_class.__name__, (_Zero, *users, _ZeroAccelerator), members)
 
 
-class _Zero(Trainer):
+def _overrides(trainer_class: type, name: str) -> bool:
+    return getattr(trainer_class, name, None) is not getattr(Trainer, name, None)
+
+
+class _ZeroAccelerator(ShardedSaves):
+    """Stands behind the user's class, whose overrides reach it through super()."""
+
+    _zero_accelerator_args: dict[str, Any]
+    _zero_accelerator_options: dict[str, Any]
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()  # which has no hook for another class
+        self.accelerator = Accelerator(zero=self._zero_accelerator_options, **self._zero_accelerator_args)
+        self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **self.gather_function.keywords)
+
+
+class _Zero(StagedSaves):
     """Stands before the user's class, so that super() reaches that class's methods."""
 
     args: Any
@@ -68,19 +81,18 @@ class _Zero(Trainer):
     _zero_captures: bool
     _zero_step: Any = None
     _zero_options: dict[str, Any]
-    _zero_weights: dict[str, Any] | None = None  # while a model is being saved
-    _zero_in_background: bool
-    _zero_defers_shards = False  # while Trainer writes the rest of a checkpoint
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        self._zero_accelerator_args = super()._build_accelerator_args(**kwargs)
-        return self._zero_accelerator_args
+        arguments = self._zero_accelerator_args = super()._build_accelerator_args(**kwargs)
+        arguments["kwargs_handlers"] = [*arguments.get("kwargs_handlers", ()), *self._zero_handlers]
+        return arguments
 
     def create_accelerator_and_postprocess(self) -> None:
-        options, handlers = self._zero_options, []
+        options = self._zero_options
+        self._zero_handlers: list[Any] = []
         trainer_config.check_arguments(self.args, stage=0)
         if settings := self._zero_settings():
-            handlers.append(trainer_config.loss_scaler(settings))
+            self._zero_handlers.append(trainer_config.loss_scaler(settings))
             options = self._zero_options_from(settings) | options
             self._zero_in_background |= settings["checkpoint.writer.decoupled"]
         if self._zero_in_background and self.args.push_to_hub:
@@ -88,21 +100,23 @@ class _Zero(Trainer):
                 "push_to_hub would upload a checkpoint that a background save has not finished. Leave out push_to_hub, "
                 "or background_saves and the config's checkpoint.writer.decoupled."
             )
-        self._zero_after_save = AfterSave()
+        self._zero_saves, self._zero_accelerator_options = Saves(), options
         self._zero_stage = sharding.stage_of(options)
         trainer_config.check_arguments(self.args, self._zero_stage)
-        super().create_accelerator_and_postprocess()  # which has no hook for another class
-        arguments = self._zero_accelerator_args
-        arguments["kwargs_handlers"] = [*arguments.get("kwargs_handlers", ()), *handlers]
-        self.accelerator = Accelerator(zero=options, **arguments)
-        self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **self.gather_function.keywords)
+        super().create_accelerator_and_postprocess()
+        if not isinstance(self.accelerator, Accelerator):
+            raise TypeError(
+                f"{type(self).__name__}.create_accelerator_and_postprocess() makes an Accelerator of its own, which "
+                "would train without ZeRO. Let it call super(), and change the arguments in _build_accelerator_args()."
+            )
 
     def _zero_settings(self, steps: int = 1) -> Settings | None:
         return None if self._zero_config is None else trainer_config.read_config(self._zero_config, self.args, steps)
 
     def _zero_options_from(self, settings: Settings) -> dict[str, Any]:
         options = keywords_for(settings, self.args.world_size)
-        del options["param_dtype"]  # follows from the mixed precision
+        if not (settings["bf16.enabled"] and settings.raw.keys() & {"bf16", "bfloat16"}):
+            del options["param_dtype"]  # the arguments' mixed precision is autocast alone, and so is fp16
         if patterns := settings["data_types.keep_in_fp32_modules"]:
             if self.model is None:
                 raise ValueError("With model_init, pass keep_fp32= in place of data_types.keep_in_fp32_modules.")
@@ -145,117 +159,3 @@ class _Zero(Trainer):
         if not sharding.is_prepared(self.model):  # Trainer would prepare it for inference, and training may follow
             self.accelerator.prepare_model(self.model)
         return super().evaluation_loop(*args, **kwargs)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Every rank calls it."""
-        if not sharding.is_prepared(self.model):
-            return super().save_model(output_dir, _internal_call)
-        self._zero_weights = _weights_to_save(self.model)
-        prompts = getattr(self.model, "prompt_encoder", None)  # PEFT runs it while saving
-        try:
-            with deepcompile.gathered(prompts) if prompts else contextlib.nullcontext():
-                super().save_model(output_dir, _internal_call)
-        finally:
-            self._zero_weights = None
-        if _internal_call and output_dir and self.args.save_only_model and self.args.load_best_model_at_end:
-            deepcompile.save(Path(output_dir, FOLDER), self.model, None, trainable_only=_has_adapters(self.model))
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        super()._save(output_dir, state_dict=self._zero_weights if state_dict is None else state_dict)
-        model = sharding.uncompiled(self.model)
-        wrote_weights = (
-            self._zero_weights is not None and self.args.should_save
-        )  # newer versions come here on all ranks
-        if wrote_weights and isinstance(model, PreTrainedModel) and not _has_adapters(model):
-            # save_pretrained() noted the compute dtype, to which from_pretrained() would round the weights.
-            model.config.dtype = next(
-                each for each in sharding.original_dtypes(model).values() if each.is_floating_point
-            )
-            model.config.save_pretrained(output_dir or self.args.output_dir)
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """In the background, the folder has a hidden name until its shards are committed. Rotation waits too."""
-        if not self._zero_in_background or self.args.save_only_model:
-            return super()._save_checkpoint(model, trial)
-        self._zero_wait_for_save()
-        limit, self._zero_defers_shards = self.args.save_total_limit, True
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self.args.save_total_limit, self._zero_defers_shards = limit, False
-        run, best = self._get_output_dir(trial), self.state.best_model_checkpoint
-        folder = Path(run, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").absolute()
-        hidden = folder.with_name(".checkpoint.partial")
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            shutil.rmtree(hidden, ignore_errors=True)  # left by a killed job
-            folder.rename(hidden)
-        save = self._zero_save_shards(hidden, background=True)
-        self._zero_after_save = AfterSave(save)
-        if self.args.should_save:
-            self._zero_after_save.then(lambda: move_into_place(hidden, folder))
-            self._zero_after_save.then(lambda: rotate_checkpoints(run, limit, best, use_mtime=True))
-
-    def _zero_save_shards(self, checkpoint: str | Path, background: bool = False) -> Any:
-        options = {"trainable_only": _has_adapters(self.model), "background": background}
-        return deepcompile.save(Path(checkpoint, FOLDER), self.model, self.optimizer, **options)
-
-    def _zero_wait_for_save(self) -> None:
-        if self._zero_in_background:
-            self._zero_after_save.wait()
-            self.accelerator.wait_for_everyone()  # until rank 0 has moved the folder into place
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._zero_wait_for_save()
-        return super()._finalize_training(*args, **kwargs)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._zero_defers_shards:
-            self.args.save_total_limit = None  # only now, since the arguments were saved with the model
-        else:
-            self._zero_save_shards(output_dir)
-        if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if not Path(resume_from_checkpoint, FOLDER).exists():  # or the weights come later, into the shards
-            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
-        schedule = Path(checkpoint, SCHEDULER_NAME)  # missing under save_only_model
-        if Path(checkpoint, FOLDER).exists():
-            deepcompile.load(Path(checkpoint, FOLDER), self.model, self.optimizer if schedule.exists() else None)
-        elif (whole := Path(checkpoint, OPTIMIZER_NAME)).exists():  # from DDP. Trainer would put all of it on the GPU
-            self.optimizer.load_state_dict(torch.load(whole, map_location="cpu", weights_only=True))
-        elif schedule.exists() or any(Path(checkpoint).glob("global_step*")):
-            raise FileNotFoundError(
-                f"{checkpoint} has neither {FOLDER}/ nor {OPTIMIZER_NAME}. Optimizer state of DeepSpeed or FSDP "
-                "can't be read. Load the weights with from_pretrained(), and train without resume_from_checkpoint."
-            )
-        if schedule.exists():
-            self.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
-
-    def _load_best_model(self) -> None:
-        if not (folder := Path(str(self.state.best_model_checkpoint), FOLDER)).exists():
-            return super()._load_best_model()
-        deepcompile.load(folder, self.model, None)
-
-
-def _has_adapters(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
-
-
-def _weights_to_save(model: Any) -> dict[str, Any]:
-    """On rank 0. Of a model with adapters, only what PEFT may pick from: the frozen rest can be huge. Collective."""
-    if not _has_adapters(model):
-        return sharding.whole_state_dict(model, rank0_only=True)
-    model = sharding.uncompiled(model)
-    wanted = [param for name, param in model.named_parameters() if model.peft_config.keys() & name.split(".")]
-    for end in ("get_input_embeddings", "get_output_embeddings"):
-        with contextlib.suppress(AttributeError, NotImplementedError):  # not every model has both
-            wanted += getattr(model, end)().parameters()
-    with sharding.requiring_grad([param for param in wanted if param.is_floating_point()], True):
-        weights = sharding.whole_state_dict(model, rank0_only=True, trainable_only=True)
-    return dict(model.named_buffers()) | weights if weights else {}

@@ -18,7 +18,6 @@ _REFUSED = {
     "auto_find_batch_size": "Ranks can't recover together from running out of memory. Set the batch size yourself.",
     "bf16_full_eval": "Use bf16=True, which covers evaluation too.",
     "fp16_full_eval": "Use fp16=True, which covers evaluation too.",
-    "ddp_broadcast_buffers": "Remove it: each rank keeps its own buffers.",
     "enable_jit_checkpoint": "All ranks must save at the same step. Use save_steps.",
     "save_on_each_node": "Remove it, and give all nodes one shared output_dir.",
 }

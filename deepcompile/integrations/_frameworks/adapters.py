@@ -1,0 +1,52 @@
+"""What a checkpoint must hold of a model with PEFT's adapters. Its frozen base can be huge, and is left out."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import sharding
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def weights_for_peft(model: Any) -> dict[str, Any]:
+    """On rank 0: whatever PEFT may pick from as it saves. Collective."""
+    model = sharding.uncompiled(model)
+    biases = [param for name, param in model.named_parameters() if name.endswith(".bias")]
+    with sharding.requiring_grad([*_adapters(model), *_embeddings(model), *biases], True):
+        weights = sharding.whole_state_dict(model, rank0_only=True, trainable_only=True)
+    return dict(model.named_buffers()) | weights if weights else {}
+
+
+def not_from_base(model: Any) -> list[Tensor]:
+    """The parameters that loading the base doesn't bring back, even if they never train. Collective."""
+    if not has_adapters(model := sharding.uncompiled(model)):
+        return []
+    ranks = sharding.ranks_of(model)
+    ranks.meet("a save")
+    return _adapters(model) + (_embeddings(model) if any(ranks.gather(_may_be_resized(model))) else [])
+
+
+def _adapters(model: Any) -> list[Tensor]:
+    named = model.named_parameters()
+    return [param for name, param in named if model.peft_config.keys() & name.split(".") and param.is_floating_point()]
+
+
+def _embeddings(model: Any) -> list[Tensor]:
+    params: list[Tensor] = []
+    for end in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):  # not every model has both
+            params += getattr(model, end)().parameters()
+    return [param for param in params if param.is_floating_point()]
+
+
+def _may_be_resized(model: Any) -> bool:
+    """Unless the base's config is on the disk, and has the same vocabulary."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        if name := model.config.name_or_path:
+            base = type(model.config).from_pretrained(name, local_files_only=True)
+            return base.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+    return True

@@ -115,15 +115,24 @@ def test_no_graph_is_served_for_other_numbers(ranks, tmp_path, program):
     ranks.restart()
 
 
-def activations_are_known():
-    run = start(2, compiler="inductor", memory_budget="1GiB")
-    train(run, 1)
-    assert [record.footprint.at().saved > 0 for record in records_of(run.model.parameters())] == [True]
+class TwoLosses(Mlp):
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        return hidden.sum(), self.last(hidden).square().mean()
 
 
-def test_a_graph_whose_record_is_lost_is_compiled_again(ranks, tmp_path):
+def one_loss_within_a_budget():
+    def loop(run):
+        run.loss(0, lambda x: run.forward(x)[0]).backward()
+        run.step()
+        assert run.is_oracle or [each.footprint.at().saved > 0 for each in records_of(run.model.parameters())] == [True]
+
+    check(2, loop, TwoLosses, compiler="inductor", memory_budget="1GiB")
+
+
+def test_a_cached_graph_knows_its_activations_and_unused_outputs_even_if_its_record_is_lost(ranks, tmp_path):
     def compilations():
-        return sum(ranks.run(in_cache, tmp_path, activations_are_known, world=1))
+        return sum(ranks.run(in_cache, tmp_path, one_loss_within_a_budget, world=1))
 
     compilations()
     shutil.rmtree(tmp_path / "deepcompile")

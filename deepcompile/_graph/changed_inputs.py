@@ -26,7 +26,7 @@ def save_old_values(joint: Graph) -> None:
         if not (writers or source.meta.get("desc") in changed_afterwards) or writers & in_backward:
             continue
         readers = [use for use in uses_of(source) if use.op == "call_function" and use not in writers]
-        if writers and in_backward.intersection(readers):  # Inductor has dropped the user's own clone
+        if in_backward.intersection(readers):  # Inductor has dropped the user's own clone
             readers = [_read_a_copy(joint, source, writers)]
         _save(readers)
 

@@ -106,7 +106,7 @@ class ManyKinds(Model):
         return x.shape[0], x[0], x.argmax(), b.tanh(), None, c.tanh().t(), (e := d.tanh())[0], e[1:], changed
 
 
-@against_eager([2], model=ManyKinds, compile_args={"dynamic": True})
+@against_eager([2], model=ManyKinds, inductor=[2], compile_args={"dynamic": True})
 def test_changed_inputs_and_views_among_the_outputs(run):
     def loss(x, used):
         return run.forward(x, run.model.layers[0](x))[used].square().mean()

@@ -31,8 +31,8 @@ def noting_trainer(folder, note=None, seed=0, zero=None, **changes):
             if self.args.should_save:
                 Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}", "note").write_text(self.note)
 
-        def _load_from_checkpoint(self, checkpoint):
-            super()._load_from_checkpoint(checkpoint)
+        def _load_scaler(self, checkpoint):
+            super()._load_scaler(checkpoint)
             self.note = Path(checkpoint, "note").read_text()
 
     changes = {"max_steps": 1, "save_steps": 1, "warmup_steps": 0, "lr_scheduler_type": "constant"} | changes

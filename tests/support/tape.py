@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from deepcompile._base import kernels
+from deepcompile._base import kernels, ops
 from deepcompile._model.sharded.tensor import ShardedTensor
 from deepcompile._replay import cuda
 from support.pool import device
@@ -36,13 +36,14 @@ class Tape(TorchDispatchMode):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         frames = traceback.extract_stack(limit=5)
-        if op.is_view or op.namespace == "profiler" or any("fused_adam" in each.filename for each in frames):
+        has_no_kernel = op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
+        if has_no_kernel or any("fused_adam" in each.filename for each in frames):
             return op(*args, **kwargs)  # Adam counts its steps on the host
         if op is torch.ops.aten._local_scalar_dense.default:
             if any(".item()" in frame.line for frame in frames):
                 raise RuntimeError("called a synchronizing CUDA operation")
             return 0  # the runtime skips a clip factor of one on a CPU
-        call = functools.partial(self._call, op, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs)))
+        call = functools.partial(self._call, op, *tree_map_only(torch.Tensor, self._by_address, (args, kwargs)))
         if op.namespace == "c10d":
             self.steps.append(lambda: dist.Work.unbox(tree_leaves(call())[-1]).wait())
             (done := torch.futures.Future()).set_result([])
@@ -60,6 +61,12 @@ class Tape(TorchDispatchMode):
             self.steps.append(lambda: [out.copy_(new) for out, new in zip(outputs, _tensors(call()), strict=True)])
         return result
 
+    def _by_address(self, tensor):
+        """A parameter's storage is a slice of its bucket's, and may later be given other memory."""
+        self.memory.append(tensor := tensor.detach())
+        is_slice = tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().resizable()
+        return ops.load().borrow(tensor) if is_slice else tensor
+
     @staticmethod
     def _call(op, args, kwargs):
         return op(*args, **kwargs)
@@ -75,6 +82,8 @@ def _tensors(values):
 
 
 class TapeRecorder:
+    obstacle = None
+
     def __init__(self, device):
         self.device = device
 

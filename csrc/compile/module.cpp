@@ -47,16 +47,34 @@ static void bind_operator(py::module_& module, const char* name) {
   });
 }
 
-// Whether the dicts hold these very objects, in this order. A large model has tens of thousands of attributes.
-static bool holds_same(const py::list& dicts, const py::list& values) {
-  Py_ssize_t next = 0, count = py::len(values);
-  for (const py::handle dict : dicts) {
-    PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(dict.ptr(), &place, nullptr, &value); ++next) {
-      if (next == count || PyList_GET_ITEM(values.ptr(), next) != value) return false;
+// Whether the places hold these very objects, with each place after its own. A large model has tens of thousands.
+// A tuple is a getter with its arguments, whose error reads as None. A dict holds keys and values in turn.
+static bool holds_same(const py::list& places, const py::list& objects) {
+  Py_ssize_t next = 0, count = py::len(objects);
+  const auto is_next = [&](PyObject* object) {
+    return next < count && PyList_GET_ITEM(objects.ptr(), next++) == object;
+  };
+  for (Py_ssize_t at = 0, last = py::len(places) - 1; at <= last; ++at) {
+    __builtin_prefetch(PyList_GET_ITEM(places.ptr(), std::min(at + 16, last)));  // the time goes to cache misses
+    PyObject *place = PyList_GET_ITEM(places.ptr(), at), *key = nullptr, *value = nullptr;
+    if (PyTuple_CheckExact(place)) {
+      PyObject** call = PySequence_Fast_ITEMS(place);
+      const auto got =
+          py::reinterpret_steal<py::object>(PyObject_Vectorcall(*call, call + 1, Py_SIZE(place) - 1, nullptr));
+      if (!got) PyErr_Clear();
+      if (!is_next(got ? got.ptr() : Py_None)) return false;
+    } else if (PyDict_Check(place)) {
+      for (Py_ssize_t index = 0; PyDict_GET_SIZE(place) && PyDict_Next(place, &index, &key, &value);) {
+        if (!is_next(key) || !is_next(value)) return false;
+      }
+    } else {
+      for (const py::handle item : py::handle(place)) {
+        if (!is_next(item.ptr())) return false;
+      }
     }
+    if (!is_next(place)) return false;
   }
-  return next == count;
+  return true;
 }
 
 // One bucket, as the scheduler and the two stores have it now.

@@ -369,19 +369,25 @@ def member_tables(module: torch.nn.Module) -> list[Any]:
     return [module._modules, module._parameters, module._buffers]
 
 
-def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Their numbers, which torch never gives twice. So do the next two."""
-    return *(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"  # the attributes that hold them
+STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
-def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[Any, ...]:
-    return *optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks
+def global_hook_tables() -> list[Any]:
+    modules, optimizers = torch.nn.modules.module, sys.modules["torch.optim.optimizer"]
+    forward = modules._global_forward_pre_hooks, modules._global_forward_hooks
+    backward = modules._global_backward_pre_hooks, modules._global_backward_hooks
+    return [*forward, *backward, optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
 
 
 def global_hooks() -> tuple[Any, ...]:
-    tables = torch.nn.modules.module
-    forward = *tables._global_forward_pre_hooks, *tables._global_forward_hooks
-    return *forward, *tables._global_backward_pre_hooks, *tables._global_backward_hooks
+    """The numbers of the hooks that are on all modules. Torch never gives one twice."""
+    return tuple(number for table in global_hook_tables()[:4] for number in table)
+
+
+def is_inside_compiler() -> bool:
+    """Whether this thread is compiling a graph just now, be it a backward one."""
+    return CompileContext.try_get() is not None
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

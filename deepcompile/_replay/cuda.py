@@ -1,11 +1,14 @@
 """All of capture() that needs CUDA."""
 
 import contextlib
+import ctypes
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._base import compat, forks
@@ -18,6 +21,7 @@ class Recorder:
         self.device, self._stream = device, torch.cuda.Stream(device)
         self._pool: Any = None
         self._graphs: set[torch.cuda.CUDAGraph] = set()
+        self.obstacle = get_ready()
         forks.keep_in_children(self)
 
     def record(self, body: Callable[[], None]) -> torch.cuda.CUDAGraph:
@@ -67,6 +71,32 @@ class Recorder:
     def live_addresses(self) -> set[int]:
         blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
         return {block["address"] for block in blocks if block["state"] == "active_allocated"}
+
+
+def get_ready() -> str | None:
+    """Readies this process for recordings, or tells why it can make none."""
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        return (
+            f"the {allocator} allocator can't tell which tensors it keeps. Use torch's own, with no backend in "
+            "PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF."
+        )
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    # NCCL registers a recorded collective's buffers together with the node's other ranks, which would wait forever for
+    # one whose recording has stopped. It reads the variable once: at its first recording, or without local
+    # registration at its first collective.
+    if _nccl_setting("GRAPH_REGISTER") is None and _nccl_setting("LOCAL_REGISTER") != "0":
+        os.environ["NCCL_GRAPH_REGISTER"] = "0"
+    if _nccl_setting("GRAPH_REGISTER") != "0":
+        return "NCCL would hang if one rank's recording failed. Start the job with NCCL_GRAPH_REGISTER=0."
+    return None
+
+
+def _nccl_setting(name: str) -> str | None:
+    """NCCL copies nccl.conf into the C library's environment, which os.environ doesn't follow."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return (getenv(f"NCCL_{name}".encode()) or b"").decode().strip() or None
 
 
 def recorder_for(device: torch.device) -> Recorder | None:

@@ -76,6 +76,7 @@ class Captured:
         self._failures: list[str] = []  # of this rank's own recordings
         self._plain_in_a_row = 0
         self._obstacle: str | None = None  # that the latest rehearsal found
+        self._lookalikes = 0  # calls to come whose facts may be new only because more is watched
         self._reasons_told: set[str] = set()
         self._warned: set[str] = set()
 
@@ -93,7 +94,7 @@ class Captured:
             return self._replay(index, situation)
         # A function that changes its own facts never meets them again. Two rehearsals in a row then give the warning.
         is_due = known.wants_rehearsal or (known.calls == 1 and self._plain_in_a_row in (4, 5))
-        if not is_due or not all(rest.is_plain for rest in situation.rests):
+        if not is_due or self._obstacle_to(situation) or not all(rest.is_plain for rest in situation.rests):
             del situation  # it holds gradients that the function may free
             return self._run(args, kwargs, reason)
         for rest in situation.rests:
@@ -109,6 +110,8 @@ class Captured:
             if str(obstacle) == self._obstacle and not any(self._recordings):  # one that is seen once may pass
                 self._warn(str(obstacle))
             known.reason = self._obstacle = str(obstacle)
+        if subject.variables.learn(rehearsal.calls) and not rehearsal.reason_to_wait():
+            self._lookalikes = 2  # micro-batches with and without gradients take turns
         return result
 
     def _standing_reason(self) -> str | None:
@@ -123,16 +126,25 @@ class Captured:
         self._recorder = self._recorder or cuda.recorder_for(states[0].device)
         return None if self._recorder else "the model is not on a GPU"
 
+    def _obstacle_to(self, situation: Situation) -> str | None:
+        """One that takes no rehearsal to find. It may hold on this rank alone."""
+        assert self._recorder
+        return self._recorder.obstacle or situation.obstacle
+
     def _recall(self, situation: Situation) -> tuple[_History, str | None]:
         """Counts the call. Returns the history of its facts, and any reason why this rank can't record it."""
         latest = next(reversed(self._known), None)
         known = self._known.pop(situation.facts, None) or _History()
         self._known[situation.facts] = known
         known.calls += 1
-        if latest is None or latest.keys() < situation.facts.keys():
+        if latest is None or self._lookalikes or latest.keys() < situation.facts.keys():
             known.calls = max(known.calls, 2)  # more is watched than in the last call, which may have been just alike
+        self._lookalikes = max(self._lookalikes - 1, 0)
         if len(self._known) > _MOST_SITUATIONS:
             del self._known[next(iter(self._known))]
+        if obstacle := self._obstacle_to(situation):
+            self._warn(obstacle)
+            return known, obstacle
         if len(self._failures) >= _MOST_FAILURES:
             return known, self._failures[-1]
         if known.calls == 1 and latest is not None:
@@ -207,7 +219,7 @@ class Captured:
         return result
 
     def _run(self, args: Any, kwargs: Any, reason: str, call: observed.Call | None = None) -> Any:
-        with self._subject.observing(call or observed.Call()), self._subject.finding_counters():
+        with self._subject.observing(call or observed.Call()):
             result = self._subject.function(*args, **kwargs)
         for state in self._subject.states:
             state.calls[reason] += 1

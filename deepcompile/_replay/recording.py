@@ -27,7 +27,8 @@ class Recording:
         self._models = [_ModelEffects(state, rest) for state, rest in zip(subject.states, situation.rests, strict=True)]
         table = torch.zeros(launches, kernels.ADAM_NUMBERS, dtype=torch.float32, device=recorder.device)
         self._call = observed.Call(table=table)
-        watched = [*subject.modules.tensors.values(), *(each for state in subject.states for each in state.handles)]
+        watched = [each for _, each in subject.variables.all("arrays") if isinstance(each, Tensor)]
+        watched += [each for state in subject.states for each in state.handles]
         watched = [tensor for tensor in watched if not tensor.is_inference()]
         versions = list(map(compat.version_of, watched))
         try:

@@ -7,7 +7,7 @@ import random
 import sys
 import traceback
 from collections.abc import Iterator
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import numpy
@@ -22,7 +22,7 @@ from .cuda import Recorder
 from .nested import Nested
 from .obstacle import Obstacle, place_in
 from .subject import Situation, Subject, fused_adam_of, is_dense
-from .variables import is_watched
+from .variables import Calls
 
 STEP_OUTSIDE = "Call optimizer.step() after the function, not inside it."
 
@@ -35,27 +35,25 @@ class Rehearsal:
         self.call = observed.Call(is_rehearsal=True)
         self._settings = list(map(facts.of_settings, subject.optimizers))
         self._arguments = [(each.clone(), _version_of(each)) for each in before.arguments.tensors if is_dense(each)]
-        self._generators = list(filter(_is_host_generator, before.variables.values()))
+        self._generators = [each for _, each in subject.variables.all("objects") if _is_host_generator(each)]
         self._random, self._addresses = _random_states(self._generators), recorder.live_addresses()
         self._backwards, self._negotiations = self._count("backwards"), self._count("negotiations")
         self._state_entries = self._count_state_entries()
         self._steps: dict[type, str] = {}  # by the class whose step() was called, where that was
-        # Code that is not watched may count in an object of the user's, as Accelerate's accumulate() does.
-        self._integers = {name: (value, _integers_of(value)) for name, value in before.variables.items()}
+        self.calls, self._counters = Calls(), dict(subject.variables.all("counters"))
         self._is_traced = sys.getprofile() is None
 
     @contextlib.contextmanager
     def tracing_calls(self) -> Iterator[None]:
         """Finds the code that runs. A scheduler may leave the rate alone for long, so only its call gives it away."""
 
-        def on_event(frame: FrameType, event: str, _: object) -> None:
-            if event == "call" and is_watched(frame.f_code.co_filename):
-                self._subject.variables.note_call(frame.f_code, frame.f_globals, dict(frame.f_locals))
+        def on_event(frame: FrameType, event: str, builtin: Any) -> None:
+            if not compat.is_inside_compiler():
+                self.calls.note(frame, event, builtin)
             if event == "call" and frame.f_code.co_name in ("step", "_step"):
                 owner = frame.f_locals.get("self", frame.f_locals.get("optimizer"))
                 self._steps.setdefault(type(owner), place_in(traceback.extract_stack(frame.f_back)))
 
-        self._subject.variables.note_modules(self._subject.modules.modules)
         if self._is_traced:
             sys.setprofile(compat.never_compiled(on_event))
         try:
@@ -82,6 +80,8 @@ class Rehearsal:
         self._check_tensors(results)
         self._check_optimizers()
         self._check_changes(after)
+        if self.calls.unforeseeable:
+            raise Obstacle(f"it calls {self.calls.unforeseeable}. Do that before or after the function.")
         if _random_states(self._generators) != self._random:
             raise Obstacle("it draws random numbers on the host. Draw them on the GPU, or pass them as arguments.")
         expected = [*results.tensors, *(each for rest in after.rests for each in rest.tensors if each is not None)]
@@ -138,14 +138,10 @@ class Rehearsal:
 
     def _check_changes(self, after: Situation) -> None:
         subject, before = self._subject, self._before
-        if iterators := [name for name, value in after.variables.items() if isinstance(value, Iterator)]:
+        if iterators := [name for name, each in subject.variables.all("objects") if issubclass(type(each), Iterator)]:
             raise Obstacle(f"it reads the iterator {iterators[0]}. Pass what that yields as an argument.")
-        # Of the counter "self.calls in step()", that is "calls".
-        counted = {label.partition(" in ")[0].rpartition(".")[2] for label in subject.counters}
-        for name, (value, old) in self._integers.items():
-            for key in old.keys() - counted:
-                if _integers_of(value).get(key) != old[key]:
-                    raise Obstacle(f"it changes the attribute {key} of {name}. Do that between calls.")
+        counters = subject.variables.all("counters")
+        subject.counters.update(name for name, value in counters if value != self._counters.get(name, value))
         newly_found = after.facts.keys() ^ before.facts.keys()
         for name in before.facts.differences(after.facts):
             if name in newly_found or name in subject.replayed_facts():
@@ -154,11 +150,6 @@ class Rehearsal:
                 step = self._step_of(subject.optimizers[-1])
                 raise Obstacle(f"{step} isn't capturable: it keeps {name} on the host, or replaces it. {STEP_OUTSIDE}")
             raise Obstacle(f"it changes {name}. Do that between calls, or keep it local to the function.")
-
-
-def _integers_of(value: Any) -> dict[str, int]:
-    attributes = {} if isinstance(value, ModuleType | Optimizer) else getattr(value, "__dict__", {})
-    return {name: each for name, each in attributes.items() if type(each) is int}
 
 
 def _version_of(tensor: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 """A captured function, with the models and optimizers that its calls have been seen to use."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._base import compat, observed
+from .._base import observed
 from .._budget.planner import planners
 from .._model import registry
 from .._model.state import ModelState
@@ -26,8 +27,8 @@ class Situation:
 
     arguments: Nested  # of (args, kwargs)
     rests: list[Any]  # by model; see Rest in csrc/compile/autograd/runtime.h
-    variables: dict[str, Any]
     facts: Facts
+    obstacle: str | None  # that is known beforehand
 
 
 class Subject:
@@ -36,8 +37,7 @@ class Subject:
         self.states: list[ModelState] = []  # the one with the most ranks comes first
         self.optimizers: list[Optimizer] = []
         self.variables = Variables(function)
-        self.counters: set[str] = set()  # variables left out of the facts; see finding_counters()
-        self.modules = facts.ModuleWatch()
+        self.counters: set[str] = set()  # that a rehearsal has changed, and a replay won't
         self._models: list[nn.Module] = []
 
     @property
@@ -59,40 +59,24 @@ class Subject:
                 self._models += registry.models_of(state)
         self.optimizers = list(dict.fromkeys(self.optimizers + call.optimizers))
 
-    @contextlib.contextmanager
-    def finding_counters(self) -> Iterator[None]:
-        """A number or list that the function adds to and reads nowhere else, as in `calls += 1`, steers nothing."""
-
-        def sizes() -> dict[str, float]:
-            return {
-                name: _size_of(value)
-                for name, (value, may_be_counter) in self.variables.read([]).items()
-                if may_be_counter and all(isinstance(item, int | float | str | None) for item in facts.items_of(value))
-            }
-
-        before = sizes()
-        yield
-        self.counters.update(name for name, size in sizes().items() if size > before.get(name, size))
-
     def situation(self, arguments: Nested) -> Situation:
         found, rests = Facts(), [state.runtime.rest() for state in self.states]
         found["the shape of an argument"] = arguments.form, *map(_kind_of, arguments.tensors)
         found["the grad, autocast or precision mode"] = facts.of_modes()
-        variables = {name: each.value for name, each in self.variables.read(arguments.others).items()}
-        for name, value in variables.items():
-            if name not in self.counters:
-                found[name] = found.of_items(value)
-        modules = [value for value in variables.values() if isinstance(value, nn.Module)]
-        self.modules.add_facts(list(dict.fromkeys(self._models + modules)), found)
+        found["an environment variable"] = frozenset(os.environ.items())
+        classes = [each for each in arguments.form if isinstance(each, type) and each.__module__ != "builtins"]
+        self.variables.update(arguments.others + classes, [*self._models, *self.optimizers])
+        too_large = self.variables.add_facts(found)
+        obstacle = too_large and f"{too_large} is too large to watch. Pass what is needed of it as an argument."
         for number, optimizer in enumerate(self.optimizers):
             groups = tuple(tuple(map(id, group["params"])) for group in optimizer.param_groups)
-            found[f"a group or hook of optimizer {number}"] = groups, compat.step_hooks(optimizer)
+            found[f"a group of optimizer {number}"] = groups
             if adam := fused_adam_of(optimizer):
                 form: Any = adam.form()
                 found[f"the state of optimizer {number}"], found[_step_counts_of(number)] = form
             else:
                 found[f"the state of optimizer {number}"] = facts.of_optimizer(optimizer)
-            if self.variables.mentions("param_groups", "get_last_lr"):  # the function may read or set them itself
+            if "param_groups" in self.variables.reading.attributes:  # the function may read or set them itself
                 found[f"the settings of optimizer {number}"] = facts.of_settings(optimizer)
         for number, (state, rest) in enumerate(zip(self.states, rests, strict=True)):
             gradients = rest.form, *(None if each is None else each.dtype for each in rest.tensors)
@@ -100,7 +84,7 @@ class Subject:
             masters = tuple(master.data_ptr() for master in state.weights.masters.values())
             plan = planners[state].plan if state.prepared else None
             found[f"the plan of model {number}"] = plan, masters, frozenset(state.weights.maybe_edited), state.passes
-        return Situation(arguments, rests, variables, found)
+        return Situation(arguments, rests, found, obstacle)
 
     def replayed_facts(self) -> set[str]:
         """The function may change these, because a replay changes them in the same way."""
@@ -119,12 +103,6 @@ def fused_adam_of(optimizer: Optimizer) -> FusedAdam | None:
     """If its step is this package's kernel, which reads its numbers from the device when it is replayed."""
     held = getattr(optimizer, "_deepcompile", None)
     return held.adam if held and held.adam.can_replay() else None
-
-
-def _size_of(value: Any) -> float:
-    """Grows with a count, also inside a list or dict, and with a log."""
-    length = len(value) if isinstance(value, list | dict) else 0
-    return length + sum(item for item in facts.items_of(value) if type(item) is int)
 
 
 def _kind_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -1,191 +1,107 @@
-"""What the code of a captured function reads from outside: globals, closures, and the attributes that it names."""
+"""What a captured function's code can reach, from call to call."""
 
-import contextlib
-import dis
-import functools
-import inspect
+import gc
+import re
+import sys
+import traceback
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
-from .obstacle import is_library
+from .._base import compat
+from .facts import TOO_LARGE, Facts, of_array
+from .obstacle import is_library, place_in
+from .reading import Reading, is_watched, names_in, package_of, place_of
+from .walk import Walk
 
-# Their counters, caches and unused branches would keep every call from being like the last.
-_TRUSTED = tuple(f"-packages/{name}/" for name in ("transformers", "accelerate", "peft", "triton"))
-_NOT_OPENED = nn.Module | Tensor | ModuleType | Optimizer | FunctionType | int | float | str | list | tuple | None
-_DEPTH = 3  # as in trainer.state.global_step, with one to spare
-_MISSING = object()
+# Built-in functions whose results no fact foretells.
+_UNFORESEEABLE = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|today|urandom|open")
 
 
-class Variable(NamedTuple):
-    value: Any
-    may_be_counter: bool  # the code reads it just once, and assigns to it there unless it is a container
+class Calls:
+    """The Python code that one run was seen to call."""
 
+    def __init__(self) -> None:
+        self.globals: dict[CodeType, dict[str, Any]] = {}
+        self.selves: weakref.WeakValueDictionary[tuple[CodeType, int], Any] = weakref.WeakValueDictionary()
+        self.inspected: set[type] = set()
+        self.unforeseeable: str | None = None
 
-class _Names(NamedTuple):
-    """What some code mentions. The counts are of the places that read each name."""
-
-    variables: Counter[str]
-    attributes: Counter[str]
-    assigned: set[str]
-
-
-@dataclass
-class _Scope:
-    """What some code was seen to work on."""
-
-    globals: dict[str, Any]
-    objects: weakref.WeakValueDictionary[str, Any] = field(default_factory=weakref.WeakValueDictionary)
-    kept: dict[str, Any] = field(default_factory=dict)  # those that allow no weak reference, such as a SimpleNamespace
-
-    def add(self, name: str, value: Any, outlives_call: bool) -> None:
-        known = {**self.objects, **self.kept}
-        if isinstance(value, _NOT_OPENED) or any(value is each for each in known.values()):
-            return
-        try:
-            self.objects[_unique(name, known)] = value
-        except TypeError:
-            if outlives_call and not isinstance(value, dict):
-                self.kept[_unique(name, known)] = value
+    def note(self, frame: FrameType, event: str, builtin: Any) -> None:
+        """Takes a profiler's event."""
+        code, package = frame.f_code, package_of(frame.f_globals)
+        if package not in sys.modules and is_library(code.co_filename):
+            return  # generated, as Dynamo's guards are
+        if event == "c_call" and is_watched(package) and _UNFORESEEABLE.fullmatch(builtin.__name__):
+            self.unforeseeable = f"{builtin.__name__}() at {place_in(traceback.extract_stack(frame))}"
+        if event == "call":
+            self.globals[code] = frame.f_globals
+        if event == "call" and is_watched(package):
+            if type(owner := frame.f_locals.get("self")).__weakrefoffset__:
+                self.selves[code, id(owner)] = owner
+            if "self" in names_in(code).inspected:
+                self.inspected.update(map(type, frame.f_locals.values()))
 
 
 class Variables:
-    """Starts from the function's own code, and learns from rehearsals what else runs."""
+    """Keeps three walks, so that a new argument or variable costs no walk through a large model."""
 
     def __init__(self, function: Any) -> None:
-        self._function = function
-        self._scopes: dict[CodeType, _Scope] = {}
-        self._ids: set[int] = set()  # of the values that read() last found
+        self.reading = Reading(function)
+        self._roots = [("the function", function), ("the global hooks", compat.global_hook_tables())]
+        self._walks: dict[str, Walk] = {}
 
-    def note_call(self, code: CodeType, globals_: dict[str, Any], arguments: dict[str, Any]) -> None:
-        scope = self._scopes.setdefault(code, _Scope(globals_))
-        for name, value in arguments.items():
-            if isinstance(value, nn.Module):  # ModuleWatch has its attributes, but not what is inside them
-                for attribute, inner in _attributes(value, _names_in(code).attributes):
-                    scope.add(f"{name}.{attribute}", inner, outlives_call=True)
-            else:
-                scope.add(name, value, outlives_call=id(value) in self._ids)
+    def update(self, arguments: list[Any], used: list[Any]) -> None:
+        """`used` are the models and optimizers that the function was seen to use."""
+        self._given, size = (arguments, used), None
+        while size != self.reading.size:  # code that a walk finds may name more of what it has passed
+            size = self.reading.size
+            found = used + self._walk(
+                "arguments", [(f"the {type(each).__name__} argument", each) for each in arguments]
+            )
+            found += self._walk("variables", self._roots + _by_type(used))
+            self._walk("modules", _by_type([each for each in found if issubclass(type(each), nn.Module)]))
 
-    def note_modules(self, modules: Iterable[nn.Module]) -> None:
-        """A compiled forward is never called."""
-        for module in modules:
-            forward = inspect.unwrap(type(module).forward)
-            if isinstance(forward, FunctionType) and is_watched(forward.__code__.co_filename):
-                self.note_call(forward.__code__, forward.__globals__, {"self": module})
+    def _walk(self, name: str, roots: list[tuple[str, Any]]) -> list[nn.Module]:
+        if not (old := self._walks.get(name)) or not old.is_current(roots):
+            self._walks[name] = new = Walk(roots, self.reading, opens_modules=name == "modules")
+            if old and old.facts == new.facts:
+                new.facts = old.facts  # which compares at once with those of the recordings
+        return self._walks[name].unopened
 
-    def mentions(self, *attributes: str) -> bool:
-        return any(not _names_in(code).attributes.keys().isdisjoint(attributes) for code in self._scopes)
+    def add_facts(self, facts: Facts) -> str | None:
+        """Returns the name of anything that is too large to watch."""
+        too_large = None
+        for name, walk in self._walks.items():
+            arrays = Facts()
+            arrays.update(zip(walk.arrays, map(of_array, walk.arrays.values()), strict=True))
+            facts[name], facts[f"the tensors in {name}"] = walk.facts, arrays
+            too_large = next((label for label in arrays if arrays[label] is TOO_LARGE), walk.too_large or too_large)
+        return too_large
 
-    def read(self, arguments: list[Any]) -> dict[str, Variable]:
-        """By the words that name each to the user. A variable that several functions read may come under each."""
-        bound, functions = _reachable_from(self._function)
-        found: dict[str, tuple[Any, Hashable, bool]] = {
-            f"a {type(each).__name__} argument ({index})": (each, None, False)
-            for index, each in enumerate(arguments + bound)
-        }
-        reads = Counter[Hashable]()
-        for code in dict.fromkeys([*functions, *self._scopes]):
-            names = _names_in(code)
-            for path, value, place in _read_by(code, functions.get(code), self._scopes.get(code)):
-                holder, _, name = path.rpartition(".")
-                reads[place] += (names.attributes if holder else names.variables)[name]
-                can_grow = name in names.assigned or isinstance(value, list | dict)
-                found[_unique(f"{path} in {code.co_name}()", found)] = value, place, can_grow
-        self._ids = {id(value) for value, _, _ in found.values()}
-        return {label: Variable(value, grows and reads[place] == 1) for label, (value, place, grows) in found.items()}
+    def all(self, part: str) -> Iterator[tuple[str, Any]]:
+        """The arrays, objects or counters of all walks, each under its name."""
+        return (each for walk in self._walks.values() for each in getattr(walk, part).items())
 
-
-@functools.cache
-def is_watched(file: str) -> bool:
-    return not is_library(file) and not any(part in file for part in _TRUSTED)
-
-
-def _reachable_from(function: Any) -> tuple[list[Any], dict[CodeType, FunctionType]]:
-    """The arguments that are bound to it, and the functions that it names. Only a function leads to its closure."""
-    functions: dict[CodeType, FunctionType] = {}
-    pending, bound = [function], []
-    for each in pending:
-        if isinstance(each, functools.partial):
-            pending.append(each.func)
-            bound += [*each.args, *each.keywords.values()]
-        elif inspect.ismethod(each):
-            pending.append(each.__func__)
-            bound.append(each.__self__)
-        elif not isinstance(each, FunctionType):
-            bound.append(each)
-        elif each.__code__ not in functions and (not functions or is_watched(each.__code__.co_filename)):
-            functions[each.__code__] = each
-            bound += each.__defaults__ or ()
-            values = [value for _, value, _ in _outer_values(each.__code__, each, None)]
-            pending += [inspect.unwrap(value) for value in values if isinstance(value, FunctionType)]
-    return bound, functions
+    def learn(self, calls: Calls) -> bool:
+        """Takes in the code that ran, and tells whether any is new. What no walk leads to becomes a root."""
+        reading, size = self.reading, self.reading.size
+        reading.inspected |= calls.inspected
+        watched = [code for code, globals_ in calls.globals.items() if reading.note_run(code, package_of(globals_))]
+        self.update(*self._given)
+        unreached = [code for code in watched if place_of(code) not in reading.functions]
+        # A frame doesn't tell its function, and only that leads to the closure.
+        closures = [code for code in unreached if code.co_freevars]
+        found = [each for each in (gc.get_referrers(*closures) if closures else ()) if type(each) is FunctionType]
+        for code in unreached:
+            cells = tuple(CellType() for _ in code.co_freevars)
+            found.append(FunctionType(code, calls.globals[code], closure=cells))
+        self._roots += _by_type(found + [each for (code, _), each in calls.selves.items() if code in unreached])
+        return size != reading.size
 
 
-def _read_by(code: CodeType, function: FunctionType | None, scope: _Scope | None) -> list[tuple[str, Any, Hashable]]:
-    """Each path, such as `config.loss.weight`, with its value and a key for the place where that lives."""
-    found = list(_outer_values(code, function, scope))
-    pending = [(name, value, 0) for name, value, _ in found]
-    if scope:
-        pending += [(name, value, 0) for name, value in (*scope.objects.items(), *scope.kept.items())]
-    opened = set()
-    for path, holder, depth in pending:
-        if isinstance(holder, _NOT_OPENED) or depth == _DEPTH or id(holder) in opened:
-            continue
-        opened.add(id(holder))
-        for name, value in _attributes(holder, _names_in(code).attributes):
-            found.append((f"{path}.{name}", value, (id(holder), name)))
-            pending.append((f"{path}.{name}", value, depth + 1))
-    return found
-
-
-def _outer_values(
-    code: CodeType, function: FunctionType | None, scope: _Scope | None
-) -> Iterator[tuple[str, Any, Hashable]]:
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) if function else {}
-    globals_ = function.__globals__ if function else scope.globals if scope else {}
-    for name in _names_in(code).variables:
-        with contextlib.suppress(KeyError, ValueError):  # a built-in, or not assigned yet
-            if name in cells:
-                yield name, cells[name].cell_contents, id(cells[name])
-            elif name not in code.co_freevars:
-                yield name, globals_[name], (id(globals_), name)
-
-
-def _attributes(holder: Any, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Those that hold data, without running any code of the object's."""
-    for name in names:
-        value = inspect.getattr_static(holder, name, _MISSING)
-        if inspect.ismemberdescriptor(value) and not isinstance(holder, type):  # one of its __slots__
-            value = getattr(holder, name, None)
-        if value is not _MISSING and not hasattr(type(value), "__get__"):
-            yield name, value
-
-
-def _unique(label: str, taken: dict[str, Any]) -> str:
-    return label if label not in taken else f"{label} ({len(taken)})"
-
-
-@functools.cache
-def _names_in(code: CodeType) -> _Names:
-    """Inner functions count too."""
-    names = _Names(Counter(), Counter(), set())
-    for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            names.variables[each.argval] += 1
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            names.attributes[each.argval] += 1
-        elif each.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
-            names.assigned.add(each.argval)
-    for inner in map(_names_in, filter(inspect.iscode, code.co_consts)):
-        names.variables.update(inner.variables)
-        names.attributes.update(inner.attributes)
-        names.assigned.update(inner.assigned)
-    for name in code.co_cellvars:  # its own locals, which inner functions read
-        del names.variables[name]
-    return names
+def _by_type(values: list[Any]) -> list[tuple[str, Any]]:
+    return [(type(each).__name__, each) for each in {id(each): each for each in values}.values()]

@@ -1,5 +1,6 @@
 """What can't be replayed is named, and runs plainly with the right result. Each remedy replays."""
 
+import queue
 import random
 
 import pytest
@@ -110,7 +111,7 @@ def test_state_that_is_replaced_and_not_edited():
 @pytest.mark.gpu
 @on_ranks(world=1)
 def test_a_tensor_that_is_kept_out_of_sight():
-    keep = [].append
+    keep = queue.SimpleQueue().put
     never_replays(lambda run: lambda loss: keep(loss + 1), "keeps a tensor that it made")
 
 

@@ -56,6 +56,29 @@ def test_blocks_get_no_mask_that_a_plain_run_would_not_give_them(make, checkpoin
     assert_same(deepcompile.full_state_dict(captured), deepcompile.full_state_dict(plain), tolerance=1e-6)
 
 
+@pytest.mark.parametrize("change", ["config", "scaling"])
+@on_ranks(world=1)
+def test_data_that_only_the_libraries_read(change):
+    def train(capture):
+        model = build(lambda: with_lora(target_modules=["q_proj"], init_lora_weights=False)).train()
+        _, optimizer = deepcompile.prepare(model, adam_or_sgd(model), zero_stage=0)
+        backward = capture(lambda text: model(input_ids=text).logits.square().mean().backward())
+        for number in range(9):
+            if number == 5 and change == "config":
+                model.config.num_hidden_layers = 1
+            if number == 5 and change == "scaling":
+                model.base_model.model.model.layers[0].self_attn.q_proj.scaling["default"] *= 8
+            backward(tokens(number, 0, VOCABULARY, 2, 6).to(device()))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    with replaying(), as_if_on_a_gpu():
+        plain, captured = train(lambda function: function), train(deepcompile.capture)
+    assert replays(captured) >= 3, reasons(captured)
+    assert_same(deepcompile.full_state_dict(captured), deepcompile.full_state_dict(plain), tolerance=1e-6)
+
+
 @pytest.mark.parametrize(("stage", "padded"), [(2, False), (3, True)])
 @on_ranks()
 def test_trainer(tmp_path, stage, padded):
@@ -76,7 +99,7 @@ def test_trainer(tmp_path, stage, padded):
 
     with replaying(), as_if_on_a_gpu():
         plain, captured = train(False), train(True)
-    assert replays(captured.model) >= 8, reasons(captured.model)
+    assert replays(captured.model) >= 7, reasons(captured.model)  # the first save edits the config: new graphs
     assert_same_run(captured, plain, 1e-6)
 
 
@@ -99,5 +122,5 @@ def test_a_loss_that_depends_on_the_step_runs_plainly(tmp_path):
 
     with replaying(), as_if_on_a_gpu():
         plain, captured = train(False), train(True)
-    assert "self.state.global_step in weight()" in reasons(captured.model), reasons(captured.model)
+    assert ".state.global_step" in reasons(captured.model), reasons(captured.model)
     assert_same_run(captured, plain, 1e-6)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .._layout.calls import Call, Speed
 from .._layout.memory import MemoryModel
-from .ledger import Entry
+from .ledger import Ledger
 
 
 class Keeper:
@@ -16,9 +16,9 @@ class Keeper:
         self.levels = self.calls.keep(room, speed)
         self._needs = self.calls.needs_from(self.levels)
 
-    def level(self, waiting: Sequence[Entry], call: Call) -> int:
+    def level(self, ledger: Ledger, call: Call) -> int:
         """The fastest that leaves the later calls their share. So a shorter batch recomputes less."""
-        place, left = len(waiting), self._room - sum(entry.saved for entry in waiting)
+        place, left = ledger.place, self._room - ledger.held
         call = replace(call, after=self.calls.calls[place].after)
         for level in range(len(call.options) - 1, 0, -1):
             leaves_enough = call.options[level].saved + self._needs[place + 1] <= left
@@ -26,13 +26,13 @@ class Keeper:
                 return level
         return 0
 
-    def revised(self, waiting: Sequence[Entry], call: Call) -> list[Call] | None:
+    def revised(self, ledger: Ledger, call: Call) -> list[Call] | None:
         """What to expect of this forward, if the call is more than was expected: the rest will grow as it has."""
-        ahead = self.calls.calls[len(waiting) :]
-        if ahead and not call.outweighs(ahead[0]):
+        expected, place = self.calls.calls, ledger.place
+        if place < len(expected) and not call.outweighs(expected[place]):
             return None
-        past = [Call([entry.call.options[entry.level]], entry.call.after) for entry in waiting]
-        if not ahead:  # nothing tells how many more will come
+        past = [Call([entry.call.options[entry.level]], entry.call.after) for entry in ledger.waiting]
+        if not (ahead := expected[place:]):  # nothing tells how many more will come
             return [*past, Call(call.options[:1])]
         grown = [each * call.growth(ahead[0]) for each in ahead]
         return [*past, replace(call, after=grown[0].after), *grown[1:]]

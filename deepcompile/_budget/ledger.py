@@ -61,6 +61,8 @@ class Ledger:
         self.largest = [_NOTHING]  # by place, over the forwards that were remembered
         self.latest: list[Entry] = []  # the last forward that came to a backward
         self.history: deque[tuple[float, int]] = deque(maxlen=4096)  # times, each with the bytes held from then on
+        self.held = 0  # bytes that the waiting entries have saved
+        self.own = 0  # how many of them are the model's own
         self._waiting = {-1: Entry()}
         self._numbers = itertools.count()
         self._is_forward = False
@@ -68,6 +70,15 @@ class Ledger:
     @property
     def waiting(self) -> list[Entry]:
         return list(self._waiting.values())
+
+    @property
+    def place(self) -> int:
+        """That of the next call."""
+        return len(self._waiting)
+
+    @property
+    def last(self) -> Entry:
+        return next(reversed(self._waiting.values()))
 
     def add(self, entry: Entry, node: Any, at_backward: Callable[[], Callable[[], None] | None]) -> None:
         """The entry stays until backward comes to its autograd node, or that is dropped.
@@ -83,15 +94,24 @@ class Ledger:
                     self._is_forward = False
                     callback()
             finally:
-                self._waiting.pop(number, None)
+                self._remove(number)
 
         self._waiting[number], self._is_forward = entry, True
+        self._count(entry.saved, entry.is_own)
         self._note()
         node.register_prehook(compat.never_compiled(arrive))
-        weakref.finalize(arrive, self._waiting.pop, number, None)  # only the node holds it
+        weakref.finalize(arrive, self._remove, number)  # only the node holds it
+
+    def _remove(self, number: int) -> None:
+        if entry := self._waiting.pop(number, None):
+            self._count(-entry.saved, -entry.is_own)
+
+    def _count(self, saved: int, own: int) -> None:
+        self.held += saved
+        self.own += own
 
     def _note(self) -> None:
-        self.history.append((time.monotonic(), sum(entry.saved for entry in self.waiting)))
+        self.history.append((time.monotonic(), self.held))
 
     def calls_of(self, entries: Sequence[Entry]) -> list[Call]:
         """With what the allocator has shown to follow each graph."""

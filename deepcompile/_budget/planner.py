@@ -33,6 +33,7 @@ recomputing: "weakref.WeakSet[Planner]" = weakref.WeakSet()
 planners: "weakref.WeakKeyDictionary[ModelState, Planner]" = weakref.WeakKeyDictionary()  # of prepared models
 
 _AUTO_SHARE = 0.9  # of a device's memory; the rest is for fragmentation
+_GROWTH = 1 / 16  # between the checks of a new forward; less than that rest, so that a refusal comes in time
 
 
 class Planner:
@@ -52,6 +53,7 @@ class Planner:
         self._usual: Keeper | None = None  # for the largest forward so far
         self._keeper: Keeper | None = None  # for the one that is running
         self._is_outdated, self._in_own_forward, self._has_shed = True, False, False
+        self._checked = 0, 0  # the place and the bytes of activations at the latest check of a forward
         self._backwards_at_step = self._backwards_a_step = 0
         self._ran_last = True  # a discarded model may long await the garbage collector, and must refuse nothing
         self.budget = 0
@@ -89,47 +91,52 @@ class Planner:
     def before_graph(self, call: Call, params: int, is_own: bool) -> int:
         """Gives the call's level, or refuses it. Graphs of other models only count towards the next plan."""
         self._ran_last = is_own if params else self._ran_last
-        waiting = self.ledger.waiting
-        has_begun = any(entry.is_own for entry in waiting)
+        ledger = self.ledger
+        has_begun = ledger.own > 0
         self._in_own_forward = is_own or (has_begun and not self._state.runtime.forward_has_ended)
         if not call.options[0].curve or compat.in_backward():
-            self._before_passing(waiting, call.options[0].peak)
+            self._before_passing(call.options[0].peak)
             return 0
         if is_own and not has_begun:
             self._begin_forward()
-        if self._ran_last and self.ledger.is_new(len(waiting), call):
+        if self._ran_last and ledger.is_new(ledger.place, call) and self._is_time_to_check(call.options[0].peak):
             is_a_part = 0 < params < len(self._state.params) / 2  # so more graphs will follow
-            self._check([*(entry.call for entry in waiting), call], is_whole=not is_a_part)
+            self._check([*(entry.call for entry in ledger.waiting), call], is_whole=not is_a_part)
         if self.cost is None:
             return 0
         if self._usual is None:
             self._keeper = self._usual = self._make_room(self.ledger.largest)
-        if self._keeper is None or not waiting[1:]:  # a new forward
+        if self._keeper is None or ledger.place == 1:  # a new forward
             self._keeper = self._usual
-        if expected := self._keeper.revised(waiting, call):
+        if expected := self._keeper.revised(ledger, call):
             self._keeper = self._make_room(expected)
-            return self._keeper.levels[len(waiting)]
-        return self._keeper.level(waiting, call)
+            return self._keeper.levels[ledger.place]
+        return self._keeper.level(ledger, call)
 
     def after_graph(self, entry: Entry, node: Any) -> None:
         self.ledger.add(entry, node, weakref.WeakMethod(self._at_backward))
 
-    def _before_passing(self, waiting: list[Entry], peak: int) -> None:
+    def _before_passing(self, peak: int) -> None:
         """For a graph that keeps nothing until a later backward."""
         if compat.in_backward():
             if compat.saved_tensor_hooks():  # a checkpoint's second run, which its first has counted
                 return
             self._learn(keeps_gradients=True)
-        if peak <= waiting[-1].call.after:
+        ledger, last = self.ledger, self.ledger.last
+        if peak <= last.call.after:
             return
-        calls = [*(entry.call for entry in waiting[:-1]), replace(waiting[-1].call, after=peak)]
-        if self.ledger.is_new(len(calls) - 1, calls[-1]):
+        call = replace(last.call, after=peak)
+        # In the first step there is nothing to shed, so the start of backward can catch up.
+        if ledger.is_new(ledger.place - 1, call) and (
+            self.cost or compat.in_backward() or self._is_time_to_check(peak)
+        ):
+            calls = [*(entry.call for entry in ledger.waiting[:-1]), call]
             if self._ran_last:
                 self._check(calls, is_whole=True)
             self.ledger.remember(calls)
             self._outdate()
             self._shed_for(calls)
-        waiting[-1].call = calls[-1]
+        last.call = call
 
     def _begin_forward(self) -> None:
         runtime = self._state.runtime
@@ -141,6 +148,19 @@ class Planner:
             self._outdate()
         if not self.model.keeps_gradients:
             self._learn(keeps_gradients=any(each.local is not None or each.reduced is not None for each in buckets))
+
+    def _is_time_to_check(self, peak: int) -> bool:
+        """A check goes through the whole forward, so a long one gets another when its graphs or bytes have grown."""
+        place, need = self.ledger.place, self.ledger.held + peak
+        last_place, last_need = self._checked
+        if (
+            place > 1 / _GROWTH
+            and last_place <= place < (1 + _GROWTH) * last_place
+            and need < (1 + _GROWTH) * last_need
+        ):
+            return False
+        self._checked = place, need
+        return True
 
     def _check(self, calls: Sequence[Call], is_whole: bool) -> None:
         """While the device has room, a part of a forward may run on, so that the error can give the whole figure."""

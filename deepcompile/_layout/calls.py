@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -120,12 +121,11 @@ class Calls:
         """Levels that fit. Raises one at a time, first where a byte saves most time, down to `least_saving`."""
         levels = [0] * len(self.calls)
         held = itertools.accumulate((call.options[0].saved for call in self.calls), initial=0)
-        spare = [room - before - needs[0] for before, needs in zip(held, self._needs, strict=False)]
+        spare = _Spare([room - before - needs[0] for before, needs in zip(held, self._needs, strict=False)])
         for saving, _, index, level in sorted(self._offers(speed), reverse=True):
             options, needs, current = self.calls[index].options, self._needs[index], levels[index]
             more, own = options[level].saved - options[current].saved, needs[level] - needs[current]
-            if saving > least_saving and own <= spare[index] and more <= min(spare[index + 1 :], default=more):
-                spare[index:] = spare[index] - own, *(each - more for each in spare[index + 1 :])
+            if saving > least_saving and spare.take(index, own, more):
                 levels[index] = level
         return levels
 
@@ -137,3 +137,36 @@ class Calls:
                 # A poor step counts for as much as a good one beyond it, and none for more than the one before.
                 saving = min(saving, max(speed.saving(call.options[level - 1], each) for each in call.options[level:]))
                 yield saving, -level, index, level
+
+
+class _Spare:
+    """The bytes that each call has to spare, in a binary tree whose node n has the children 2n and 2n + 1."""
+
+    def __init__(self, spare: Sequence[int]) -> None:
+        self._first_leaf = size = 1 << len(spare).bit_length()
+        # By node: what its calls have taken from later ones, and their least spare if no call before the node took any.
+        self._taken = [0] * 2 * size
+        self._least = [*[math.inf] * size, *spare, *[math.inf] * (size - len(spare))]
+        for node in range(size - 1, 0, -1):
+            self._join(node)
+
+    def _join(self, node: int) -> None:
+        left, right = 2 * node, 2 * node + 1
+        self._taken[node] = self._taken[left] + self._taken[right]
+        self._least[node] = min(self._least[left], self._least[right] - self._taken[left])
+
+    def take(self, index: int, own: int, more: int) -> bool:
+        """Takes `own` bytes from this call and `more` from each later one, if all can spare that."""
+        leaf = self._first_leaf + index
+        path = [leaf >> height for height in range(leaf.bit_length() - 1)]
+        before = sum(self._taken[node - 1] for node in path if node % 2)
+        taken, later = before + self._taken[leaf], math.inf
+        for sibling in (node + 1 for node in path if not node % 2):
+            taken, later = taken + self._taken[sibling], min(later, self._least[sibling] - taken)
+        if own > self._least[leaf] - before or more > later:
+            return False
+        self._least[leaf] -= own
+        self._taken[leaf] += more
+        for node in path:
+            self._join(node // 2)
+        return True

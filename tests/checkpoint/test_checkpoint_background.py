@@ -290,7 +290,7 @@ engine.save_checkpoint(sys.argv[1], "tag")
 """
 
 
-@pytest.mark.parametrize("blocked", ["tag/deepcompile.json"])
+@pytest.mark.parametrize("blocked", ["tag/deepcompile.json", "latest"])
 def test_a_failed_last_save_fails_the_script(tmp_path, blocked):
     (tmp_path / blocked).mkdir(parents=True)
     output = run(sys.executable, "-c", FAILS_LAST, tmp_path, succeeds=False)

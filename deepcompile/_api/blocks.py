@@ -49,6 +49,14 @@ def has_compiled_blocks(model: nn.Module) -> bool:
     return any(isinstance(getattr(each.forward, "run", None), _Compiled) for each in model.modules())
 
 
+def callable_parts(model: nn.Module) -> list[nn.Module]:
+    """The model, and the parts that a loop may call in its place: all but plain layers and the repeated blocks."""
+    parts = [model]
+    for part in parts:
+        parts += () if _repeats(part) else filter(_may_be_a_block, part.children())
+    return list(dict.fromkeys(parts))
+
+
 def _targets(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """The methods to compile, each with its module."""
     parts = list(_parts(model))
@@ -81,16 +89,17 @@ def _has_blocks(module: nn.Module) -> bool:
 
 
 def _repeats(module: nn.Module) -> bool:
-    """Whether it is a container with two blocks of one form. A plain layer is too small to count as a block."""
+    """Whether it is a container with two blocks of one form."""
     if not isinstance(module, _CONTAINERS):
         return False
-    blocks = [each for each in module.children() if any(each.children()) or not _is_from_torch(each)]
-    forms = [_form(block) for block in blocks if compat.parameters(block)]
+    forms = [_form(block) for block in module.children() if _may_be_a_block(block)]
     return len(set(forms)) < len(forms)
 
 
-def _is_from_torch(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.")
+def _may_be_a_block(module: nn.Module) -> bool:
+    """Whether it has parameters, and is more than one of torch's plain layers."""
+    is_plain_layer = type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
+    return not is_plain_layer and bool(compat.parameters(module))
 
 
 def _form(module: nn.Module) -> str:

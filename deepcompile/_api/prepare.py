@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _module_hooks
-from .._base import compat, ops
+from .._base import ops
 from .._base.config import Config, debug_from_environment
 from .._base.modules import bucketed_parameters, is_quantized, unwrap
 from .._budget.optimizers import with_optimizers
@@ -34,7 +34,7 @@ from .._optim.step import ShardOptimizer
 from .._optim.whole import OwnerOptimizer
 from . import checks, methods, wrappers
 from .alone import adopt
-from .blocks import _is_from_torch, _repeats
+from .blocks import callable_parts
 from .initializers import check_initializers
 from .materialize import Materializer
 from .receive import rank_0_has_values, receive_attributes, receive_settings
@@ -127,21 +127,12 @@ def prepare(
     _take_optimizers(optimizer, state, needs, owners)
     methods.install(module, state.params[0])
     _module_hooks.install(module, state, rounds)
-    for part in _callable_parts(module) if config.shards_weights and shards > 1 else ():
+    for part in callable_parts(module) if config.shards_weights and shards > 1 else ():
         part.register_forward_hook(settle.after_forward, prepend=True)
     wrappers.install(module, optimizers, state, may_be_inside_ddp)
     planner.start()
     adopt.install()
     return model, optimizer
-
-
-def _callable_parts(model: nn.Module) -> list[nn.Module]:
-    """The model, and the parts that a loop may call in its place. Weights are prefetched from one block to the next."""
-    parts = [model]
-    for part in parts:
-        children = () if _repeats(part) else filter(compat.parameters, part.children())
-        parts += [each for each in children if any(each.children()) or not _is_from_torch(each)]
-    return list(dict.fromkeys(parts))
 
 
 def _listed(optimizer: Any) -> list[Any]:

@@ -56,6 +56,7 @@ class ModelState:
             return shard
         label = self.layout.buckets[bucket].label
         self.ranks.meet(f"{purpose}, at {label}")
-        whole = shard.new_empty(shard.numel() * self.layout.shards)
+        with torch.inference_mode(False):  # the runtime writes to it outside that mode
+            whole = shard.new_empty(shard.numel() * self.layout.shards)
         self.in_replica.all_gather(whole, shard, label)
         return whole

@@ -362,3 +362,11 @@ def test_a_collective_on_a_sharded_gradient():
     torch.testing.assert_close(plain.model.first.bias.grad, 2 * before)
     with pytest.raises(RuntimeError, match="already averaged"):
         torch.distributed.all_reduce(sharded.model.first.bias.grad)
+
+
+@against_eager([2, 3], compiler=None)
+def test_whole_gradients_and_weights_under_inference_mode(run):
+    run.loss(0).backward()
+    with torch.inference_mode():
+        run.record("gradient", run.grads())
+        run.record("weight", run.weights())

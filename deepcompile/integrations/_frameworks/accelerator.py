@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 import deepcompile
 
 from ..._api.prepare import optimizer_list
+from ..._comm import launch_order
 from ..._comm.ranks import Ranks, ranks_of
 from . import folders, sharding
 from .buffers import Broadcasts
@@ -37,6 +38,7 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, *args: Any, zero: Mapping[str, Any] | None = None, **accelerator_options: Any) -> None:
         options = sharding.checked_options(zero or {}, "zero=")
+        launch_order.request()
         super().__init__(*args, **accelerator_options)
         self._refuse_other_setups()
         if self.ddp_handler and (megabytes := self.ddp_handler.to_kwargs().get("bucket_cap_mb")):

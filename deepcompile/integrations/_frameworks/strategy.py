@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 import deepcompile
 
 from ..._api.prepare import optimizer_list
+from ..._comm import launch_order
 from ..._comm.ranks import Ranks, ranks_of
 from ..._model.sharded.tensor import ShardedTensor
 from . import folders, optimizer_entries, sharding
@@ -39,6 +40,7 @@ class Strategy(DDPStrategy):
 
     def __init__(self, *, broadcast_buffers: bool = True, **prepare_options: Any) -> None:
         super().__init__()
+        launch_order.request()
         self._options = sharding.checked_options(prepare_options, "Strategy()")
         self._loaded_from = Path()
         self._broadcasts = Broadcasts() if broadcast_buffers else None

@@ -24,8 +24,7 @@ def loads_weights(paths, expected, stage):
         model, optimizer = make(stage, seed=1, param_dtype=torch.bfloat16)
         assert deepcompile.load(path, model, optimizer) is None
         rounded = {key: value.bfloat16() for key, value in expected.items()}
-        frozen = {key: value for key, value in rounded.items() if key.startswith("frozen")}
-        assert_same(deepcompile.full_state_dict(model), expected | frozen, tolerance=0)
+        assert_same(deepcompile.full_state_dict(model), expected, tolerance=0)
         for name, param in model.named_parameters():  # what a forward sees
             assert_same(param.detach().clone(), rounded[name], name, tolerance=0)
 

@@ -22,13 +22,20 @@ from trainers import trainer_of
 
 
 def noting_trainer(folder, note=None, seed=0, zero=None, **changes):
-    """Keeps a note of its own in each checkpoint, as GRPOTrainer does."""
+    """Keeps a note of its own in each checkpoint."""
     from transformers import Trainer
 
+    background = (zero or {}).get("background_saves")
+
     class Noting(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            if self.args.should_save and not background and "checkpoint-" in str(output_dir):
+                Path(output_dir, "note").write_text(self.note)
+
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
-            if self.args.should_save:
+            if self.args.should_save and background:  # as GRPOTrainer does
                 Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}", "note").write_text(self.note)
 
         def _load_scaler(self, checkpoint):

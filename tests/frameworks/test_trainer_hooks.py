@@ -70,6 +70,67 @@ def test_overrides_run(tmp_path, subclass):
     assert torch.load(tmp_path / "zero/checkpoint-4/training_args.bin", weights_only=False).output_dir.endswith("zero")
 
 
+@pytest.mark.parametrize("background", [False, True])
+@on_ranks()
+@uncompiled
+def test_overrides_see_the_real_output_dir(tmp_path, background):
+    from transformers import Trainer
+
+    def append(folder, name, text):
+        with Path(folder, name).open("a") as file:
+            file.write(text)
+
+    class Logging(Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            if self.args.should_save:
+                append(self.args.output_dir, "saves", str(self.state.global_step))
+                (latest := Path(self.args.output_dir, "latest")).unlink(missing_ok=True)
+                latest.symlink_to(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}").absolute())
+
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            if self.args.should_save:
+                append(output_dir, "exports", "x")
+
+    trainer = trainer_of(Logging, build(decoder), tmp_path, {"background_saves": background}, save_steps=1)
+    trainer.train()
+    trainer.save_model()
+    trainer.save_model()
+    dist.barrier()
+    assert [(tmp_path / name).read_text() for name in ("saves", "exports", "latest/exports")] == ["1234", "xx", "x"]
+
+
+@pytest.mark.parametrize("adapter", [None, "lora", "vera"])
+@on_ranks()
+@uncompiled
+def test_edited_weights_in_a_checkpoint_count(tmp_path, adapter):
+    import peft
+    from safetensors.torch import load_file, save_file
+    from transformers import Trainer, TrainerCallback
+
+    class Halve(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            for file in Path(args.output_dir, f"checkpoint-{state.global_step}").glob("*.safetensors"):
+                if args.should_save:
+                    save_file({key: each / 2 for key, each in load_file(file).items()}, file, {"format": "pt"})
+            dist.barrier()
+
+    def model():
+        base = build(decoder)
+        if adapter == "vera":  # its layers share buffers
+            return peft.get_peft_model(base, peft.VeraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+        return with_lora(base, modules_to_save=["norm"], use_dora=True) if adapter else base
+
+    runs = []
+    for name, zero in (("ddp", None), ("zero", {"zero_stage": 3})):
+        (first := trainer_of(Trainer, model(), tmp_path / name, zero, max_steps=2)).add_callback(Halve)
+        first.train()
+        runs.append(trainer_of(Trainer, model(), tmp_path / name, zero))
+        runs[-1].train(True)
+    assert_same_run(runs[1], runs[0])
+
+
 def adapted(base, seed, resized):
     from transformers import AutoModelForCausalLM
 

@@ -1,6 +1,8 @@
 """What a checkpoint must hold of a model with PEFT's adapters. Its frozen base can be huge, and is left out."""
 
 import contextlib
+import re
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +20,21 @@ def weights_for_peft(model: Any) -> dict[str, Any]:
     biases = [param for name, param in model.named_parameters() if name.endswith(".bias")]
     with sharding.requiring_grad([*_adapters(model), *_embeddings(model), *biases], True):
         weights = sharding.whole_state_dict(model, rank0_only=True, trainable_only=True)
-    return dict(model.named_buffers()) | weights if weights else {}
+    rest = {key: each for key, each in model.state_dict(keep_vars=True).items() if not isinstance(each, nn.Parameter)}
+    return rest | weights if weights else {}
+
+
+def files_in(checkpoint: Path, model: Any) -> dict[str, Path]:
+    """Where PEFT saves each adapter."""
+    names = getattr(model, "peft_config", None) or ()
+    return {name: checkpoint / (name if name != "default" else "") / "adapter_model.safetensors" for name in names}
+
+
+def names_in_file(adapter: str, key: str) -> list[str]:
+    """What an adapter's file may call a key of the model."""
+    name = re.sub(rf"\.(modules_to_save\.)?{re.escape(adapter)}(?=\.|$)", "", key)
+    name = name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+    return [name, f"base_model.model.{name}"]
 
 
 def not_from_base(model: Any) -> list[Tensor]:

@@ -1,6 +1,7 @@
-"""Loads optimizer state from shards, after a framework and its user's hooks have loaded the weights."""
+"""Joins a checkpoint's shards with the framework's own weights, which the user may have edited."""
 
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 import deepcompile
 
 from ..._checkpoint.manifest import read_manifest
+from ..._checkpoint.reader import Safetensors
 from ..._checkpoint.weights import Weights, slot_of
 from ..._model.registry import states_of
 from . import sharding
+from .saves import together
 
 
 class Parameters(nn.Module):
@@ -47,6 +50,27 @@ def load_optimizers(folder: Path, model: nn.Module, optimizers: Any) -> None:
         rounded = master.to(min(param.dtype, sharding.original(param).dtype, key=lambda dtype: dtype.itemsize))
         given[key] = torch.where(rounded == given[key], master, given[key])
     weights.restore(given, is_pretrained=False)
+
+
+@torch.no_grad()
+def load_edits(path: Path, model: nn.Module, names_of: Callable[[str], Iterable[str]] = lambda key: [key]) -> None:
+    """After the shards are loaded, takes over what differs in the framework's safetensors. Collective.
+
+    `names_of` says what the file may call a key of the model. What it holds in another layout is left out.
+    """
+    weights = Weights(model, states_of(model.parameters()))
+    with together(sharding.ranks_of(model), "loading weights"):
+        file, names = Safetensors(path), {}
+        for key, value in weights.entries.items():
+            for name in names_of(key):
+                if isinstance(value, Tensor) and file.shapes.get(name) == value.shape:
+                    names[weights.keys_of.get(id(value), [key])[0]] = name
+        edits = {key: file.weight(name) for key, name in names.items() if not slot_of(weights.entries[key])}
+        for key, shard in weights.precise(weights.collect(names.keys() - edits.keys())[0]):
+            given = file.weight(names[key := key.removeprefix("model.")], shard).to(shard.values.device)
+            if not (is_same := shard.values.to(given.dtype) == given).all():
+                edits[key] = torch.where(is_same, shard.values, given).cpu()
+    weights.restore(edits, is_pretrained=False)
 
 
 def _own_parts(weights: Weights, keys: set[str]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """A Trainer's checkpoints. The user's class stands between the two classes here, so that its overrides run."""
 
 import contextlib
+import functools
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import deepcompile
 
 from . import adapters, folders, sharding
 from .folders import SHARDS
-from .resuming import load_optimizers
+from .resuming import load_edits, load_optimizers
 from .saves import Saves, finish_commit, together
 
 _CHECKPOINT_FILES = (
@@ -39,16 +41,52 @@ class _Saving(Trainer):
     _zero_overridden: set[str]  # by the user's class
     _zero_weights: dict[str, Any] | None = None  # while a model is being saved
     _zero_lacks_weights = False  # a checkpoint is being resumed, and its weights are still to come from the shards
-    # While a checkpoint is staged: the run's folder, the hidden one that stands in for it, and the real output_dir.
-    _zero_run = _zero_staged_run = _zero_output_dir = ""
+    _zero_run = _zero_staged_run = ""  # while a checkpoint is staged: the run's folder, and its hidden stand-in
 
     @contextlib.contextmanager
-    def _zero_output_to(self, folder: str) -> Iterator[None]:
-        before, self.args.output_dir = self.args.output_dir, folder
-        try:
-            yield
-        finally:
-            self.args.output_dir = before
+    def _zero_staging(self, trial: Any) -> Iterator[None]:
+        """Inside, Trainer writes a checkpoint to a hidden folder. It is committed once its shards are."""
+        run, name = self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        folder, limit = Path(os.path.abspath(run), name), self.args.save_total_limit
+        best = None
+
+        def publish(hidden: Path) -> None:
+            if (hidden / name).exists():
+                folders.commit(hidden / name, folder, _CHECKPOINT_FILES)
+            folders.move_entries(hidden, folder.parent)
+            _rotate(folder.parent, limit, {folder.name, best and Path(best).name})
+
+        def place() -> Path:
+            return folder.with_name(".deepcompile.partial")
+
+        with self._zero_saves.staging(self.accelerator._all_ranks(), "a checkpoint", place, publish) as hidden:
+            self._zero_run, self._zero_staged_run = run, str(hidden)
+            try:
+                yield
+            finally:
+                self._zero_run = self._zero_staged_run = ""
+            best = self.state.best_model_checkpoint
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(os.path.join(run, name))
+
+    def _zero_load(self, checkpoint: Path, optimizer: Any) -> None:
+        """From the shards, with what an override, a callback or a person has changed in Trainer's own files."""
+        deepcompile.load(checkpoint / SHARDS, self.model, optimizer)
+        if any((checkpoint / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+            load_edits(checkpoint, self.model)
+        for adapter, file in adapters.files_in(checkpoint, self.model).items():
+            if file.exists():
+                load_edits(file, self.model, functools.partial(adapters.names_in_file, adapter))
+        self._zero_lacks_weights = False
+
+    def _zero_correct_dtype(self, folder: Path) -> None:
+        """save_pretrained() notes param_dtype in the config, to which from_pretrained() would round the weights."""
+        model = sharding.uncompiled(self.model)
+        if self.args.should_save and isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
+            first = next(param for param in model.parameters() if param.is_floating_point())
+            if (dtype := sharding.original(first).dtype) not in (first.dtype, model.config.dtype):
+                model.config.dtype = dtype
+                model.config.save_pretrained(folder)
 
     @contextlib.contextmanager
     def _zero_whole_weights(self) -> Iterator[None]:
@@ -70,38 +108,15 @@ class _Saving(Trainer):
 
 
 class StagedSaves(_Saving):
-    """Stands before the user's class, so that what its overrides write is committed with the rest."""
+    """Stands before the user's class, for what must hold even if an override skips super()."""
 
     def _get_output_dir(self, trial: Any) -> str:
         return self._zero_staged_run or super()._get_output_dir(trial)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        run, name = self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-        folder, limit = Path(os.path.abspath(run), name), self.args.save_total_limit
-        best = None
-
-        def publish(hidden: Path) -> None:
-            staged_run = hidden / folder.parent.name
-            if (staged_run / name).exists():
-                folders.commit(staged_run / name, folder, _CHECKPOINT_FILES)
-            folders.move_entries(staged_run, folder.parent)  # such as a model card
-            hidden.rmdir()
-            _rotate(folder.parent, limit, {folder.name, best and Path(best).name})
-
-        def place() -> Path:
-            return folder.with_name(".deepcompile.partial")
-
-        with self._zero_saves.staging(self.accelerator._all_ranks(), "a checkpoint", place, publish) as hidden:
-            (staged_run := hidden / folder.parent.name).mkdir(exist_ok=True)  # model cards take that name
-            self._zero_run, self._zero_staged_run, self._zero_output_dir = run, str(staged_run), self.args.output_dir
-            try:
-                with self._zero_output_to(str(staged_run) if run == self.args.output_dir else self.args.output_dir):
-                    super()._save_checkpoint(model, trial)
-            finally:
-                self._zero_run = self._zero_staged_run = self._zero_output_dir = ""
-            best = self.state.best_model_checkpoint
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(os.path.join(run, name))
+        # A background save is still hidden when super() returns, so an override's own files must go there too.
+        with self._zero_staging(trial) if self._zero_in_background else contextlib.nullcontext():
+            super()._save_checkpoint(model, trial)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if not self._zero_staged_run:
@@ -110,28 +125,14 @@ class StagedSaves(_Saving):
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """At stage 3 or under param_dtype, every rank calls it."""
         may_skip_super = "save_model" in self._zero_overridden
-        with (
-            self._zero_output_to(self._zero_output_dir or self.args.output_dir),  # the arguments are saved too
-            self._zero_whole_weights() if may_skip_super else contextlib.nullcontext(),
-        ):
+        with self._zero_whole_weights() if may_skip_super else contextlib.nullcontext():
             super().save_model(output_dir, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        folder = output_dir or self.args.output_dir
-        is_export = self.args.should_save and not self._zero_staged_run  # newer versions come here on all ranks
-        if is_export:
+        if self.args.should_save and not self._zero_staged_run:
             self._zero_saves.wait_alone()  # it may be filling the same folder
-        with folders.exporting(Path(folder)) if is_export else contextlib.nullcontext(folder) as hidden:
-            if is_export and (card := Path(folder, "README.md")).is_file() and adapters.has_adapters(self.model):
-                shutil.copy(card, hidden)  # PEFT adds to it
-            super()._save(str(hidden), state_dict=self._zero_weights if state_dict is None else state_dict)
-            model = sharding.uncompiled(self.model)
-            if self.args.should_save and isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
-                first = next(param for param in model.parameters() if param.is_floating_point())
-                if first.dtype != (dtype := sharding.original(first).dtype):
-                    # save_pretrained() noted param_dtype, to which from_pretrained() would round the weights.
-                    model.config.dtype = dtype
-                    model.config.save_pretrained(hidden)
+        super()._save(output_dir, state_dict=self._zero_weights if state_dict is None else state_dict)
+        self._zero_correct_dtype(Path(output_dir or self.args.output_dir))
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         self._zero_saves.wait(self.accelerator._all_ranks(), "the end of training")
@@ -148,8 +149,7 @@ class StagedSaves(_Saving):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and self._zero_lacks_weights and "_load_optimizer_and_scheduler" in self._zero_overridden:
-            deepcompile.load(Path(checkpoint, SHARDS), self.model, None)  # the override may skip super()
-            self._zero_lacks_weights = False
+            self._zero_load(Path(checkpoint), None)  # the override may skip super()
         super()._load_optimizer_and_scheduler(checkpoint)
 
 
@@ -164,7 +164,20 @@ class ShardedSaves(_Saving):
         with self._zero_whole_weights(), together(ranks, "save_model()") if ranks else contextlib.nullcontext():
             super().save_model(*args, **kwargs)
 
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        is_export = self.args.should_save and not self._zero_staged_run  # newer versions come here on all ranks
+        with folders.exporting(folder) if is_export else contextlib.nullcontext(folder) as hidden:
+            if is_export and (card := folder / "README.md").is_file() and adapters.has_adapters(self.model):
+                shutil.copy(card, hidden)  # PEFT adds to it
+            super()._save(str(hidden), state_dict=state_dict)
+            self._zero_correct_dtype(hidden)
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        with contextlib.nullcontext() if self._zero_staged_run else self._zero_staging(trial):
+            self._zero_fill_checkpoint(model, trial)
+
+    def _zero_fill_checkpoint(self, model: nn.Module, trial: Any) -> None:
         staged = Path(self._zero_staged_run, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         self._zero_has_shards = False
         with together(self.accelerator._all_ranks(), "a checkpoint"):
@@ -195,8 +208,7 @@ class ShardedSaves(_Saving):
             return
         shards, schedule = Path(checkpoint, SHARDS), Path(checkpoint, SCHEDULER_NAME)  # none under save_only_model
         if self._zero_lacks_weights:
-            deepcompile.load(shards, self.model, self.optimizer if schedule.exists() else None)
-            self._zero_lacks_weights = False
+            self._zero_load(Path(checkpoint), self.optimizer if schedule.exists() else None)
         elif shards.exists():
             if schedule.exists():
                 load_optimizers(shards, self.model, self.optimizer)
@@ -214,7 +226,7 @@ class ShardedSaves(_Saving):
         ranks, best = self.accelerator._all_ranks(), Path(str(self.state.best_model_checkpoint))
         finish_commit(ranks, best, "loading the best model")
         if (best / SHARDS).exists():
-            deepcompile.load(best / SHARDS, self.model, None)
+            self._zero_load(best, None)
         else:
             super()._load_best_model()
 

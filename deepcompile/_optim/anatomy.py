@@ -2,9 +2,6 @@
 
 import collections
 import contextlib
-import dis
-import functools
-import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterator, MutableMapping
@@ -12,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
+
+from .variables import variables_of
 
 ELEMENTWISE = (
     optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
@@ -75,10 +74,10 @@ def group_numbers(optimizer: Optimizer) -> set[tuple[int, str, str]]:
 
 
 def holders_of(optimizer: Optimizer) -> list[Holder]:
-    """Where a step may keep things: groups, attributes, the globals that its class names, and containers there."""
+    """Where a step may keep things: groups, attributes, the variables that its code names, and containers there."""
     holders: list[Holder] = [*states_of(optimizer), *groups_of(optimizer)]
     for each in family_of(optimizer):
-        for holder in (vars(each), *_globals_of(type(each))):  # type: ignore[arg-type]
+        for holder in (vars(each), *variables_of(each)):
             held = (value for value in holder.values() if not isinstance(value, _HOLD_NO_SETTINGS))
             inner = (value if isinstance(value, dict) else getattr(value, "__dict__", None) for value in held)
             holders += [holder, *(value for value in inner if isinstance(value, dict))]
@@ -113,40 +112,3 @@ def as_one_step(optimizer: Optimizer) -> Iterator[Callable[[], None]]:
     for holder, changed in zip(holders, changes, strict=True):
         for key, value in changed.items():
             holder[key] = value
-
-
-class _Globals(MutableMapping[str, Any]):
-    """Some of a module's variables."""
-
-    def __init__(self, variables: dict[str, Any]) -> None:
-        self._variables, self.names = variables, set[str]()
-
-    def __getitem__(self, name: str) -> Any:
-        return self._variables[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._variables[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._variables[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self.names & self._variables.keys()))
-
-    def __len__(self) -> int:
-        return len(self.names & self._variables.keys())
-
-
-@functools.lru_cache(maxsize=64)
-def _globals_of(cls: type) -> list[_Globals]:
-    """Those that the methods of a class name, other than torch's."""
-    found: dict[str, _Globals] = {}
-    for _, method in inspect.getmembers_static(cls, inspect.isfunction):
-        function = inspect.unwrap(method)
-        if inspect.isfunction(function) and not (module := str(function.__module__)).startswith("torch."):
-            codes = [function.__code__]
-            for code in codes:
-                codes += filter(inspect.iscode, code.co_consts)
-                names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
-                found.setdefault(module, _Globals(function.__globals__)).names |= names
-    return list(found.values())

@@ -28,6 +28,7 @@ LARGE, SMALL = (136, 160), (8, 12)  # the most rows and columns of a weight; som
 STEPS = 0, 1, 2
 _LEAST_RATE = 0.05  # a warm-up may start at zero
 _GENERATORS = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
+_TEE: Any = type(itertools.tee(())[0])
 _stance_lock = threading.RLock()  # the compiler has one stance for all threads
 
 Step = Callable[[], object]
@@ -151,6 +152,7 @@ class Trial:
         """Inside, the optimizer has these entries, no hooks, and copies of whatever else its step might change."""
         optimizer, device = self.optimizer, self.lender.device
         holders, params, states = holders_of(optimizer), parameters_of(optimizer), states_of(optimizer)
+        _make_iterators_copyable(holders)
         saved, kept = list(map(dict, holders)), set(map(id, [*holders, *params]))
         python_state, numpy_state, call = random.getstate(), numpy.random.get_state(), observed.current
         try:
@@ -200,7 +202,7 @@ class Trial:
         if type(value) in (dict, collections.defaultdict, collections.OrderedDict):
             value = copy.copy(value)
             value.update({key: self._copy(each, kept) for key, each in value.items()})
-        elif isinstance(value, set | collections.deque):
+        elif isinstance(value, set | collections.deque | _TEE):
             return copy.copy(value)
         return copy.deepcopy(value) if isinstance(value, _GENERATORS) else value
 
@@ -245,6 +247,15 @@ def _seed(device: torch.device, seed: int) -> None:
             torch.cuda.manual_seed(seed)
 
 
+def _make_iterators_copyable(holders: Sequence[Holder]) -> None:
+    """Puts a tee in the place of a generator or an itertools.count. What a copy draws from it, it then yields again."""
+    tees: dict[Any, Any] = {}
+    for holder in holders:
+        for key, value in list(holder.items()):
+            if type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
+                holder[key] = value if isinstance(value, _TEE) else tees.setdefault(value, itertools.tee(value, 1)[0])
+
+
 def _scalars(holders: Sequence[Holder]) -> list[str]:
     tensors = [value for holder in holders for value in holder.values() if type(value) is Tensor]
     return [repr(tensor.item()) for tensor in tensors if tensor.numel() == 1]
@@ -252,4 +263,6 @@ def _scalars(holders: Sequence[Holder]) -> list[str]:
 
 def _tallies(holders: Sequence[Holder]) -> list[object]:
     lists = [value for holder in holders for value in holder.values() if isinstance(value, list | collections.deque)]
-    return [[(len(value), [each for each in value if type(each) is int]) for value in lists], _scalars(holders)]
+    counts = [(len(value), [each for each in value if type(each) is int]) for value in lists]
+    iterators = [value for holder in holders for value in holder.values() if isinstance(value, _TEE)]  # never equal
+    return [counts, iterators, _scalars(holders)]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import types
 from unittest import mock
@@ -637,6 +638,36 @@ class KeepingThingsElsewhere(Ruled):
 def test_neither_trials_nor_rounds_leave_a_trace(run):
     train(run, LATE)
     run.record("counts", (CALLS, run.optimizer.schedule.count))
+
+
+def counting_further_away(model):
+    """Its counts are in a class, a closure, a helper's global and two iterators."""
+    global CALLS
+    CALLS = enclosed = 0
+
+    def tick():
+        global CALLS
+        nonlocal enclosed
+        CALLS, enclosed = CALLS + 1, enclosed + 1
+        return CALLS + enclosed
+
+    class Counting(Ruled):
+        count = 0
+
+        def step(self):
+            type(self).count += 1
+            self.counts = self.count + tick() + next(self.numbers) + next(self.squares)
+            super().step(scale=1 / self.counts)
+
+    optimizer = Counting(model, plain)
+    optimizer.numbers, optimizer.squares = itertools.count(), (n * n for n in itertools.count())
+    return optimizer
+
+
+@against_eager([2], optimizer=counting_further_away, compiler=None, bucket_mb=TINY_BUCKET_MB)
+def test_trials_advance_no_count_that_the_code_names(run):
+    train(run)
+    run.record("counts", run.optimizer.counts)
 
 
 def masked(model):

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -124,6 +124,10 @@ class _Functions:
         self._compile_kwargs = compile_kwargs
         self._copies: dict[str, Callable[..., Any]] = {}
         self._graphs_in_a_row: Counter[str] = Counter()
+        self._numbers: dict[Hashable, int] = {}
+
+    def number_of(self, code: Hashable) -> int:
+        return self._numbers.setdefault(code, len(self._numbers))
 
     def for_next_block(self, key: str) -> Callable[..., Any]:
         if self._graphs_in_a_row[key] >= _MOST_GRAPHS_IN_A_ROW:
@@ -144,6 +148,7 @@ class _Compiled:
         self._masks = BlockMasks()
         self._follows_class = getattr(method, "__func__", None) is type(module).forward  # which may be patched later
         inside = [each for each in module.modules() if each is not module and name == "forward"]
+        self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, [module, *inside])))
         self._hooks = [table for each in inside for table in compat.hook_tables(each)]
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +161,9 @@ class _Compiled:
         args, kwargs = self._masks.as_rehearsed(*arguments) if observed.current else arguments
         # Hooks that come and go must not use up the recompiles of the usual calls.
         hooks = sum(map(len, self._hooks)) + len(compat.global_hooks())
-        mode = self._module.training, torch.is_grad_enabled(), hooks
+        # torch 2.11 has no guard against a patched class.
+        code = tuple(getattr(each.forward, "__code__", None) for each in self._classes)
+        mode = self._module.training, torch.is_grad_enabled(), hooks, self._functions.number_of(code)
         # A checkpoint's second run needs the graph of its first, though a later one may accept the same arguments.
         compat.try_latest_graph_first(False)
         undo = compat.allow_side_effects_in_checkpoints()

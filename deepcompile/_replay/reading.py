@@ -134,8 +134,8 @@ def names_in(code: CodeType) -> Names:
                     is_local = not last or "FAST" in last.opname or last.argval in code.co_cellvars
                     names.inspected.add(last.argval if last and not is_local else "self")
     for inner in map(names_in, filter(inspect.iscode, code.co_consts)):
-        for ours, theirs in zip(names, inner, strict=True):
-            ours.update(theirs)  # type: ignore[arg-type]
+        for field in Names._fields:
+            getattr(names, field).update(getattr(inner, field))
     names.attributes.discard("__init__")  # one super().__init__() would bring in every constructor
     if "self" in names.inspected or _READ_ANYTHING & (names.variables | names.attributes):
         names.inspected.update(names.variables, names.attributes, ["self"])

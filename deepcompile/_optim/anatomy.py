@@ -18,6 +18,7 @@ ELEMENTWISE = (
 )  # fmt: skip
 _PER_TENSOR = optim.Adafactor, optim.Muon
 _HOLD_NO_SETTINGS = Tensor | nn.Module | Optimizer | type | types.ModuleType | types.FunctionType | types.MethodType
+_TABLES = {"state", "param_groups", "defaults"}
 
 Holder = MutableMapping[Any, Any]
 
@@ -52,7 +53,7 @@ def family_of(optimizer: Optimizer) -> list[Optimizer]:
     """Itself, and then those that it wraps at any depth, as Lookahead does."""
     family = [optimizer]
     for member in family:
-        for value in (value for key, value in vars(member).items() if key != "state"):
+        for value in (value for key, value in vars(member).items() if key not in _TABLES):
             values = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]
             family += [each for each in values if isinstance(each, Optimizer) and each not in family]
     return family

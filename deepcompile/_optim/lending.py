@@ -59,7 +59,7 @@ class Lender:
         def take_entries(state: dict[Any, Any]) -> dict[Any, Any]:
             return {key: state.pop(key) for key in list(state) if id(key) in absent}
 
-        states = [(state, take_entries(state)) for state in states_of(optimizer)]
+        states = [(state, take_entries(state)) for state in (states_of(optimizer) if others else ())]
         try:
             with _exchanged([*stand_ins, *others], [*stand_ins.values(), *map(self._blank, others)]):
                 yield

@@ -238,11 +238,11 @@ class ShardOptimizer(OptimizerState):
     def _call(self, method: Callable[[], object], stand_ins: dict[int, Tensor]) -> None:
         """Runs the optimizer's own code, while its parameters have the values of these tensors, by slot."""
         optimizer, state = self.optimizer, self.state
-        for member in family_of(optimizer):
-            for group in (group for group in member.param_groups if group.get("fused") or group.get("capturable")):
-                for entry in filter(None, map(member.state.get, group["params"])):
-                    if isinstance(entry.get("step"), Tensor) and entry["step"].device != state.device:
-                        entry["step"] = entry["step"].to(state.device)
         lent: dict[Tensor, Tensor] = {state.params[slot]: tensor for slot, tensor in stand_ins.items()}
         with self.lender.lending(optimizer, lent, blanks=not self.is_known):
+            for member in [optimizer] if self.is_known else family_of(optimizer):
+                for group in (group for group in member.param_groups if group.get("fused") or group.get("capturable")):
+                    for entry in filter(None, map(member.state.get, group["params"])):
+                        if isinstance(entry.get("step"), Tensor) and entry["step"].device != state.device:
+                            entry["step"] = entry["step"].to(state.device)
             method()

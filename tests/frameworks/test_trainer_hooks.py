@@ -131,6 +131,23 @@ def test_edited_weights_in_a_checkpoint_count(tmp_path, adapter):
     assert_same_run(runs[1], runs[0])
 
 
+@on_ranks()
+@uncompiled
+def test_each_rank_resumes_with_its_own_buffers(tmp_path):
+    from transformers import Trainer, TrainerCallback
+
+    class Mark(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.marks += 1 + dist.get_rank()
+
+    for steps, checkpoint in ((2, None), (4, True)):
+        (model := build(decoder)).register_buffer("marks", torch.zeros(1, device=model.device))
+        trainer = trainer_of(Trainer, model, tmp_path, {}, max_steps=steps, ddp_broadcast_buffers=False)
+        trainer.add_callback(Mark)
+        trainer.train(checkpoint)
+    assert model.marks.item() == 4 * (1 + dist.get_rank())
+
+
 def adapted(base, seed, resized):
     from transformers import AutoModelForCausalLM
 

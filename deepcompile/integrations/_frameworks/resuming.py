@@ -58,8 +58,8 @@ def load_edits(path: Path, model: nn.Module, names_of: Callable[[str], Iterable[
 
     `names_of` says what the file may call a key of the model. What it holds in another layout is left out.
     """
-    weights = Weights(model, states_of(model.parameters()))
-    with together(sharding.ranks_of(model), "loading weights"):
+    weights, ranks = Weights(model, states_of(model.parameters())), sharding.ranks_of(model)
+    with together(ranks, "loading weights"):
         file, names = Safetensors(path), {}
         for key, value in weights.entries.items():
             for name in names_of(key):
@@ -70,7 +70,10 @@ def load_edits(path: Path, model: nn.Module, names_of: Callable[[str], Iterable[
             given = file.weight(names[key := key.removeprefix("model.")], shard).to(shard.values.device)
             if not (is_same := shard.values.to(given.dtype) == given).all():
                 edits[key] = torch.where(is_same, shard.values, given).cpu()
-    weights.restore(edits, is_pretrained=False)
+    # The file has rank 0's buffers. Unless they were edited, each rank keeps its own.
+    buffers = edits.keys() & weights.buffers.keys()
+    intact = ranks.gather({key for key in buffers if weights.buffers[key].to(edits[key]).equal(edits[key])})[0]
+    weights.restore({key: value for key, value in edits.items() if key not in intact}, is_pretrained=False)
 
 
 def _own_parts(weights: Weights, keys: set[str]) -> dict[str, Tensor]:

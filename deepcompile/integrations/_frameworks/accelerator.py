@@ -228,7 +228,7 @@ class Accelerator(accelerate.Accelerator):
                 surplus.extend(_numbered(folder.parent)[::-1][max(project.total_limit - 1, 0) :])
             if folder.exists() and folder not in surplus:
                 raise ValueError(f"{folder} already exists. Set project_configuration.iteration to a later number.")
-            return folder.with_name(".deepcompile.partial")
+            return folder.with_name(folders.PARTIAL)
 
         def publish(hidden: Path) -> None:
             folders.commit(hidden, folder, _STATE_FILES)
@@ -240,7 +240,9 @@ class Accelerator(accelerate.Accelerator):
             with together(ranks, purpose):
                 self._save_all_but_shards(str(hidden), *args, **kwargs)
             for name, (root, optimizers) in self._trained().items():
-                held = self._to_save.setdefault(root, Parameters(root))
+                if root not in self._to_save:
+                    self._to_save[root] = Parameters(root)
+                held = self._to_save[root]
                 self._saves.save_shards(hidden / name, held, optimizers, trainable_only=True, background=background)
         return Path(output_dir)
 

@@ -17,6 +17,7 @@ from ..._checkpoint.manifest import DATA_FOLDER, MANIFEST
 
 SHARDS = "deepcompile"  # the folder of shards inside a framework's checkpoint
 SHARD_FILES = rf"{SHARDS}(_\d+)?/({MANIFEST}|{DATA_FOLDER})"
+PARTIAL = ".deepcompile.partial"  # a folder that is still being written
 _COMMITTED = ".deepcompile.committed"
 _OBSOLETE = ".obsolete"  # in a committed folder: the old entries that must go before the first new one comes
 _NUMBERED = r"-\d{5}-of-\d{5}"
@@ -29,7 +30,7 @@ def hidden_beside(path: Path) -> Path:
 
 def hidden_for(folder: Path) -> Path:
     """Where to write what will be committed to `folder`, on the same disk."""
-    return folder / ".deepcompile.partial" if folder.is_dir() else hidden_beside(folder)
+    return folder / PARTIAL if folder.is_dir() else hidden_beside(folder)
 
 
 def make_empty(hidden: Path) -> None:

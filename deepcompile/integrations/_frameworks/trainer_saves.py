@@ -57,7 +57,7 @@ class _Saving(Trainer):
             _rotate(folder.parent, limit, {folder.name, best and Path(best).name})
 
         def place() -> Path:
-            return folder.with_name(".deepcompile.partial")
+            return folder.with_name(folders.PARTIAL)
 
         with self._zero_saves.staging(self.accelerator._all_ranks(), "a checkpoint", place, publish) as hidden:
             self._zero_run, self._zero_staged_run = run, str(hidden)

@@ -84,6 +84,16 @@ def assert_runs_alone():
     assert dist.get_world_size() == 1
 
 
+def assert_refused_unless_alone(variables, cause, evidence=""):
+    with launched(variables):
+        with pytest.raises(RuntimeError, match=rf"{cause}{evidence}.*set RANK, WORLD_SIZE"):
+            deepcompile.init_distributed("gloo")
+        with pytest.raises(RuntimeError, match=rf"{cause}.*init_distributed"):
+            prepare()
+    with launched(f"{variables} {ALONE_ON_PURPOSE}"):
+        assert_runs_alone()
+
+
 def join_and_train(variables, port, folder):
     rank = take_a_rank(folder)
     with launched(f"{variables} {meeting_at(port)}", rank):
@@ -121,13 +131,7 @@ def test_the_backend_alone_refuses_mpiruns_ranks_with_no_group():
 @on_ranks(world=1, cpu=True, group=False)
 def test_half_set_variables_are_refused():
     for variables in HALF_SET:
-        with launched(variables):
-            with pytest.raises(RuntimeError, match=r"one of several.*set RANK, WORLD_SIZE"):
-                deepcompile.init_distributed("gloo")
-            with pytest.raises(RuntimeError, match=r"one of several.*init_distributed"):
-                prepare()
-        with launched(f"{variables} {ALONE_ON_PURPOSE}"):
-            assert_runs_alone()
+        assert_refused_unless_alone(variables, "one of several")
     with launched("WORLD_SIZE=two"), pytest.raises(ValueError, match="WORLD_SIZE must be an integer"):
         deepcompile.init_distributed("gloo")
 
@@ -147,13 +151,7 @@ def test_a_lone_process_runs():
 def test_a_child_of_multiprocessing_with_an_address_needs_a_rank():
     """The pool's processes are such children."""
     for variables in ("MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", f"{ONE_SRUN_TASK} {meeting_at(29500)}"):
-        with launched(variables):
-            with pytest.raises(RuntimeError, match=r"child of multiprocessing.*MASTER_.*set RANK, WORLD_SIZE"):
-                deepcompile.init_distributed("gloo")
-            with pytest.raises(RuntimeError, match=r"child of multiprocessing.*init_distributed"):
-                prepare()
-        with launched(f"{variables} {ALONE_ON_PURPOSE}"):
-            assert_runs_alone()
+        assert_refused_unless_alone(variables, "child of multiprocessing", ".*MASTER_")
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

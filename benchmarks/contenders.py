@@ -170,8 +170,8 @@ def ours(
 
 
 def budgets_of(model: Model) -> dict[str, float]:
-    from deepcompile._budget.planner import planners
-    from deepcompile._model.registry import prepared_state
+    from deepcompile._features.budget.planner import planners
+    from deepcompile._zero.registry import prepared_state
 
     planner = planners[prepared_state(model, "a benchmark")]
     least = sum(planner.model.least(planner.ledger.largest).values())

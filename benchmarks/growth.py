@@ -22,14 +22,14 @@ from contenders import CONTENDERS
 from settings import SETTINGS
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from deepcompile._base import ops
-from deepcompile._base.config import Config
-from deepcompile._graph import rewriter
-from deepcompile._layout.buckets import make_layout
-from deepcompile._layout.calls import Speed
-from deepcompile._layout.memory import MemoryModel
-from deepcompile._layout.specs import specs_of
-from deepcompile._layout.spending import GatherCost, Purchases
+from deepcompile._backend import rewriter
+from deepcompile._features.budget.calls import Speed
+from deepcompile._features.budget.memory import MemoryModel
+from deepcompile._features.budget.spending import GatherCost, Purchases
+from deepcompile._torch import ops
+from deepcompile._zero.config import Config
+from deepcompile._zero.layout import make_layout
+from deepcompile._zero.specs import specs_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -18,11 +18,11 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
-from deepcompile._base.config import Config
-from deepcompile._checkpoint.plan import offer, plan_save
-from deepcompile._checkpoint.weights import shard_of
-from deepcompile._checkpoint.writer import _Files, _Planner
-from deepcompile._layout.buckets import Shard, Spec, make_layout
+from deepcompile._features.checkpoint.plan import offer, plan_save
+from deepcompile._features.checkpoint.weights import shard_of
+from deepcompile._features.checkpoint.writer import _Files, _Planner
+from deepcompile._zero.config import Config
+from deepcompile._zero.layout import Shard, Spec, make_layout
 
 WIDTH, LAYERS, KEY_VALUE, FEED_FORWARD, VOCABULARY = 8192, 80, 1024, 28672, 128256
 PREFIXES = ("model", "exp_avg", "exp_avg_sq")

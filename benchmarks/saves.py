@@ -40,7 +40,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultSta
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import deepcompile
-from deepcompile._checkpoint import writer
+from deepcompile._features.checkpoint import writer
 
 # Takes whether to write the data. Returns the futures of the copy, unless that is over, and of the commit.
 Save = Callable[[bool], tuple[Future | None, Future]]

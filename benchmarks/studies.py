@@ -19,7 +19,7 @@ import models
 from driver import GIB, Driver, Row, print_table
 from settings import SETTINGS, STAGES, Job, Setting
 
-from deepcompile._base import build
+from deepcompile._torch import build
 
 MIB = 2**20
 CARD_GIB = 78.5  # what an 80 GB card has free

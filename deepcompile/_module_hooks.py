@@ -8,26 +8,24 @@ import sys
 import warnings
 from collections import UserDict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._base import compat
-from ._base.config import Config
-from ._layout.keep_fp32 import layers_to_widen
-from ._layout.rounding import AVERAGES, explain_clash
-from ._model.registry import owner_of
-from ._model.sharded.param import ShardedParam
-from ._model.state import ModelState
+from ._zero.config import Config
+from ._zero.precision import AVERAGES, layers_to_widen, name_dtype_in
+from ._zero.registry import state_of
+from ._zero.sharded.param import ShardedParam
+from ._zero.state import ModelState
 
 
-def install(model: nn.Module, state: ModelState, rounds: bool) -> None:
-    """`rounds` tells whether param_dtype has made any parameter narrower than the user built it."""
+def install(model: nn.Module, state: ModelState, narrows_weights: bool) -> None:
+    """Adds the hooks that this model's options need."""
     install_casts(model, state.config)
     if dtype := state.config.param_dtype:
         model.register_forward_hook(functools.partial(_explain_failure, dtype), always_call=True)
-    load_masters = _LoadMastersAndWarnOfCopies() if rounds else _load_masters
+    load_masters = _LoadMastersAndWarnOfCopies() if narrows_weights else _load_masters
     has_masters = any(map(state.weights.has_master, range(len(state.layout.buckets))))
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is None:
@@ -36,8 +34,6 @@ def install(model: nn.Module, state: ModelState, rounds: bool) -> None:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
         if has_masters:
             module.register_load_state_dict_pre_hook(load_masters)
-        if isinstance(module, nn.Embedding) and hasattr(model, "resize_token_embeddings"):
-            module.register_forward_pre_hook(_refuse_resized)
 
 
 def install_casts(model: nn.Module, config: Config) -> None:
@@ -58,7 +54,7 @@ def _class_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _forward_widened(
     forward: Callable[..., Any], narrow: torch.dtype, wide: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """A kept layer computes in its own dtype, and answers in its caller's."""
+    """Runs a kept layer in its own dtype, and answers in its caller's."""
     if not any(isinstance(value, Tensor) and value.dtype == narrow for value in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
     return _cast(forward(*_cast(args, wide), **_cast(kwargs, wide)), narrow)
@@ -66,7 +62,7 @@ def _forward_widened(
 
 def _explain_failure(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> None:
     if output is None and not torch.compiler.is_compiling():
-        explain_clash(sys.exception(), dtype)
+        name_dtype_in(sys.exception(), dtype)
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -74,7 +70,7 @@ def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) 
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    """Containers with nothing to cast stay the same objects, since forward may change them."""
+    """Casts the floating tensors in a value. A container with none stays the same object: forward may change it."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value
     is_mapping = isinstance(value, dict | UserDict)
@@ -92,40 +88,26 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return type(value)(*cast) if hasattr(value, "_fields") else type(value)(cast)
 
 
-def refuse_wrapper(wrapper: str) -> NoReturn:
-    raise RuntimeError(
-        f"this model is distributed by {wrapper} as well as by prepare(). Remove {wrapper}: prepare() replaces DDP and "
-        "FSDP."
-    )
+def _do_nothing(*_: Any) -> None:
+    """Takes the place of hooks that older pickles name."""
 
 
-def refuse_running_ddp(model: nn.Module, args: Any) -> None:
-    ddp = compat.running_ddp()
-    if ddp is not None and any(param.requires_grad and owner_of(param) for param in ddp.parameters()):
-        refuse_wrapper("DDP")
-
-
-def _refuse_resized(module: Any, args: Any) -> None:
-    """In uncompiled code, autograd would fail first, and blame the layer's backward."""
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and (state := owner_of(module.weight)):
-        spec = state.layout.slots[state.slot_of[id(module.weight)]].spec
-        if module.weight.shape != spec.size:
-            raise RuntimeError(f"{spec.name} was resized after prepare(). Resize it before that.")
+refuse_running_ddp = _refuse_resized = _do_nothing
 
 
 def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:
-    """load_state_dict() rounds into the 16-bit weights; the masters get every bit."""
+    """Gives the masters every bit of what load_state_dict() rounds into the 16-bit weights."""
     for name, param in module.named_parameters(recurse=False):
         value: Any = loaded.get(prefix + name)
         is_whole = isinstance(value, Tensor) and not isinstance(value, ShardedParam) and value.shape == param.shape
-        if is_whole and (state := owner_of(param)):
+        if is_whole and (state := state_of(param)):
             slot = state.slot_of[id(param)]
             state.weights.write_master(slot, state.shard.of_param(slot, value.detach()))
             state.weights.maybe_edited.add(state.layout.slots[slot].bucket)  # the module may yet load something else
 
 
 class _LoadMastersAndWarnOfCopies:
-    """Every module with parameters holds this hook, so any deepcopy of the model or a part of it comes by here."""
+    """_load_masters(), which also warns of a deepcopy. Every module with parameters holds it, so it sees any."""
 
     def __call__(self, *args: Any) -> None:
         _load_masters(*args)
@@ -136,7 +118,7 @@ class _LoadMastersAndWarnOfCopies:
 
 
 def _convert_all_but_shards(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    """Module.to() would swap out a tensor subclass even where it changes nothing."""
+    """Module._apply(), less the sharded parameters, which that would swap out even where it changes nothing."""
     own = vars(module)["_parameters"]
     sharded = {name: param for name, param in own.items() if isinstance(param, ShardedParam)}
     for name, param in sharded.items():

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from ._graph.passes import Pass as _Pass
-from ._graph.passes.reduced_graph import ReducedGraph as _ReducedGraph
-from ._graph.records import any_compiled as _any_compiled
-from ._model.registry import prepared_state as _prepared_state
+from ._backend.passes.graphs import Pass as _Pass
+from ._backend.passes.reduced_graph import ReducedGraph as _ReducedGraph
+from ._backend.records import any_compiled as _any_compiled
+from ._zero.registry import prepared_state as _prepared_state
 
 __all__ = ["register_pass"]
 

@@ -14,7 +14,8 @@ void put_under(const py::object& object, const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->pyobj_slot()->store_pyobj(object.ptr());
 }
 
-// A tensor with several owners holds one reference to its object. The lists are such owners, so the counts stay right.
+// A tensor with several holders holds one reference to its object. The lists are such holders, so the counts stay
+// right.
 void exchange_objects(at::TensorList these, at::TensorList those) {
   const py::gil_scoped_acquire gil;
   for (size_t i = 0; i < these.size(); ++i) {

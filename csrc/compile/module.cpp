@@ -1,30 +1,9 @@
 // What Python controls and reads.
-#include <pybind11/chrono.h>
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/pybind.h>
-
 #include "autograd/backward.h"
+#include "bindings.h"
 #include "comm/gloo_channel.h"
 
-namespace py = pybind11;
 using namespace dc;
-using In = const Tensor&;
-using Text = const std::string&;
-using Sizes = std::vector<int64_t>;
-
-// A call that may wait for other ranks, or for the engine's threads, lets go of the GIL.
-using Blocking = py::call_guard<py::gil_scoped_release, CoreGuard>;
-
-template <class... Args, class Call>
-static auto guarded(Call call) {
-  return [call](Runtime& runtime, Args... args) {
-    const py::gil_scoped_release release;
-    const StreamGuard guard(runtime);
-    return std::invoke(call, runtime, args...);
-  };
-}
 
 static void check_turn(const Collectives& ranks) {
   if (ranks.size > 1) check_same_thread_as_meeting();
@@ -45,36 +24,6 @@ static void bind_operator(py::module_& module, const char* name) {
     return op.call(args...);
     END_HANDLE_TH_ERRORS_PYBIND
   });
-}
-
-// Whether the places hold these very objects, with each place after its own. A large model has tens of thousands.
-// A tuple is a getter with its arguments, whose error reads as None. A dict holds keys and values in turn.
-static bool holds_same(const py::list& places, const py::list& objects) {
-  Py_ssize_t next = 0, count = py::len(objects);
-  const auto is_next = [&](PyObject* object) {
-    return next < count && PyList_GET_ITEM(objects.ptr(), next++) == object;
-  };
-  for (Py_ssize_t at = 0, last = py::len(places) - 1; at <= last; ++at) {
-    __builtin_prefetch(PyList_GET_ITEM(places.ptr(), std::min(at + 16, last)));  // the time goes to cache misses
-    PyObject *place = PyList_GET_ITEM(places.ptr(), at), *key = nullptr, *value = nullptr;
-    if (PyTuple_CheckExact(place)) {
-      PyObject** call = PySequence_Fast_ITEMS(place);
-      const auto got =
-          py::reinterpret_steal<py::object>(PyObject_Vectorcall(*call, call + 1, Py_SIZE(place) - 1, nullptr));
-      if (!got) PyErr_Clear();
-      if (!is_next(got ? got.ptr() : Py_None)) return false;
-    } else if (PyDict_Check(place)) {
-      for (Py_ssize_t index = 0; PyDict_GET_SIZE(place) && PyDict_Next(place, &index, &key, &value);) {
-        if (!is_next(key) || !is_next(value)) return false;
-      }
-    } else {
-      for (const py::handle item : py::handle(place)) {
-        if (!is_next(item.ptr())) return false;
-      }
-    }
-    if (!is_next(place)) return false;
-  }
-  return true;
 }
 
 // One bucket, as the scheduler and the two stores have it now.
@@ -135,14 +84,6 @@ static void bind_data(py::module_& module) {
       .def_readonly("gathers", &BucketStatus::gathers)
       .def_readonly("reduces", &BucketStatus::reduces)
       .def_readonly("merges", &BucketStatus::merges);
-  py::class_<Rest>(module, "Rest")
-      .def_readonly("is_plain", &Rest::is_plain)
-      .def_readonly("form", &Rest::form)
-      .def_readonly("tensors", &Rest::tensors)
-      .def_readonly("grads", &Rest::grads)
-      .def_readonly("addresses", &Rest::addresses)
-      .def_readonly("gathers", &Rest::gathers)
-      .def("let_go", [](Rest& self) { self.tensors.clear(), self.grads.clear(); });
   py::class_<Step>(module, "Step")
       .def_readonly("bucket", &Step::bucket)
       .def_property_readonly("kind",
@@ -172,10 +113,6 @@ static void bind_runtime(py::module_& module) {
       .def("notice_cleared", guarded(&Runtime::notice_cleared))
       .def("zero_grad", guarded<int>(&Runtime::zero_grad))
       .def("wait_grad", guarded<int>(&Runtime::wait_grad))
-      .def("rest", guarded(&Runtime::rest))
-      .def("resume",
-           guarded<const Rest&, const std::vector<std::optional<Tensor>>&, const std::vector<bool>&>(&Runtime::resume))
-      .def("begin_recording", &Runtime::begin_recording)
       .def("apply_scale", guarded([](Runtime& self) { self.gradients.apply_scale(); }))
       .def("shard_changed",
            guarded<int>([](Runtime& self, int bucket) { check_turn(*self.model.ranks), self.shard_changed(bucket); }))
@@ -194,7 +131,8 @@ static void bind_runtime(py::module_& module) {
       .def("settle", guarded([](Runtime& self) { self.scheduler.settle(); }))
       .def_property_readonly("forward_has_ended",
                              [](const Runtime& self) { return self.scheduler.forward_has_ended(); })
-      .def("shed", guarded<int64_t>([](Runtime& self, int64_t prefetch) { self.scheduler.shed(prefetch); }))
+      .def("ask_for_leaner_plan",
+           guarded<int64_t>([](Runtime& self, int64_t prefetch) { self.scheduler.ask_for_leaner_plan(prefetch); }))
       .def(
           "agreed_plan", [](Runtime& self, bool backward) { return self.scheduler.agreed_plan(backward); },
           py::arg("backward"))
@@ -222,8 +160,8 @@ static void bind_runtime(py::module_& module) {
           [](Runtime& self, int64_t bytes) { self.model.peak_gathered_bytes = bytes; })
       .def_property_readonly("events", [](const Runtime& self) { return self.model.events; })
       .def_property_readonly("negotiations", [](const Runtime& self) { return self.scheduler.negotiations; })
-      .def_property_readonly("detours", [](const Runtime& self) { return self.scheduler.detours; })
-      .def_property_readonly("latest_detour", [](const Runtime& self) { return self.scheduler.latest_detour; })
+      .def_property_readonly("plan_misses", [](const Runtime& self) { return self.scheduler.plan_misses; })
+      .def_property_readonly("latest_miss", [](const Runtime& self) { return self.scheduler.latest_miss; })
       .def_readwrite("sync", &Runtime::sync)
       .def_readonly("handles", &Runtime::handles)
       .def_readonly("took_eager_path", &Runtime::took_eager_path)
@@ -245,17 +183,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("forbid_memory_access", [](In tensor, Text message) {
     tensor.unsafeGetTensorImpl()->release_storage_and_set_meta_custom_data_ptr_error_msg_(message);
   });
-  module.def("borrow", [](In tensor) {  // the same memory, without keeping it allocated
-    auto maker = at::for_blob(tensor.data_ptr(), tensor.sizes());
-    return maker.strides(tensor.strides()).options(tensor.options()).target_device(tensor.device()).make_tensor();
-  });
   module.def("move_to_copy", [](const c10::Storage& storage) {  // all tensors on it then share new memory
     const auto bytes = at::empty({0}, at::device(storage.device()).dtype(at::kByte)).set_(storage).clone();
     storage.set_data_ptr_noswap(bytes.storage().set_data_ptr(at::DataPtr(nullptr, storage.device())));
   });
-  module.def("holds_same", &holds_same);
   module.def("make_plan", &make_plan);
   bind_ranks(module);
   bind_data(module);
   bind_runtime(module);
+  for (const auto bind : MoreBindings::all) bind(module);
 }

@@ -1,4 +1,4 @@
-// Lets a recording, which runs no kernel, take back what it did on the host.
+// Lets code that has launched no kernel take back what it did on the host.
 #pragma once
 
 #include <functional>

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from .._checkpoint.background import Outcome
+from .._features.checkpoint.background import Outcome
 
 
 class AfterSave:

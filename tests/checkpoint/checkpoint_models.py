@@ -72,7 +72,7 @@ def train(model, optimizer, steps, same_data=False):
 @contextlib.contextmanager
 def held_writer():
     """Background saves that begin in the block write nothing until it ends, or calls what this yields."""
-    from deepcompile._checkpoint import writer
+    from deepcompile._features.checkpoint import writer
 
     released, write = threading.Event(), writer.write_checkpoint
 

@@ -11,7 +11,7 @@ from checkpoint_models import held_writer
 from support import assert_same, on_ranks
 
 import deepcompile
-from deepcompile._checkpoint import writer
+from deepcompile._features.checkpoint import writer
 
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("engine", "frameworks")]
 import test_accelerate

@@ -19,8 +19,9 @@ from torch import nn
 from usage.commands import GLOO, run
 
 import deepcompile
-from deepcompile._checkpoint import export, staging, writer
-from deepcompile._checkpoint.manifest import MANIFEST
+from deepcompile._features.checkpoint import staging, writer
+from deepcompile._features.checkpoint.api import export
+from deepcompile._features.checkpoint.manifest import MANIFEST
 
 BF16 = {"param_dtype": torch.bfloat16}
 
@@ -149,7 +150,10 @@ def test_later_calls_wait_for_the_writer(tmp_path, call):
 def test_the_writer_uses_neither_the_group_nor_the_current_directory(tmp_path):
     model, optimizer = make(2)
     before = os.getcwd()
-    with mock.patch.object(deepcompile._comm.peers.Peers, "group", property(in_main_thread_only)), held_writer() as go:
+    with (
+        mock.patch.object(deepcompile._zero.ranks.peers.Peers, "group", property(in_main_thread_only)),
+        held_writer() as go,
+    ):
         os.chdir(tmp_path)
         future = deepcompile.save("ck", model, optimizer, "here", background=True)
         os.chdir(before)
@@ -260,7 +264,7 @@ def test_a_forked_child_has_no_writer_and_a_finished_one_no_sockets(tmp_path):
         future = deepcompile.save(tmp_path / "ck", model, optimizer, background=True)
         if (child := os.fork()) == 0:
             signal.alarm(60)
-            deepcompile._checkpoint.background.wait_for_writer()
+            deepcompile._features.checkpoint.background.wait_for_writer()
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     future.result()

@@ -18,8 +18,9 @@ from checkpoint_models import Mixed, adam, make, train
 from support import RankError, assert_same
 
 import deepcompile
-from deepcompile._checkpoint import export, writer
-from deepcompile._checkpoint.manifest import MANIFEST, fingerprint
+from deepcompile._features.checkpoint import writer
+from deepcompile._features.checkpoint.api import export
+from deepcompile._features.checkpoint.manifest import MANIFEST, fingerprint
 
 
 def saves(path, version):

@@ -18,8 +18,9 @@ from checkpoint_models import Mixed
 from support import RankError, assert_same
 
 import deepcompile
-from deepcompile._checkpoint import export, reader, writer
-from deepcompile._checkpoint.manifest import MANIFEST
+from deepcompile._features.checkpoint import reader, writer
+from deepcompile._features.checkpoint.api import export
+from deepcompile._features.checkpoint.manifest import MANIFEST
 
 
 @pytest.fixture

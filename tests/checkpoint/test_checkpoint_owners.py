@@ -13,7 +13,7 @@ from support.optimizers import OPTIMIZERS, Preconditioned, Several, Wide
 from torch import optim
 
 import deepcompile
-from deepcompile._optim.offload import Offload
+from deepcompile._features.offload.optimizer_state import Offload
 
 OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
 

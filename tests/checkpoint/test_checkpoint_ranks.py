@@ -16,9 +16,9 @@ from support import assert_same, on_ranks
 from torch import nn
 
 import deepcompile
-from deepcompile._checkpoint import export
-from deepcompile._checkpoint.manifest import MANIFEST, fingerprint
-from deepcompile._layout import blocks
+from deepcompile._features.checkpoint import blocks
+from deepcompile._features.checkpoint.api import export
+from deepcompile._features.checkpoint.manifest import MANIFEST, fingerprint
 
 
 def saves_without_its_group(folder, replaced):

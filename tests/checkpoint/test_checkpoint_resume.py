@@ -15,8 +15,8 @@ from support import STAGES, assert_same, compiled
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import deepcompile
-from deepcompile._checkpoint import export
-from deepcompile._layout.blocks import FlatRange
+from deepcompile._features.checkpoint.api import export
+from deepcompile._features.checkpoint.blocks import FlatRange
 
 SAMPLE = Path(__file__).parent / "sample_v1"
 

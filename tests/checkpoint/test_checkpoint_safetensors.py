@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import deepcompile
-from deepcompile._checkpoint import reader
+from deepcompile._features.checkpoint import reader
 
 
 def write(path, weights):

@@ -221,7 +221,7 @@ static void train(World& world, const Job& job, int rank, Outcome& outcome) {
       const Route route = route_of(job, rank, step, micro_batch);
       for (const auto& [model, bucket] : route) {
         models[model]->read(bucket);
-        if (job.resident && is_odd() && random() % 4 == 0) models[model]->scheduler.shed(0);
+        if (job.resident && is_odd() && random() % 4 == 0) models[model]->scheduler.ask_for_leaner_plan(0);
       }
       if (job.gathers) models[0]->scheduler.settle();
       if (job.gathers && !job.misses_a_backward) {  // a collective of the user's

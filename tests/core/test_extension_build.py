@@ -17,7 +17,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from deepcompile._base import build as builder
+from deepcompile._torch import build as builder
 
 SOURCE = """
 #include <Python.h>

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from deepcompile._graph.footprint import Footprint
-from deepcompile._graph.records import GraphRecord
-from deepcompile._layout.calls import Activations
+from deepcompile._backend.records import GraphRecord
+from deepcompile._features.budget.calls import Activations
+from deepcompile._features.budget.footprint import Footprint
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from support import STAGES, assert_same, check, device, on_ranks, start
 from support.models import Heads
 
 import deepcompile
-from deepcompile._base import kernels
+from deepcompile._zero import kernels
 
 pytest.importorskip("triton")
 
@@ -50,7 +50,7 @@ def clipped_steps(run):
 @on_ranks()
 def test_adam_and_the_norm_match_torch():
     """Without Triton, the same runs of slots go to torch's fused kernel."""
-    from deepcompile._base.kernels import adam
+    from deepcompile._zero.kernels import adam
 
     launches, step = [], adam.step
     adam.step = lambda *args: launches.append(step(*args))
@@ -106,8 +106,8 @@ def test_adam_on_extreme_values():
 def test_launches_and_checkpoints_go_to_the_models_device(tmp_path):
     """With one GPU or none, a mock stands for torch's switch of the current device."""
     use_kernels()
-    from deepcompile._base.kernels import adam, clip
-    from deepcompile._checkpoint import reader, writer
+    from deepcompile._features.checkpoint import reader, writer
+    from deepcompile._zero.kernels import adam, clip
 
     with mock.patch("torch.cuda.device") as switch:
         kernels.on_device(torch.device("cuda:1"))

@@ -71,7 +71,7 @@ def test_one_file_names_torchs_private_modules():
         return [ast.unparse(node) for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute)]
 
     users = [name_of(file) for file in FILES if any(map(is_private, [*imports_of(file), *dotted_names(file)]))]
-    assert users == ["deepcompile._base.compat"]
+    assert users == ["deepcompile._torch.compat"]
 
 
 def test_the_runtimes_folders_include_one_way():

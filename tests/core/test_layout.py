@@ -4,9 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepcompile._base import ops
-from deepcompile._base.config import MIB, Config
-from deepcompile._layout.buckets import ALIGNMENT, Spec, make_layout
+from deepcompile._torch import ops
+from deepcompile._zero.config import MIB, Config
+from deepcompile._zero.layout import ALIGNMENT, Spec, make_layout
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -9,8 +9,8 @@ from support.models import Model, randn
 from torch import nn
 
 import deepcompile
-from deepcompile._budget.planner import planners
-from deepcompile._model.registry import prepared_state
+from deepcompile._features.budget.planner import planners
+from deepcompile._zero.registry import prepared_state
 
 WIDTH = 128
 LAYER = WIDTH * WIDTH  # elements

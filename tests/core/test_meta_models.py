@@ -10,7 +10,7 @@ from support.models import Stack
 from torch import nn
 
 import deepcompile
-from deepcompile._model.registry import prepared_state
+from deepcompile._zero.registry import prepared_state
 
 
 class Tied(Stack):

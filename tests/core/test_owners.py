@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
-from deepcompile._base.config import Config
-from deepcompile._layout.buckets import Spec, make_layout
-from deepcompile._layout.owners import Owners, cost, pieces
+from deepcompile._features.optimizers.owners import Owners, cost, pieces
+from deepcompile._zero.config import Config
+from deepcompile._zero.layout import Spec, make_layout
 
 LARGE = 8, 2048, 2048, 5632  # layers, width, the width of keys, feed-forward
 LLAMA_8B = 32, 4096, 1024, 14336

@@ -6,7 +6,7 @@ from support import STAGES, check, on_ranks, start, train
 from support.models import Mlp
 
 import deepcompile
-from deepcompile._base import ops
+from deepcompile._torch import ops
 from deepcompile.experimental import register_pass
 
 

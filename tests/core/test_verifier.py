@@ -6,7 +6,7 @@ from support import on_ranks, start
 from support.models import WIDTH, Model
 from torch import nn
 
-from deepcompile._graph import passes
+from deepcompile._backend import passes
 from deepcompile.experimental import register_pass
 
 dc = torch.ops.dc

@@ -68,7 +68,7 @@ def test_the_accelerator_of_a_gpu_machine():
 def test_the_adam_classes_train_as_the_configs_adam():
     from deepcompile.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
-    from deepcompile._optim.fused_adam import is_plain_adam
+    from deepcompile._zero.step.fused_adam import is_plain_adam
 
     for cls, mode, other in ((FusedAdam, "adam_w_mode", DeepSpeedCPUAdam), (DeepSpeedCPUAdam, "adamw_mode", FusedAdam)):
         for decoupled in (True, False):

@@ -18,7 +18,7 @@ from support.pretrained import decoder, padded_batch, tied
 from trainers import fresh_accelerate
 
 import deepcompile
-from deepcompile._comm.ranks import Ranks
+from deepcompile._zero.ranks.ranks import Ranks
 
 
 def accelerator_of(zero, **options):

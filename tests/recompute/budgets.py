@@ -12,9 +12,9 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import deepcompile
-from deepcompile._budget.ledger import recomputation
-from deepcompile._budget.planner import planners
-from deepcompile._model.registry import prepared_state
+from deepcompile._features.budget.ledger import recomputation
+from deepcompile._features.budget.planner import planners
+from deepcompile._zero.registry import prepared_state
 
 WIDTH = 16
 

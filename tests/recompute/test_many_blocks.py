@@ -7,8 +7,8 @@ import sys
 from budgets import Tower, budget_for, by_blocks, choice_of
 from support import by_shapes_alone, on_ranks, start
 
-from deepcompile._base import compat
-from deepcompile._layout.calls import Activations, Call, Calls, Speed
+from deepcompile._features.budget.calls import Activations, Call, Calls, Speed
+from deepcompile._torch import compat
 
 
 def calls_in_a_step(run, step):

@@ -8,7 +8,7 @@ import pytest
 from budgets import Tower, by_blocks, choice_of, planner_of
 from support import on_ranks, start
 
-from deepcompile._budget import allocator
+from deepcompile._features.budget import allocator
 
 BUDGET = 900_000
 MODEL = functools.partial(Tower, rows=lambda step, rank: {8: 64, 9: 4096}.get(step, 256))

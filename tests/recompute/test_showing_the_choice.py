@@ -10,7 +10,7 @@ from budgets import Block, Tower, budget_for, by_blocks, choice_of
 from support import by_shapes_alone, on_ranks, start, train
 
 import deepcompile
-from deepcompile._tools.cli import main
+from deepcompile._features.tools.cli import main
 
 
 def tower(rank):

@@ -94,7 +94,7 @@ def test_a_long_batch_frees_resident_weights_and_state_before_it_runs(long_ranks
             loss = run.loss(step)
             if not run.is_oracle and step >= 2:
                 runtime, plan = (
-                    deepcompile._model.registry.owner_of(run.model.blocks[0].up.weight).runtime,
+                    deepcompile._zero.registry.state_of(run.model.blocks[0].up.weight).runtime,
                     planner_of(run).plan,
                 )
                 gathered = sum(runtime.bucket(index).whole is not None for index in range(12))

@@ -9,7 +9,7 @@ from support.models import Stack
 from support.tape import replaying
 
 import deepcompile
-from deepcompile._base import kernels
+from deepcompile._zero import kernels
 
 
 def has_adam():

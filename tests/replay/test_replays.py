@@ -16,7 +16,7 @@ from support.tape import replaying
 from torch.utils.checkpoint import checkpoint
 
 import deepcompile
-from deepcompile._replay.decision import MOST_GRAPHS
+from deepcompile._features.capture.decision import MOST_GRAPHS
 
 
 def long_job(stage, folder, **options):

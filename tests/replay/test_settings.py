@@ -13,7 +13,7 @@ from support import device, on_ranks
 from support.tape import TapeRecorder
 from usage.commands import SCRIPTS
 
-from deepcompile._replay import cuda
+from deepcompile._features.capture import cuda
 
 
 @contextlib.contextmanager

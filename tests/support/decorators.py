@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from deepcompile._budget import allocator
+from deepcompile._features.budget import allocator
 from support.oracle import MODES, check
 
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deepcompile._comm.start import start_group
+from deepcompile._zero.ranks.start import start_group
 
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from deepcompile._base import kernels, ops
-from deepcompile._model.sharded.tensor import ShardedTensor
-from deepcompile._replay import cuda
+from deepcompile._features.capture import cuda
+from deepcompile._torch import ops
+from deepcompile._zero import kernels
+from deepcompile._zero.sharded.tensor import ShardedTensor
 from support.pool import device
 
 

@@ -6,8 +6,8 @@ from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
-from deepcompile._base import ops
-from deepcompile._graph.footprint import estimate
+from deepcompile._features.budget.footprint import estimate
+from deepcompile._torch import ops
 
 ROWS, WIDTH = 64, 8
 UNIT = ROWS * WIDTH * 4  # the bytes of one activation

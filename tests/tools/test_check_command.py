@@ -8,7 +8,7 @@ import jobs
 import pytest
 import torch
 
-from deepcompile._tools.cli import main
+from deepcompile._features.tools.cli import main
 
 
 def start_method():

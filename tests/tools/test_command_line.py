@@ -10,8 +10,8 @@ import torch
 from support import assert_same, start
 
 import deepcompile
-from deepcompile._base import ops
-from deepcompile._tools.cli import main
+from deepcompile._features.tools.cli import main
+from deepcompile._torch import ops
 
 
 def assert_one_line(capsys, arguments, expected):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import ALONE, MODES, STAGES, TINY_BUCKET_MB, against_eager, device, on_ranks, start, train
 from support.models import Decoder, Heads
 
-from deepcompile._model.registry import states_of
+from deepcompile._zero.registry import states_of
 
 dc = torch.ops.dc
 

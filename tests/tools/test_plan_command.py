@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import deepcompile
-from deepcompile._budget import dry_run
-from deepcompile._model.registry import prepared_state
-from deepcompile._tools.cli import main
+from deepcompile._features.budget import dry_run
+from deepcompile._features.tools.cli import main
+from deepcompile._zero.registry import prepared_state
 
 WEIGHTS = 5 * jobs.WIDTH**2
 

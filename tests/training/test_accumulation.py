@@ -5,7 +5,7 @@ import torch
 from support import STAGES, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start
 from support.models import Heads
 
-from deepcompile._model.registry import prepared_state
+from deepcompile._zero.registry import prepared_state
 
 
 @against_eager(inductor=[1], bucket_mb=TINY_BUCKET_MB)

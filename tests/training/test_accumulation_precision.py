@@ -8,7 +8,7 @@ from support import device, on_ranks, start
 from support.models import randn
 from torch import nn
 
-from deepcompile._model.registry import owner_of
+from deepcompile._zero.registry import state_of
 
 MICRO_BATCHES = 512
 
@@ -32,5 +32,5 @@ def test_a_local_sum_is_sent_in_bf16(stage):
     with run.no_sync():
         run.loss(0).backward()
     run.loss(1).backward()
-    arrived = owner_of(run.model.last.weight).runtime.bucket(0).reduced
+    arrived = state_of(run.model.last.weight).runtime.bucket(0).reduced
     assert arrived.dtype == torch.bfloat16

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import deepcompile
-from deepcompile._graph.records import records_of
+from deepcompile._backend.records import records_of
 
 QUICK = {"options": {"compiler": "eager"}}
 

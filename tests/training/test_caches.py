@@ -25,7 +25,7 @@ from support.models import WIDTH, Block, Mlp, Stack, randn
 from torch._dynamo.utils import counters
 
 import deepcompile
-from deepcompile._graph.records import records_of
+from deepcompile._backend.records import records_of
 
 
 def plain_inductor_gives_local_gradients():

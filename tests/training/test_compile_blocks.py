@@ -9,7 +9,7 @@ from support.models import Mlp, Stack
 from support.pretrained import decoder, encoder, experts, padded_batch, translator, with_lora
 
 import deepcompile
-from deepcompile._graph.records import records_of
+from deepcompile._backend.records import records_of
 
 QUICK = {"options": {"compiler": "eager"}}
 

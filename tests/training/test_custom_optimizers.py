@@ -30,7 +30,7 @@ from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import deepcompile
-from deepcompile._optim.offload import Offload
+from deepcompile._features.offload.optimizer_state import Offload
 
 OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
 DECLARED = {"elementwise": True}

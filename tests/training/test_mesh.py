@@ -14,9 +14,9 @@ from support.models import Decoder, Heads, Mlp, Stack
 from training.test_ranks_differ import Routed, decaying
 
 import deepcompile
-from deepcompile._comm import launch_order
-from deepcompile._comm.ranks import Ranks
-from deepcompile._model.registry import prepared_state
+from deepcompile._zero.ranks import launch_order
+from deepcompile._zero.ranks.ranks import Ranks
+from deepcompile._zero.registry import prepared_state
 
 SHARDED = [1, 2, 3]
 

@@ -84,7 +84,7 @@ def test_only_one_replica_differs(run):
 @on_ranks()
 def test_several_forwards_gather_each_bucket_once_each():
     run = start(3, Stack, compiler=None)
-    state = deepcompile._model.registry.prepared_state(run.model, "the test")
+    state = deepcompile._zero.registry.prepared_state(run.model, "the test")
 
     def gathers():
         return [state.runtime.bucket(index).gathers for index in range(3)]

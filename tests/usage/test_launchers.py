@@ -195,7 +195,7 @@ def test_spawned_processes_need_the_variables():
 )
 def test_ranks_per_node(variables, expected):
     with launched(variables):
-        assert deepcompile._comm.launcher.ranks_per_node() == expected
+        assert deepcompile._zero.ranks.launcher.ranks_per_node() == expected
 
 
 def gpu_taken(variables, *, count=4, current=0, group=None):

@@ -15,9 +15,9 @@ from support.models import Mlp
 from tools import jobs
 
 import deepcompile
-from deepcompile._checkpoint import export
-from deepcompile._checkpoint.manifest import MANIFEST
-from deepcompile._tools.cli import main
+from deepcompile._features.checkpoint.api import export
+from deepcompile._features.checkpoint.manifest import MANIFEST
+from deepcompile._features.tools.cli import main
 from deepcompile.integrations._deepspeed.config import Settings
 
 HUGE, LONG = 10**5000, "x" * 10**6

@@ -2,9 +2,7 @@
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/library.h>
 
 namespace dc {
 namespace {
@@ -20,7 +18,7 @@ struct Task {
   std::unordered_set<int> idle_runtimes;
 };
 
-// One call of backward(), with the graph tasks nested in it. The engine's callback owns it.
+// One call of backward(), with the graph tasks nested in it. The engine's callback keeps it alive.
 struct Backward {
   std::unordered_map<int, Task> tasks;
   std::vector<std::shared_ptr<Runtime>> runtimes;
@@ -43,14 +41,14 @@ bool accumulates(Node* leaf) {
 // Holds a user's post-accumulate hook back until the end of backward, when the gradient is reduced.
 struct DeferredHook final : autograd::PostAccumulateGradHook {
   std::unique_ptr<autograd::PostAccumulateGradHook> users_hook;
-  std::weak_ptr<Runtime> owner;
+  std::weak_ptr<Runtime> holder;
 
   void operator()(const Tensor& param) override {
-    if (owner.expired()) (*users_hook)(param);
+    if (holder.expired()) (*users_hook)(param);
   }
 };
 
-void defer_hook(const Tensor& param, const std::weak_ptr<Runtime>& owner) {
+void defer_hook(const Tensor& param, const std::weak_ptr<Runtime>& holder) {
   auto& hook = autograd::impl::post_acc_grad_hooks(param);
   if (!hook) return;
   if (!dynamic_cast<DeferredHook*>(hook.get())) {
@@ -58,7 +56,7 @@ void defer_hook(const Tensor& param, const std::weak_ptr<Runtime>& owner) {
     deferred->users_hook = std::move(hook);
     hook = std::move(deferred);
   }
-  static_cast<DeferredHook&>(*hook).owner = owner;
+  static_cast<DeferredHook&>(*hook).holder = holder;
 }
 
 void finish_after_task(std::shared_ptr<Backward> backward);
@@ -170,17 +168,17 @@ void offer_unknown_leaves();
 
 // Sits on a parameter's accumulator. It marks the parameter as a runtime's, and takes eager gradients.
 struct Intake final : autograd::FunctionPreHook {
-  std::weak_ptr<Runtime> owner;
+  std::weak_ptr<Runtime> holder;
   int slot = 0;
 
   variable_list operator()(const variable_list& grads) override {
     const std::lock_guard lock(process_mutex);
-    const auto runtime = owner.lock();
+    const auto runtime = holder.lock();
     if (!runtime || !runtime->model.slots[slot].param.requires_grad()) return grads;
     Slot& target = runtime->model.slots[slot];
     TORCH_CHECK(!at::GradMode::is_enabled(), "backward(create_graph=True) can't make the reduced gradient of ",
                 target.name, " differentiable. Use torch.autograd.grad(..., create_graph=True) instead.");
-    defer_hook(target.param, owner);
+    defer_hook(target.param, holder);
     offer_unknown_leaves();
     const StreamGuard guard(*runtime);
     Task& task = join(runtime);
@@ -198,7 +196,7 @@ struct Intake final : autograd::FunctionPreHook {
 const Intake* intake_of(Node* leaf) {
   for (const auto& hook : leaf->pre_hooks()) {
     const auto* intake = dynamic_cast<const Intake*>(hook.get());
-    if (intake && !intake->owner.expired()) return intake;
+    if (intake && !intake->holder.expired()) return intake;
   }
   return nullptr;
 }
@@ -216,7 +214,7 @@ void offer_unknown_leaves() {
   // Autograd may be past all of a new model's parameters, and then nothing else would make it join.
   std::map<int, std::shared_ptr<Runtime>> adopted;
   for (const auto& [number, leaf] : uses) {
-    if (const Intake* intake = intake_of(leaf)) adopted[intake->owner.lock()->scheduler.id()] = intake->owner.lock();
+    if (const Intake* intake = intake_of(leaf)) adopted[intake->holder.lock()->scheduler.id()] = intake->holder.lock();
   }
   for (const auto& [id, runtime] : adopted) {
     const StreamGuard guard(*runtime);
@@ -224,123 +222,24 @@ void offer_unknown_leaves() {
   }
 }
 
-// The graph returns None for a rewritten gradient. This puts it back for whoever else wants it.
-struct HandBack final : autograd::FunctionPostHook {
-  std::map<int64_t, Tensor> grads;
-  std::map<int64_t, int> idle;  // edges, each with the graph task in which it gets no gradient
-
-  bool is_idle(int64_t edge) const {
-    const auto entry = idle.find(edge);
-    return entry != idle.end() && entry->second == autograd::get_current_graph_task_id();
-  }
-
-  variable_list operator()(const variable_list& outputs, const variable_list&) override {
-    variable_list result = outputs;
-    for (const auto& [edge, task] : idle) {
-      if (is_idle(edge)) result.at(edge).reset();
-    }
-    for (auto& [edge, grad] : std::exchange(grads, {})) {
-      if (at::GradMode::is_enabled()) {
-        // Under create_graph=True a constant would drop second derivatives silently.
-        autograd::DelayedError error(
-            "torch.compile does not support double backward. Run this part of the model uncompiled.", 1);
-        grad = error.apply({grad.set_requires_grad(true)})[0];
-      }
-      result[edge] = std::move(grad);
-    }
-    return result;
-  }
-};
-
-HandBack* find_hand_back(Node& node) {
-  return node.post_hooks().empty() ? nullptr : dynamic_cast<HandBack*>(node.post_hooks().front().get());
-}
-
-HandBack& hand_back_of(Node& node) {
-  if (!find_hand_back(node)) node.post_hooks().insert(node.post_hooks().begin(), std::make_unique<HandBack>());
-  return *find_hand_back(node);
-}
-
-void hand_back(Node& node, int64_t edge, Gradient gradient) {
-  // Post-hooks run after the engine has checked shapes and dtypes.
-  const auto& next = node.next_edge(edge);
-  const auto& expected = next.function->input_metadata(next.input_nr);
-  const Tensor grad = gradient.right ? at::mm(gradient.left, *gradient.right) : gradient.left.clone();
-  TORCH_CHECK(expected.is_same_shape(grad), "a gradient has shape ", grad.sizes(), ", but its parameter has ",
-              expected.shape_as_dim_vector(), ".\nCheck the custom backward that produces it.");
-  hand_back_of(node).grads[edge] = grad.to(expected.options().dtype());
-}
-
-bool any_defined(const variable_list& grads) {
-  return std::any_of(grads.begin(), grads.end(), [](const Tensor& grad) { return grad.defined(); });
-}
-
-// Autograd runs the nodes behind an idle edge, which eager would never reach. These keep None from a user's hooks.
-struct SparedPreHook final : autograd::FunctionPreHook {
-  std::unique_ptr<autograd::FunctionPreHook> hook;
-  variable_list operator()(const variable_list& grads) override { return any_defined(grads) ? (*hook)(grads) : grads; }
-};
-
-struct SparedPostHook final : autograd::FunctionPostHook {
-  std::unique_ptr<autograd::FunctionPostHook> hook;
-  variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
-    return any_defined(inputs) ? (*hook)(outputs, inputs) : outputs;
-  }
-};
-
-template <typename Spared, typename Hook>
-void spare(std::vector<std::unique_ptr<Hook>>& hooks) {
-  for (auto& hook : hooks) {
-    if (dynamic_cast<Spared*>(hook.get()) || dynamic_cast<HandBack*>(hook.get())) continue;
-    auto spared = std::make_unique<Spared>();
-    spared->hook = std::move(hook);
-    hook = std::move(spared);
-  }
-}
-
-// In this backward, these edges of the running node get no gradient, whatever the node computes for them.
-void leave_idle(at::IntArrayRef edges) {
-  const NodePtr node = autograd::get_current_node();
-  TORCH_CHECK(node, "dc::leave_idle ran outside a backward.");
-  for (const int64_t edge : edges) {
-    hand_back_of(*node).idle[edge] = autograd::get_current_graph_task_id();
-    Node* next = node->next_edges().at(edge).function.get();
-    if (!next) continue;
-    spare<SparedPreHook>(next->tensor_pre_hooks());
-    if (!dynamic_cast<autograd::AccumulateGrad*>(next)) spare<SparedPostHook>(next->post_hooks());  // DDP needs its own
-  }
-}
-
 }  // namespace
 
-void take_gradient(int64_t edge, Gradient gradient) {
-  const CoreGuard core;
-  const NodePtr node = autograd::get_current_node();
-  TORCH_CHECK(node && edge < node->num_outputs(),
-              "dc::reduce_grad ran outside its graph's backward. Compiled autograd and CUDA graphs do that: "
-              "switch them off for this model.");
-  if (!node->task_should_compute_output(edge)) return;
-  if (const HandBack* hook = find_hand_back(*node); hook && hook->is_idle(edge)) return;
-  auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node->next_edge(edge).function.get());
-  if (!leaf || !accumulates(leaf)) return hand_back(*node, edge, gradient);
-
+std::pair<std::shared_ptr<Runtime>, int> slot_behind(const autograd::Edge& edge) {
+  auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(edge.function.get());
+  if (!leaf || !accumulates(leaf)) return {};
   offer_unknown_leaves();
   const Intake* intake = intake_of(leaf);
-  if (!intake || !leaf->variable.requires_grad()) return hand_back(*node, edge, gradient);
-  const auto runtime = intake->owner.lock();
-  if (!leaf->tensor_pre_hooks().empty()) return hand_back(*node, edge, gradient);
-  const StreamGuard guard(*runtime);
-  Task& task = join(runtime);
-  runtime->mirror.take_replacement(intake->slot);
-  if (gradient.right) {
-    runtime->gradients.add_product(intake->slot, gradient.left, *gradient.right);
-  } else {
-    runtime->gradients.add(intake->slot, gradient.left);
-  }
-  if (int& open_edges = task.open_edges[leaf]; open_edges > 0 && --open_edges == 0) {
-    open_edges = Task::kDelivered;
-    runtime->delivered(intake->slot);
-  }
+  if (!intake || !leaf->variable.requires_grad() || !leaf->tensor_pre_hooks().empty()) return {};
+  return {intake->holder.lock(), intake->slot};
+}
+
+void join_backward(const std::shared_ptr<Runtime>& runtime) { join(runtime); }
+
+bool was_last_edge(const Slot& slot) {
+  int& open_edges = current_task().second->open_edges[slot.accumulator.get()];
+  if (open_edges <= 0 || --open_edges > 0) return false;
+  open_edges = Task::kDelivered;
+  return true;
 }
 
 void join_backward_if_training(const std::shared_ptr<Runtime>& runtime) {
@@ -363,7 +262,7 @@ void attach(const std::shared_ptr<Runtime>& runtime, const std::vector<Tensor>& 
     slot.accumulator = autograd::impl::grad_accumulator(slot.param.set_requires_grad(true));
     slot.param.set_requires_grad(trainable);
     auto intake = std::make_unique<Intake>();
-    intake->owner = runtime;
+    intake->holder = runtime;
     intake->slot = index;
     slot.accumulator->add_pre_hook(std::move(intake));
   }
@@ -372,8 +271,3 @@ void attach(const std::shared_ptr<Runtime>& runtime, const std::vector<Tensor>& 
 void set_adopter(std::function<void(const std::vector<Tensor>&)> function) { adopter = std::move(function); }
 
 }  // namespace dc
-
-TORCH_LIBRARY_FRAGMENT(dc, library) {
-  library.def("leave_idle(int[] edges) -> ()",
-              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, dc::leave_idle));
-}

@@ -5,14 +5,14 @@
 
 namespace dc {
 
-// A gradient in a compiled graph: `left`, or with `right` the matrix product of the two.
-struct Gradient {
-  const Tensor& left;
-  const Tensor* right = nullptr;
-};
+// The runtime and slot of the parameter that the edge leads to. Empty if autograd itself must get the gradient.
+std::pair<std::shared_ptr<Runtime>, int> slot_behind(const torch::autograd::Edge& edge);
 
-// Takes the gradient for the given edge of the autograd node that is running.
-void take_gradient(int64_t edge, Gradient gradient);
+// Has the runtime begin this backward, unless it has, and end it when the outermost backward() is about to return.
+void join_backward(const std::shared_ptr<Runtime>& runtime);
+
+// Counts one edge into the slot's parameter as delivered. Tells whether this backward has no other left.
+bool was_last_edge(const Slot& slot);
 
 // From here on, these parameters' gradients go to the runtime, one for each slot.
 void attach(const std::shared_ptr<Runtime>& runtime, const std::vector<Tensor>& params);

@@ -14,16 +14,6 @@ struct Callbacks {
   std::function<void(int)> check_finite;  // debug mode: the slot of this rank's first non-finite gradient, or -1
 };
 
-// A runtime between two calls of a captured function, with nothing in flight.
-struct Rest {
-  bool is_plain = true;                     // nothing is pending that only a plain run would handle
-  std::string form;                         // the marks and the kinds of param.grad, as text to compare
-  std::vector<Tensor> tensors, grads;       // all that the gradient store holds; param.grad by slot
-  std::vector<int64_t> addresses, gathers;  // by bucket: of its gathered weights, or zero; how many so far
-  std::vector<GradientStore::Marks> marks;
-  bool needs_flush = false;
-};
-
 std::optional<c10::Stream> current_stream(at::Device device);
 
 class Runtime final : public Executor {
@@ -46,12 +36,6 @@ class Runtime final : public Executor {
   // The optimizer has changed this rank's shard. WeightStore::wait() completes the call.
   void shard_changed(int bucket);
 
-  // replay.cpp
-  Rest rest();
-  // Takes on `rest`, with other tensors. By slot, `keeps_grad` tells whether param.grad stays the same object.
-  void resume(const Rest& rest, const std::vector<std::optional<Tensor>>& tensors, const std::vector<bool>& keeps_grad);
-  Undo begin_recording();  // on the current stream
-
   Phase phase() const override;
 
   Model model;
@@ -60,7 +44,7 @@ class Runtime final : public Executor {
   GradMirror mirror;
   Scheduler scheduler;
   std::optional<c10::Stream> stream;  // see StreamGuard
-  std::vector<Tensor> handles;        // how graphs name a slot; see ops.cpp
+  std::vector<Tensor> handles;        // how graphs name a slot; see handles.cpp
   std::vector<bool> took_eager_path;  // by slot
   bool sync = true;                   // false inside no_sync()
   bool needs_flush = false;           // local gradients may be waiting, here or on another rank
@@ -68,6 +52,8 @@ class Runtime final : public Executor {
   mutable int64_t entries = 0;  // calls into it
 
  private:
+  friend struct RuntimeSnapshot;
+
   bool is_trainable(int bucket) const override;
   bool has_unsent(int bucket) const override { return gradients.has_unsent(bucket); }
   bool has_unmerged(int bucket) const override { return gradients.has_unmerged(bucket); }
@@ -77,7 +63,6 @@ class Runtime final : public Executor {
   void merge(int bucket, bool serving) override;
   void discard_served() override;
 
-  void move_to(std::optional<c10::Stream> stream);
   void take_user_changes();
   bool agree_on_gradients(const std::string& purpose, bool merges, bool flag);
 
@@ -107,7 +92,7 @@ class StreamGuard {
   std::optional<c10::Stream> caller_;
 };
 
-// ops.cpp
+// handles.cpp
 Tensor new_handle(const std::shared_ptr<Runtime>& runtime, int slot);
 std::pair<std::shared_ptr<Runtime>, int> resolve(const Tensor& handle);
 void forget_handle(const Tensor& handle);

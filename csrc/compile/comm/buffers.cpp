@@ -6,8 +6,8 @@ Tensor Buffers::empty(int64_t numel, at::ScalarType dtype, at::Device device) {
   const auto options = at::device(device).dtype(dtype);
   if (!device.is_cpu()) return at::empty({numel}, options);
   const Tensor block = take(numel * c10::elementSize(dtype));
-  const auto give_back = [block, owner = weak_from_this()](void*) {
-    if (const auto buffers = owner.lock()) {
+  const auto give_back = [block, pool = weak_from_this()](void*) {
+    if (const auto buffers = pool.lock()) {
       const std::lock_guard lock(buffers->mutex_);
       buffers->idle_.emplace(block.numel(), block);
     }

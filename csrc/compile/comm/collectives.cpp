@@ -1,12 +1,6 @@
+// Launches collectives through c10d. Each returns a Transfer at once, and runs beside the graph until that is waited
+// for.
 #include "comm/collectives.h"
-
-#include <torch/version.h>
-
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
-#define all_to_all_single alltoall_base
-#define reduce_scatter_single _reduce_scatter_base
-#define all_gather_single _allgather_base
-#endif
 
 namespace dc {
 namespace {
@@ -19,35 +13,6 @@ Tensor as_sendable(const Tensor& flat) {
   return known ? flat : flat.view(at::kByte);
 }
 
-class GlooCollectives final : public Collectives {
-  using Collectives::Collectives;
-
-  bool sums(at::ScalarType) const override { return true; }  // it can't average
-  bool scatters_in_place() const override { return false; }
-
-  // Gloo's own reduce-scatter is a whole all-reduce between two copies.
-  void start_scatter(Transfer& transfer, Tensor shard, Tensor whole, Buffers& buffers) const override {
-    Tensor parts = buffers.empty(whole.numel(), whole.scalar_type(), whole.device());
-    std::vector<int64_t> equal;
-    transfer.works = {group()->all_to_all_single(parts, whole, equal, equal)};
-    transfer.finish = [shard, parts = parts.view({size, shard.numel()})]() mutable {
-      at::add_out(shard, parts[0], parts[1]);  // several times faster than sum()
-      for (const int64_t sender : c10::irange(2, parts.size(0))) shard.add_(parts[sender]);
-    };
-  }
-
-  // Gloo's own all-gather goes through a second buffer; broadcasts land in place.
-  void start_gather(Transfer& transfer, Tensor whole, Tensor shard) const override {
-    own_shard(whole).copy_(shard);
-    for (const int owner : c10::irange(size)) {
-      std::vector<Tensor> part{shard_of(whole, owner)};
-      c10d::BroadcastOptions options;
-      options.rootRank = owner;
-      transfer.works.push_back(group()->broadcast(part, options));
-    }
-  }
-};
-
 }  // namespace
 
 void give_up(int rank, const std::string& awaited, const std::exception& cause) {
@@ -58,6 +23,7 @@ void give_up(int rank, const std::string& awaited, const std::exception& cause) 
               cause.what());
 }
 
+// On a GPU the current stream waits, and the host goes on.
 void Transfer::wait() {
   if (!pending()) return;
   const Transfer done = std::exchange(*this, {});
@@ -72,10 +38,6 @@ void Transfer::wait() {
   if (done.finish) done.finish();
 }
 
-std::shared_ptr<Collectives> Collectives::create(c10d::ProcessGroup* group, bool gloo, int job_rank) {
-  return gloo ? std::make_shared<GlooCollectives>(group, job_rank) : std::make_shared<Collectives>(group, job_rank);
-}
-
 Collectives::Collectives(c10d::ProcessGroup* group, int job_rank)
     : rank(group ? group->getRank() : 0),
       size(group ? group->getSize() : 1),
@@ -88,11 +50,12 @@ c10::intrusive_ptr<c10d::ProcessGroup> Collectives::group() const {
   return group;
 }
 
-Tensor Collectives::shard_of(const Tensor& whole, int owner) const {
+Tensor Collectives::shard_of(const Tensor& whole, int holder) const {
   const int64_t length = whole.numel() / size;
-  return whole.narrow(0, owner * length, length);
+  return whole.narrow(0, holder * length, length);
 }
 
+// `name` shows in profiles and errors. In a world of one there is nothing to launch.
 Transfer Collectives::start(const std::string& name, std::vector<Tensor> buffers,
                             const std::function<void(Transfer&)>& launch) const {
   RECORD_USER_SCOPE("deepcompile: " + name);

@@ -1,9 +1,17 @@
 // The collectives of one process group, each in the form that is fastest on its backend.
 #pragma once
 
+#include <torch/version.h>
+
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "comm/buffers.h"
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
+#define all_to_all_single alltoall_base
+#define reduce_scatter_single _reduce_scatter_base
+#define all_gather_single _allgather_base
+#endif
 
 namespace dc {
 
@@ -46,7 +54,7 @@ class Collectives {
   Transfer all_to_all(const Tensor& received, const Tensor& sent, std::vector<int64_t> received_sizes,
                       std::vector<int64_t> sent_sizes, const std::string& name) const;
 
-  Tensor shard_of(const Tensor& whole, int owner) const;
+  Tensor shard_of(const Tensor& whole, int holder) const;
   Tensor own_shard(const Tensor& whole) const { return shard_of(whole, rank); }
 
   const int rank, size;

@@ -1,7 +1,20 @@
 // When each of one model's collectives starts. It knows buckets only by number, and no tensors.
 //
-// Ranks follow an agreed plan without talking. A rank that needs something the plan doesn't hold runs the
-// plan to its end and then negotiates, which is slower and works for any program.
+// No collective starts unless all ranks will start it. Here two ranks run a stage-3 forward whose plan is "gather A,
+// gather B", and this time rank 1 takes a branch that needs bucket C too:
+//
+//   rank 0                                    rank 1
+//   needs A. The ranks expect this plan       the same
+//   here, so it *announces* it: it posts
+//   a message, and doesn't wait
+//   follows the plan: gathers A and B         gathers A and B
+//   its forward ends, and it *settles*:       needs C, which the plan lacks, and *requests* it
+//   it waits until nobody needs its shards
+//               both *negotiate*: they exchange what each wants, and gather C
+//   waits again                               its forward ends too, and both go on
+//
+// Had rank 1 needed C first, it would have heard of the announcement, *served* the plan for rank 0's sake, and then
+// asked again. Negotiating is slower than a plan, and works for any program.
 #pragma once
 
 #include <set>
@@ -48,7 +61,7 @@ class Scheduler {
   // With `debug`, the ranks compare each collective before it starts.
   Scheduler(std::shared_ptr<Coordinator> coordinator, std::vector<Bucket> buckets, bool gathers, bool replicated,
             bool debug);
-  void enrol(const std::shared_ptr<Executor>& owner);
+  void enrol(const std::shared_ptr<Executor>& executor);
 
   // `missing` is by bucket. Ranks follow one plan only if their `setup` is the same.
   void begin_backward(const std::vector<int>& missing, const std::string& setup, bool merges);
@@ -67,7 +80,7 @@ class Scheduler {
   void set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident);
   void drop_all();
   // One rank may call it alone: all ranks prefetch only so much from now on, and keep no bucket resident.
-  void shed(int64_t prefetch_bytes);
+  void ask_for_leaner_plan(int64_t prefetch_bytes);
 
   // At the end of a forward: returns once no rank needs this one's shards, so that it may wait for them elsewhere.
   void settle();
@@ -76,8 +89,8 @@ class Scheduler {
   // For the coordinator.
   void finish_plan();
   void end_forward() { close(forward_); }
-  void follow(const Start& start);
-  void serve(const Start& start);
+  void follow(const Start& start);  // makes it the current plan
+  void serve(const Start& start);   // runs all of it now, for ranks that have started it
   void forget_served();
   void negotiate(int wanted = -1, bool merges = false);
 
@@ -92,8 +105,8 @@ class Scheduler {
   int id() const { return id_; }
 
   int64_t negotiations = 0;
-  int64_t detours = 0;  // those of them that a plan should have spared
-  std::string latest_detour;
+  int64_t plan_misses = 0;  // those of them that a plan should have spared
+  std::string latest_miss;  // why the last of those was needed
 
  private:
   int count() const { return buckets_.size(); }
@@ -104,8 +117,8 @@ class Scheduler {
   void close(History& history);
   void start_agreed(const Start& start);
   void request(int bucket);
-  void note_detour(const std::string& cause);
-  void shed_everywhere(int64_t prefetch_bytes);
+  void note_plan_miss(const std::string& cause);
+  void take_leaner_plan(int64_t prefetch_bytes);
   void need(int bucket);
   void advance();
   void launch_next(bool skip = false);
@@ -133,10 +146,10 @@ class Scheduler {
   const char* unplanned_ = nullptr;  // why this backward has no plan, until it is flushed
   bool ends_backward_ = false;
   int64_t prefetch_bytes_ = 0;
-  int64_t shed_to_ = -1;     // what shed() asks for, until the other ranks have heard of it
-  int64_t last_detour_ = 0;  // the number of its negotiation
-  int last_reduced_ = -1;    // since the last flush; for error messages
-  std::set<int> droppable_;  // gathered, and not resident
+  int64_t wanted_prefetch_ = -1;  // what ask_for_leaner_plan() asks for, until the other ranks have heard of it
+  int64_t last_miss_ = 0;         // the number of its negotiation
+  int last_reduced_ = -1;         // since the last flush; for error messages
+  std::set<int> droppable_;       // gathered, and not resident
 };
 
 }  // namespace dc

@@ -30,7 +30,7 @@ class GradMirror {
   void mark_damaged();  // after a backward that raised
   void zero(int slot);
 
-  // For replays.
+  // To read the state as data, and to set it again.
   enum Kind : char { kNone = '-', kStandIn = 's', kPlain = 'p' };
   Kind kind(int slot) const;
   bool is_plain() const;  // no gradient is damaged, assigned or unevenly edited

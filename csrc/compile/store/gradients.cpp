@@ -1,7 +1,11 @@
+// The path of a gradient: into its slot in a local bucket, through a collective, and into this rank's shard.
+//
+//   add() ─► local ─reduce()─► arriving ─receive()─► reduced
 #include "store/gradients.h"
 
 namespace dc {
 
+// This rank's own gradients of a bucket, whole. The first of them allocates it.
 Tensor GradientStore::local_bucket(int index) {
   const Bucket& bucket = model_.buckets[index];
   const auto dtype = stays_local ? at::promote_types(bucket.reduce_dtype, at::kFloat) : bucket.reduce_dtype;
@@ -19,6 +23,7 @@ Tensor GradientStore::converted(const Tensor& flat, at::ScalarType dtype) const 
   return flat.scalar_type() == dtype ? flat : model_.empty(flat.numel(), dtype).copy_(flat);
 }
 
+// The place in the local bucket for a gradient of this shape.
 Tensor GradientStore::target_for(int index, at::IntArrayRef sizes) {
   const Slot& slot = model_.slots[index];
   const auto shape = [](at::IntArrayRef dims) { return "(" + c10::Join(", ", dims) + (dims.size() == 1 ? ",)" : ")"); };
@@ -35,10 +40,12 @@ void GradientStore::wrote(int index, const Tensor& target) {
   if (model_.debug && first_non_finite < 0 && !target.isfinite().all().item<bool>()) first_non_finite = index;
 }
 
+// The factor that turns the collective's sum into an average. It is free on the way into the slot.
 double GradientStore::local_share(at::ScalarType sent) const {
   return model_.ranks->local_share(sent) * model_.replicas->local_share(sent);
 }
 
+// Writes a gradient into its slot, or adds it to an earlier one there.
 void GradientStore::add(int index, const Tensor& grad) {
   Tensor target = target_for(index, grad.sizes());
   const double share = local_share(model_.buckets[model_.slots[index].bucket].reduce_dtype);
@@ -55,6 +62,7 @@ void GradientStore::add(int index, const Tensor& grad) {
   wrote(index, target);
 }
 
+// The same for left @ right, with no temporary where a matmul can write the slot's dtype.
 void GradientStore::add_product(int index, const Tensor& left, const Tensor& right) {
   Tensor target = target_for(index, {left.size(0), right.size(1)});
   const bool accumulate = marks[index].written;
@@ -71,20 +79,13 @@ void GradientStore::add_product(int index, const Tensor& left, const Tensor& rig
   wrote(index, target);
 }
 
-void GradientStore::discard_local(int index) {
-  TORCH_CHECK(!marks[index].has_grad && !marks[index].sent, "rank ", model_.ranks->job_rank, ": ",
-              model_.slots[index].name,
-              ".grad was replaced or cleared during backward, when a part of it had already been reduced. Let the "
-              "custom backward return the gradient, or make the change after backward().");
-  marks[index] = {};
-}
-
 bool GradientStore::has_unsent(int bucket) const {
   const std::vector<int>& slots = model_.buckets[bucket].slots;
   return std::any_of(slots.begin(), slots.end(), [&](int slot) { return marks[slot].written; });
 }
 
-// The whole bucket, with zeros where this rank has no gradient. Later gradients start a new buffer.
+// Takes the local bucket out of the store, with zeros where this rank has no gradient. Later gradients start a new
+// buffer.
 Tensor GradientStore::take_local(int index) {
   const Tensor local = converted(local_bucket(index), model_.buckets[index].reduce_dtype);
   buckets_[index].local.reset();
@@ -104,6 +105,7 @@ Tensor GradientStore::take_local(int index) {
   return local;
 }
 
+// Starts the bucket's collective: a reduce-scatter, or at stage 0 an all-reduce. The scheduler says when.
 void GradientStore::reduce(int index) {
   constexpr size_t kMostInFlight = 2;
   const std::string& label = model_.buckets[index].label;
@@ -128,6 +130,7 @@ void GradientStore::reduce(int index) {
   while (in_flight_.size() > kMostInFlight) finish_reduction(in_flight_.front());
 }
 
+// Waits for that collective, adds its result to the shard, and so frees the local bucket.
 void GradientStore::finish_reduction(int index) {
   Gradient& gradient = buckets_[index];
   if (!gradient.arriving.defined()) return;
@@ -143,7 +146,7 @@ void GradientStore::finish_reduction(int index) {
   model_.note("reduced", index);
 }
 
-// A first shard takes `first_dtype`, and a sum of several the bucket's widest.
+// Adds a shard to a sum. A first one takes `first_dtype`, and a sum of several is fp32 at least.
 void GradientStore::accumulate(Tensor& sum, const Tensor& shard, at::ScalarType first_dtype, int index) const {
   const bool leaves_whole = model_.shards_grads && shard.storage().nbytes() > shard.nbytes();
   sum = sum.defined() ? sum.to(model_.buckets[index].accumulate_dtype).add_(shard)
@@ -158,75 +161,12 @@ void GradientStore::add_to_reduced(int index, const Tensor& shard) {
   accumulate(buckets_[index].reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
 }
 
-bool GradientStore::has_unmerged(int index) const {
-  return model_.replicated() && (buckets_[index].arriving.defined() || buckets_[index].unmerged.defined());
-}
-
-void GradientStore::merge(int index) {
-  const Bucket& bucket = model_.buckets[index];
-  Gradient& gradient = buckets_[index];
-  apply_scale();
-  receive(index);
-  const Tensor shard = std::exchange(gradient.unmerged, {});
-  gradient.merging = shard.defined() ? shard.to(bucket.reduce_dtype)
-                                     : model_.empty(bucket.numel / model_.ranks->size, bucket.reduce_dtype).zero_();
-  gradient.merger = model_.replicas->all_reduce(gradient.merging, bucket.label + " between replicas");
-  ++gradient.merges;
-}
-
+// Makes `reduced` complete. Runtime::end_backward() calls it for every bucket.
 void GradientStore::receive(int index) {
   Gradient& gradient = buckets_[index];
   finish_reduction(index);
   gradient.merger.wait();
   if (gradient.merging.defined()) add_to_reduced(index, std::exchange(gradient.merging, {}));
-}
-
-void GradientStore::take_over(GradientStore& other) {
-  for (const int index : c10::irange(buckets_.size())) {
-    other.receive(index);
-    const Gradient theirs = std::exchange(other.buckets_[index], {});
-    if (theirs.unmerged.defined())
-      accumulate(buckets_[index].unmerged, theirs.unmerged, theirs.unmerged.scalar_type(), index);
-    if (theirs.reduced.defined()) add_to_reduced(index, theirs.reduced);
-    buckets_[index].reduces += theirs.reduces;
-    buckets_[index].merges += theirs.merges;
-  }
-}
-
-void GradientStore::clear(int index) {
-  receive(index);
-  buckets_[index].local = buckets_[index].unmerged = buckets_[index].reduced = Tensor();
-}
-
-void GradientStore::average_again() {
-  for (const int index : c10::irange(buckets_.size())) {
-    receive(index);
-    if (const Tensor& reduced = buckets_[index].reduced; reduced.defined()) {
-      model_.ranks->all_reduce(reduced.mul_(local_share(reduced.scalar_type())), model_.buckets[index].label).wait();
-    }
-  }
-}
-
-void GradientStore::zero(int index) {
-  const Slot& slot = model_.slots[index];
-  if (marks[index].written) slot.in(buckets_[slot.bucket].local).zero_();
-  for (const Tensor& shard : {buckets_[slot.bucket].unmerged, buckets_[slot.bucket].reduced}) {
-    if (shard.defined()) slot.part_of(shard).zero_();
-  }
-}
-
-void GradientStore::apply_scale() {
-  if (!scale.defined()) return;
-  const Tensor factor = std::exchange(scale, {});
-  if (factor.is_cpu() && factor.item<double>() == 1) return;  // on a GPU, looking would stall the host
-  for (Gradient& gradient : buckets_) {
-    if (!gradient.reduced.defined()) continue;
-    if (factor.is_cpu()) {
-      gradient.reduced.mul_(factor);
-    } else {
-      at::_foreach_mul_({gradient.reduced}, factor.to(gradient.reduced.dtype()));  // mul_() would not be vectorised
-    }
-  }
 }
 
 }  // namespace dc

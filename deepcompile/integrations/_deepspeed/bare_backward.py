@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base import compat
+from ..._torch import compat, extras
 
 # One entry for each engine.backward under way. All engines share it: in a GAN, one's loss runs through the other.
 _scaled_backwards: list[None] = []
@@ -89,7 +89,7 @@ def _edges_below(root: Any) -> list[tuple[Any, int, Any, int]]:
     while waiting:
         node = waiting.pop()
         for index, (child, number) in enumerate(node.next_functions):
-            if child is not None and compat.backward_will_run(child):
+            if child is not None and extras.backward_will_run(child):
                 edges.append((node, index, child, number))
                 if child not in seen:
                     seen.add(child)

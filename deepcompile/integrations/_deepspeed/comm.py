@@ -4,9 +4,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from deepcompile import init_distributed as init_distributed
-
-from ..._comm import launcher
+from ... import init_distributed as init_distributed
+from ..._zero.ranks import launcher
 
 _TORCH_NAMES = {"allgather_fn": "all_gather_into_tensor", "reduce_scatter_fn": "reduce_scatter_tensor"}
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..._base.config import MAX_BUCKET_MB
-from ..._base.limits import brief, divisors, is_number, plain, shortened
+from ..._features.mesh.replicas import divisors
+from ..._zero.config import MAX_BUCKET_MB
+from ..._zero.limits import brief, is_number, plain, shortened
 from . import auto
 from .config_keys import DTYPES, IGNORED, MOST, MOSTLY_IGNORED, OFFLOADS, SUPPORTED, UNSUPPORTED
 

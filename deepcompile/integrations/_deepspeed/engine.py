@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import deepcompile
 
-from ..._base import compat
-from ..._checkpoint.files import local_path, read_small_file, write_atomically, write_weights
-from ..._comm.peers import Peers
+from ..._features.checkpoint.files import local_path, read_small_file, write_atomically, write_weights
+from ..._torch import compat
+from ..._zero.ranks.peers import Peers
 from .._after_save import AfterSave
 from . import bare_backward, comm
 from .config import Settings

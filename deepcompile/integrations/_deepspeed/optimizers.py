@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._base.limits import brief, shortened
+from ..._zero.limits import brief, shortened
 from .config import checked, suggestion
 from .muon import Muon, mark_hidden_matrices
 from .warmup import WarmupCosineLR, WarmupDecayLR, WarmupLR

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import deepcompile
 
-from ..._base.limits import brief, shortened
-from ..._comm import launcher
+from ..._zero.limits import brief, shortened
+from ..._zero.ranks import launcher
 from .config import Settings
 from .config_keys import OFFLOADS
 from .engine import Engine, notify

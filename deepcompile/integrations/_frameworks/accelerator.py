@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from ..._api.prepare import optimizer_list
-from ..._comm import launch_order
-from ..._comm.ranks import Ranks, ranks_of
+from ..._interface import optimizer_list
+from ..._zero.ranks import launch_order
+from ..._zero.ranks.ranks import Ranks, ranks_of
 from . import folders, sharding
 from .buffers import Broadcasts
 from .folders import SHARDS

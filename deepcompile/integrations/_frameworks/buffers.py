@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._base import compat, observed
-from ..._base.checksum import checksum
-from ..._model.state import ModelState
+from ... import _hooks
+from ..._torch import compat, extras
+from ..._zero.checksum import checksum
+from ..._zero.state import ModelState
 
 _SMALL = 2**16  # bytes. Such buffers are sent in one piece without a look, for which the host would wait for the GPU
 
@@ -31,7 +32,7 @@ class Broadcasts:
     def add(self, model: nn.Module, state: ModelState, optimizers: list[Optimizer], watch_forward: bool) -> None:
         if state.ranks.size == 1 or next(model.buffers(), None) is None:
             return
-        if model not in _of_model and watch_forward and compat.persistent_buffers(model):
+        if model not in _of_model and watch_forward and extras.persistent_buffers(model):
             model.register_forward_pre_hook(before_forward)
         _of_model[model] = _Buffers(state)
         if weakref.ref(model) not in self._models:
@@ -48,7 +49,7 @@ class Broadcasts:
 
 def before_forward(model: nn.Module, args: Any) -> None:
     """Does nothing in a copy of the model. Pickled models name this."""
-    if torch.compiler.is_compiling() or observed.current or not (model.training and torch.is_grad_enabled()):
+    if torch.compiler.is_compiling() or _hooks.observer or not (model.training and torch.is_grad_enabled()):
         return
     if buffers := _of_model.get(model):
         if buffers.is_due:
@@ -66,7 +67,7 @@ class _Buffers:
         """Leaves alone those whose shapes differ between the ranks, such as a cache that grows with its inputs."""
         ranks, self.is_due = self.state.ranks, False
         buffers = {name: each for name, each in model.named_buffers() if each.device == ranks.device}
-        persistent = set(map(id, compat.persistent_buffers(model)))
+        persistent = set(map(id, extras.persistent_buffers(model)))
         ours = {
             name: (tuple(each.shape), str(each.dtype), self._checksum(name, each, id(each) in persistent))
             for name, each in buffers.items()

@@ -12,8 +12,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._checkpoint.files import sync
-from ..._checkpoint.manifest import DATA_FOLDER, MANIFEST
+from ..._features.checkpoint.files import sync
+from ..._features.checkpoint.manifest import DATA_FOLDER, MANIFEST
 
 SHARDS = "deepcompile"  # the folder of shards inside a framework's checkpoint
 SHARD_FILES = rf"{SHARDS}(_\d+)?/({MANIFEST}|{DATA_FOLDER})"

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 import deepcompile
 
-from ..._checkpoint.manifest import read_manifest
-from ..._checkpoint.reader import Safetensors
-from ..._checkpoint.weights import Weights, slot_of
-from ..._model.registry import states_of
+from ..._features.checkpoint.manifest import read_manifest
+from ..._features.checkpoint.reader import Safetensors
+from ..._features.checkpoint.weights import Weights, slot_of
+from ..._zero.registry import states_of
 from . import sharding
 from .saves import together
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import deepcompile
 
-from ..._comm.ranks import Ranks
+from ..._zero.ranks.ranks import Ranks
 from .._after_save import AfterSave
 from . import folders
 

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from ..._base import compat
-from ..._base.modules import bucketed_parameters, plain_name
-from ..._comm.ranks import Ranks
-from ..._model.registry import owner_of, states_of
-from ..._model.state import ModelState
+from ..._torch import compat
+from ..._torch.modules import bucketed_parameters, plain_name
+from ..._zero import registry
+from ..._zero.ranks.ranks import Ranks
+from ..._zero.registry import states_of
+from ..._zero.state import ModelState
 from .._deepspeed.config import suggestion
 
 _PARAMETERS = inspect.signature(deepcompile.prepare).parameters
@@ -62,12 +63,14 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 def is_prepared(model: nn.Module) -> bool:
     """Goes by the parameters, so it also holds for a part of a prepared model, such as a merged adapter's base."""
-    return all((state := owner_of(param)) and state in _originals for param in bucketed_parameters(model).values())
+    return all(
+        (state := registry.state_of(param)) and state in _originals for param in bucketed_parameters(model).values()
+    )
 
 
 def state_of(model: nn.Module) -> ModelState | None:
     """That of the first parameter which is prepared."""
-    return next((state for state in map(owner_of, model.parameters()) if state and state.prepared), None)
+    return next((state for state in map(registry.state_of, model.parameters()) if state and state.prepared), None)
 
 
 def ranks_of(model: nn.Module) -> Ranks:
@@ -77,7 +80,7 @@ def ranks_of(model: nn.Module) -> Ranks:
 
 
 def original(param: Tensor) -> Original:
-    state = owner_of(param)
+    state = registry.state_of(param)
     return (_originals.get(state, {}) if state else {}).get(id(param), Original(param.dtype, []))
 
 

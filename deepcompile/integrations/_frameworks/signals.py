@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from ..._comm.ranks import Ranks
+from ..._zero.ranks.ranks import Ranks
 
 
 class DeferredSignals(Callback):

@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from ..._api.prepare import optimizer_list
-from ..._comm import launch_order
-from ..._comm.ranks import Ranks, ranks_of
-from ..._model.sharded.tensor import ShardedTensor
+from ..._interface import optimizer_list
+from ..._zero.ranks import launch_order
+from ..._zero.ranks.ranks import Ranks, ranks_of
+from ..._zero.sharded.tensor import ShardedTensor
 from . import folders, optimizer_entries, sharding
 from .buffers import Broadcasts
 from .resuming import Parameters, load_optimizers

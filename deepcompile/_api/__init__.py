@@ -1,1 +1,0 @@
-"""prepare(), what surrounds a compiled graph, and what a training loop calls."""

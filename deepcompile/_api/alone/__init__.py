@@ -1,1 +1,0 @@
-"""The backend without prepare(). Only this folder searches the heap."""

@@ -1,0 +1,1 @@
+"""Graph passes: one a file, and one signature. rewriter.py has their order."""

@@ -1,1 +1,0 @@
-"""Options, torch's private APIs, the kernels, and building and loading the C++."""

@@ -1,1 +1,0 @@
-"""Spends a memory budget, in a run or ahead of one."""

@@ -1,0 +1,100 @@
+"""What a device's allocator knows and shapes don't tell: the memory of eager code and of other models."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..._zero.ranks.launcher import ranks_per_node
+from ..._zero.state import ModelState
+from .calls import Call
+from .ledger import Entry, Ledger
+from .memory import MemoryModel, MemoryPlan
+
+
+def capacity(device: torch.device) -> int:
+    """What this rank could have."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (ranks_per_node() or 1)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return int(min(free + torch.cuda.memory_reserved(device), allowed))
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+class Reading(NamedTuple):
+    current: int = 0  # bytes of tensors
+    peak: int = 0
+    failures: int = 0  # times that memory ran out
+
+
+def read(device: torch.device) -> Reading:
+    """A CPU keeps no counts, and gives zeros."""
+    if device.type != "cuda":
+        return Reading()
+    counts = torch.cuda.memory_stats_as_nested_dict(device)
+    tensors = counts["allocated_bytes"]["all"]
+    return Reading(tensors["current"], tensors["peak"], counts["num_ooms"])
+
+
+class Misses:
+    """Compares each new peak of the allocator with the memory model's, and books the excess where it arose.
+
+    Before a step's first forward and at a forward's end, it goes to the ledger. Anywhere else it is `unseen`.
+    """
+
+    def __init__(self, state: ModelState, ledger: Ledger) -> None:
+        self._state, self._ledger = state, ledger
+        self._last = read(state.device)._replace(peak=0)
+        self._ends: list[tuple[Sequence[Entry], int]] = []  # this step's new forwards, each with the peak so far
+        self.was_refused = False
+
+    def _new_peak(self) -> Reading | None:
+        """That of a batch which was given up says nothing of the others."""
+        now, last = read(self._state.device), self._last
+        if self.was_refused or now.failures > last.failures:
+            reset_peak(self._state.device)
+            self._last, self._ends, self.was_refused = now._replace(peak=0), [], False
+            return None
+        return now if now.peak > last.peak else None
+
+    def before_step(self, model: MemoryModel, plan: MemoryPlan) -> bool:
+        """For evaluation and the like. Tells whether that needed more than was known."""
+        if not (now := self._new_peak()) or self._state.steps == 0:
+            return False
+        self._last, usage = now, model.usage(plan)
+        if now.peak <= sum(usage.values()) + model.unseen:  # the update's own
+            return False
+        self._ledger.remember([Call(after=now.peak - usage["weights"] - usage["optimizer state"] - model.unseen)])
+        return True
+
+    def after_forward(self, entries: Sequence[Entry]) -> None:
+        if now := self._new_peak():
+            self._ends.append((entries, now.peak))
+
+    def after_step(self, model: MemoryModel, plan: MemoryPlan, forwards: Sequence[Sequence[Entry]]) -> int:
+        """Gives the model's `unseen`."""
+        now, ends, self._ends = self._new_peak(), self._ends, []
+        if not now:
+            return model.unseen
+        self._last, usage, to_come = now, model.usage(plan), self._state_to_come(model, plan)
+        standing = now.current + to_come - sum(usage.values()) + usage["optimizer workspace"]
+        model = replace(model, unseen=max(model.unseen, standing))
+        for entries, peak in ends:
+            known = model.fixed(plan) + model.unseen + sum(entry.saved for entry in entries)
+            known += usage["gradients"] if model.accumulates or model.keeps_gradients else 0
+            self._ledger.remember([*[Call()] * (len(entries) - 1), Call(after=max(peak + to_come - known, 0))])
+        predicted = max(sum(self._ledger.peak_of(entries, model, plan).values()) for entries in [[], *forwards])
+        return model.unseen + max(now.peak + to_come - predicted, 0)
+
+    def _state_to_come(self, model: MemoryModel, plan: MemoryPlan) -> int:
+        """An optimizer makes its state in the first update."""
+        state = self._state
+        masters = sum(master.nbytes for master in state.weights.masters.values() if master.device == state.device)
+        return model.usage(plan)["optimizer state"] - masters if state.steps == 0 else 0

@@ -1,0 +1,167 @@
+"""Estimates a graph's memory from its shapes, as Inductor would run it.
+
+Inductor computes an elementwise operator inside the kernels that read it, so only some nodes get a buffer.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..._backend.passes.graphs import (
+    aten,
+    base_of,
+    is_elementwise,
+    is_reduction,
+    is_view,
+    nbytes,
+    packet_of,
+    traced_size,
+)
+from ..._torch import compat
+from ..._torch.ops import dc
+from .calls import Activations
+from .flops import flops, kind_of
+
+Growth = tuple[tuple[str, int, float], ...]  # symbols, each with its value in the trace and the power that it enters by
+Lifetimes = dict[Node, tuple[int, int]]  # by buffer, the first and last node during which it is alive
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A graph's activations for any shapes, as a sum of parts that each grow in their own way."""
+
+    parts: Sequence[tuple[Growth, Activations]] = (((), Activations()),)
+    recomputed: Mapping[str, int] = field(default_factory=dict)  # how often backward repeats each costly operator
+
+    def at(self, sizes: Mapping[str, int] | None = None) -> Activations:
+        """`sizes` are the values of symbols. The default is those that the graph was traced with."""
+        parts = (
+            part * math.prod(((sizes or {}).get(name, traced) / traced) ** power for name, traced, power in growth)
+            for growth, part in self.parts
+        )
+        return functools.reduce(operator.add, parts)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        return cls([(growth, Activations(**part)) for growth, part in stored["parts"]], dict(stored["recomputed"]))
+
+
+def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Collection[int] = ()) -> Footprint:
+    """`gradients` are the places of the parameters' gradients among backward's outputs."""
+    results = forward.graph.output_node().all_input_nodes
+    in_forward, nodes = _lifetimes(forward.graph, results, {}), list(forward.graph.nodes)
+    saved: set[Node] = set()
+    in_backward: Lifetimes = {}
+    made: list[int] = []  # gradient elements, after each of backward's nodes
+    recomputed: Counter[str] = Counter()
+    if backward is not None:
+        saved = {base for base in map(base_of, results) if base in in_forward}
+        bases = {node.name: base_of(node) for node in forward.graph.nodes}
+        inputs = {node: bases.get(node.name, node) for node in backward.graph.find_nodes(op="placeholder")}
+        owned = {node: base for node, base in inputs.items() if base in saved or base is node}
+        outputs: Any = backward.graph.output_node().args[0]
+        kept = [node for index, node in enumerate(outputs) if isinstance(node, Node) and index not in gradients]
+        in_backward = _lifetimes(backward.graph, kept, owned, [outputs[index] for index in gradients], bases)
+        elements = dict.fromkeys(backward.graph.nodes, 0)
+        for index in gradients:
+            elements[base_of(outputs[index])] += traced_size(outputs[index].meta["val"].numel())
+        made, nodes = list(itertools.accumulate(elements.values())), [*nodes, *backward.graph.nodes]
+        recomputed.update(kind_of(node) for node in backward.graph.nodes if node.name in bases and flops(node))
+
+    growth_of = _growths(forward.graph)
+    parts = []
+    for growth in dict.fromkeys(map(growth_of, nodes)):
+        size = {node: nbytes(node) for node in nodes if growth_of(node) == growth}
+        curve: dict[int, int] = {}
+        for count, alive in zip(made, _alive(in_backward, size, len(made)), strict=True):
+            curve[count] = max(curve.get(count, 0), alive)
+        most = max(_alive(in_forward, size, len(forward.graph.nodes)))
+        held = sum(size.get(node, 0) for node in saved)
+        parts.append((growth, Activations(held, most, list(curve.items()), sum(map(flops, size)))))
+    return Footprint(parts, dict(recomputed))
+
+
+def _lifetimes(
+    graph: Graph,
+    kept: Sequence[Node],
+    owned: dict[Node, Node],
+    gradients: Sequence[Node] = (),
+    earlier: Collection[str] = (),
+) -> Lifetimes:
+    """`owned` maps the inputs that the graph frees to the buffers that they view. `earlier` names forward's nodes."""
+    stored = {base_of(node) for node in [*kept, *gradients]}
+    for node in graph.nodes:
+        if node.op == "call_function" and not (is_elementwise(node) or is_view(node) or is_reduction(node)):
+            stored.update(map(base_of, node.all_input_nodes))
+    in_slots = {node for node in map(base_of, gradients) if packet_of(node) is aten.mm and len(node.users) <= 1}
+
+    reads: dict[Node, set[Node]] = {}  # the buffers that a reader of the node needs
+    born = dict.fromkeys(owned.values(), 0)
+    last_read: dict[Node, int] = {}
+    kernels: dict[Node, set[Node]] = {}  # the elementwise results that are stored, with the buffers that they read
+    for index, node in enumerate(graph.nodes):
+        sources = set().union(*(reads[source] for source in node.all_input_nodes))
+        # Inductor stores a shared value rather than recompute it from many buffers.
+        costly = len(node.users) > 1 and len(sources) > compat.inductor_config.realize_reads_threshold
+        has_several_results = isinstance(node.meta.get("val"), tuple | list)
+        if node.op != "call_function" or node.target is dc.read_param.default:
+            reads[node] = {owned[node]} if node in owned else set()
+        elif is_view(node) or has_several_results or (is_elementwise(node) and node not in stored and not costly):
+            reads[node] = sources
+        else:
+            last_read |= dict.fromkeys(sources, index)
+            reads[node], born[node] = {node}, index
+            if is_elementwise(node):
+                kernels[node] = sources
+    # Inductor makes a recomputed result in one kernel with later ones from the same sources, so it lives until then.
+    # With just one of those, that makes up for it by overwriting an input.
+    for node in filter(lambda each: each.name in earlier, kernels):
+        fused = [born[other] for other, read in kernels.items() if born[other] > born[node] and read & kernels[node]]
+        if len(fused) > 1:
+            last_read[node] = max(last_read.get(node, 0), *fused)
+    last_read |= {buffer: len(reads) - 1 for node in kept for buffer in reads[node]}
+
+    return {buffer: (first, last_read.get(buffer, first)) for buffer, first in born.items() if buffer not in in_slots}
+
+
+def _alive(lifetimes: Lifetimes, size: Mapping[Node, int], nodes: int) -> list[int]:
+    """Bytes, while each node runs."""
+    changes = [0] * (nodes + 1)
+    for buffer, (first, last) in lifetimes.items():
+        changes[first] += size.get(buffer, 0)
+        changes[last + 1] -= size.get(buffer, 0)
+    return list(itertools.accumulate(changes[:-1]))
+
+
+def _growths(graph: Graph) -> Callable[[Node], Growth]:
+    """Finds the powers by trying a far larger value, which also serves for sizes that are no plain product."""
+    values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    symbols = [each for each in values if isinstance(each, torch.SymInt) and traced_size(each) > 0]
+    traced = {each.node.expr: traced_size(each) for each in symbols}
+    factor = 64
+
+    @functools.cache
+    def of_size(size: Any) -> Growth:
+        if not size.free_symbols <= traced.keys() or size.subs(traced) <= 0:
+            return ()
+        ratios = {
+            each: size.subs(traced | {each: factor * traced[each]}) / size.subs(traced) for each in size.free_symbols
+        }
+        powers = {each: round(math.log(max(ratio, 1), factor), 2) for each, ratio in ratios.items()}
+        return tuple(sorted((str(each), traced[each], power) for each, power in powers.items()))
+
+    @functools.cache
+    def of_node(node: Node) -> Growth:
+        tensors = [each for each in compat.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+        numel = tensors[0].numel() if tensors else 0
+        return of_size(numel.node.expr) if isinstance(numel, torch.SymInt) else ()
+
+    return of_node

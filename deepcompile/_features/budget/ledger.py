@@ -1,0 +1,134 @@
+"""Which graphs await their backward, and the largest that each place in a forward has held."""
+
+import itertools
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ..._torch import compat
+from .calls import Call
+from .memory import MemoryModel, MemoryPlan
+from .sizes import format_size
+
+_NOTHING = Call()
+
+
+@dataclass
+class Entry:
+    call: Call = _NOTHING
+    level: int = 0
+    recomputed: Mapping[str, int] = field(default_factory=dict)  # as in Footprint
+    is_own: bool = False  # its parameters are those of the ledger's model
+
+    @property
+    def saved(self) -> int:
+        return self.call.options[self.level].saved
+
+
+class Recomputation(NamedTuple):
+    kept: int  # bytes, from forward until backward
+    kept_without: int  # the same with no recomputing
+    extra_flops: float  # as a share of those of forward and backward
+    operators: dict[str, int]  # how often backward repeats each costly kind
+
+    def __str__(self) -> str:
+        kept = f"keeps {format_size(self.kept)} of {format_size(self.kept_without)} for backward"
+        if self.kept == self.kept_without:
+            return f"{kept}, and recomputes nothing more than usual"
+        costly = "".join(f", {count} {kind}{'s' * (count > 1)}" for kind, count in self.operators.items())
+        return f"{kept}, and recomputes elementwise operators{costly} ({self.extra_flops:.0%} more arithmetic)"
+
+
+def recomputation(entries: Sequence[Entry]) -> Recomputation:
+    """What the choices of one forward come to."""
+    flops = sum(entry.call.options[entry.level].flops for entry in entries)
+    fastest = [entry.call.options[-1] for entry in entries]
+    return Recomputation(
+        sum(entry.saved for entry in entries),
+        sum(each.saved for each in fastest),
+        flops and round(flops / sum(each.flops for each in fastest) - 1, 4),
+        dict(sum((Counter(entry.recomputed) for entry in entries), Counter())),
+    )
+
+
+class Ledger:
+    """Place 0 stands for what runs before the first graph that has a backward."""
+
+    def __init__(self) -> None:
+        self.largest = [_NOTHING]  # by place, over the forwards that were remembered
+        self.latest: list[Entry] = []  # the last forward that came to a backward
+        self.history: deque[tuple[float, int]] = deque(maxlen=4096)  # times, each with the bytes held from then on
+        self.held = 0  # bytes that the waiting entries have saved
+        self.own = 0  # how many of them are the model's own
+        self._waiting = {-1: Entry()}
+        self._numbers = itertools.count()
+        self._is_forward = False
+
+    @property
+    def waiting(self) -> list[Entry]:
+        return list(self._waiting.values())
+
+    @property
+    def place(self) -> int:
+        """That of the next call."""
+        return len(self._waiting)
+
+    @property
+    def last(self) -> Entry:
+        return next(reversed(self._waiting.values()))
+
+    def add(self, entry: Entry, node: Any, at_backward: Callable[[], Callable[[], None] | None]) -> None:
+        """The entry stays until backward comes to its autograd node, or that is dropped.
+
+        `at_backward` is a weak reference to what runs before the first entry of a forward leaves.
+        """
+        number = next(self._numbers)
+
+        def arrive(_: object) -> None:
+            self._note()
+            try:
+                if self._is_forward and (callback := at_backward()):
+                    self._is_forward = False
+                    callback()
+            finally:
+                self._remove(number)
+
+        self._waiting[number], self._is_forward = entry, True
+        self._count(entry.saved, entry.is_own)
+        self._note()
+        node.register_prehook(compat.never_compiled(arrive))
+        weakref.finalize(arrive, self._remove, number)  # only the node holds it
+
+    def _remove(self, number: int) -> None:
+        if entry := self._waiting.pop(number, None):
+            self._count(-entry.saved, -entry.is_own)
+
+    def _count(self, saved: int, own: int) -> None:
+        self.held += saved
+        self.own += own
+
+    def _note(self) -> None:
+        self.history.append((time.monotonic(), self.held))
+
+    def calls_of(self, entries: Sequence[Entry]) -> list[Call]:
+        """With what the allocator has shown to follow each graph."""
+        calls = [entry.call for entry in entries]
+        for place in range(1, min(len(calls), len(self.largest))):
+            calls[place] = replace(calls[place], after=max(calls[place].after, self.largest[place].after))
+        return calls
+
+    def peak_of(self, entries: Sequence[Entry], model: MemoryModel, plan: MemoryPlan) -> dict[str, int]:
+        """Of a step with this forward, at the levels that it took."""
+        return model.peak(plan, model.calls(self.calls_of(entries)), [entry.level for entry in entries])
+
+    def is_new(self, place: int, call: Call) -> bool:
+        return place >= len(self.largest) or call.outweighs(known := self.largest[place]) or call.after > known.after
+
+    def remember(self, calls: Sequence[Call]) -> None:
+        self.largest = [
+            replace(call if call.outweighs(known) else known, after=max(known.after, call.after))
+            for known, call in itertools.zip_longest(self.largest, calls, fillvalue=_NOTHING)
+        ]

@@ -1,0 +1,162 @@
+"""What a rank's memory holds. Pure arithmetic on a layout."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..._zero.config import Config
+from ..._zero.layout import Layout
+from ..offload.optimizer_state import STAGED_BUCKETS
+from ..optimizers.owners import Owners
+from .calls import Call, Calls
+from .options import BudgetOptions
+from .sizes import format_size
+
+_SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    prefetch_bytes: int = 0  # as in csrc/compile/schedule/plan.h
+    resident: frozenset[int] = frozenset()  # buckets that stay gathered until the weights change
+    offloaded: frozenset[int] = frozenset()  # buckets whose optimizer state lives on the host
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    layout: Layout
+    config: Config
+    options: BudgetOptions
+    state_sizes: Mapping[int, int]  # by bucket, the state tensors for each weight; owners count theirs
+    one_pass_step: bool  # a fused kernel does the update, with no temporaries
+    accumulates: bool = False  # several backwards a step
+    sums_locally: bool = False  # whole gradients wait in fp32 for later backwards, as under no_sync at stage 1
+    owners: Sequence[Owners] = ()  # of the optimizers that need whole tensors; the busiest rank counts
+    keeps_gradients: bool = False  # a forward has begun before the last step's were freed
+    pools_buckets: bool = False  # freed buckets stay with the runtime, as on a CPU
+    unseen: int = 0  # bytes that the allocator holds besides: those of eager code and other models
+
+    def state_bytes(self, index: int) -> int:
+        """Master weights and optimizer state of one bucket."""
+        bucket = self.layout.buckets[index]
+        tensors = self.state_sizes.get(index, 0) + (bucket.master_dtype != bucket.stored_dtype)
+        return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
+
+    def leanest(self) -> MemoryPlan:
+        """One gather ahead, nothing resident, and as much offloaded as the options allow."""
+        offloaded = range(len(self.layout.buckets)) if self.options.offload_optimizer else ()
+        return MemoryPlan(self.layout.usual_bucket_bytes, offloaded=frozenset(offloaded))
+
+    def usage(self, plan: MemoryPlan, activations: int = 0) -> dict[str, int]:
+        """The most bytes that each kind holds in a step. They don't all peak together."""
+        layout, config, shards = self.layout, self.config, self.layout.shards
+        everything = range(len(layout.buckets))
+        trainable = [bucket for bucket in layout.buckets if bucket.trainable]
+        local = [bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable]
+        widened = sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable) // shards
+        grads = sum(local) // (shards if config.shards_grads else 1)
+        if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):
+            grads = widened + (0 if config.shards_grads else grads)
+        if self.sums_locally:
+            grads = max(grads, widened * shards)
+        # Two buckets on the wire, and the one being filled.
+        in_flight = sum(sorted(local)[-3:]) if (config.shards_grads and shards > 1) or self.accumulates else 0
+        if config.shards_state and layout.replicas > 1 and self.accumulates:  # shards on their way between replicas
+            in_flight += sum(local) // shards
+        gathered = 0
+        if config.shards_weights and shards > 1:
+            transient = [layout.buckets[index].nbytes for index in everything if index not in plan.resident]
+            in_use = max(map(sum, itertools.pairwise([0, *transient])), default=0)  # neighbours are used in turn
+            gathered = min(sum(transient), in_use + plan.prefetch_bytes)
+            gathered += sum(layout.buckets[index].nbytes for index in plan.resident)
+        resident_state = sum(self.state_bytes(index) for index in everything if index not in plan.offloaded)
+        resident_state += sum(each.state_bytes(plan.offloaded) for each in self.owners)
+        staging = STAGED_BUCKETS * max(map(self.state_bytes, plan.offloaded), default=0)
+        stepped = [
+            layout.shard_numel(index)
+            for index in everything
+            if layout.buckets[index].trainable and index not in plan.offloaded
+        ]
+        staged = max(map(layout.shard_numel, plan.offloaded), default=0)
+        temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
+        workspace = max(staging + temporaries, self.owners_workspace(plan))
+        weights = sum(bucket.numel * bucket.stored_dtype.itemsize for bucket in layout.buckets)
+        return {
+            "weights": weights // (shards if config.shards_weights else 1),
+            "gradients": grads,
+            "optimizer state": resident_state,
+            "gathered weights": gathered,
+            "buckets in flight": in_flight,
+            "activations": activations,
+            "optimizer workspace": max(0, workspace - activations - in_flight),
+        }
+
+    def owners_workspace(self, plan: MemoryPlan) -> int:
+        return max((each.workspace_bytes(plan.offloaded) for each in self.owners), default=0)
+
+    def fixed(self, plan: MemoryPlan) -> int:
+        """What is there throughout a step."""
+        usage = self.usage(plan)
+        return usage["weights"] + usage["optimizer state"] + usage["gathered weights"]
+
+    def calls(self, calls: Sequence[Call]) -> Calls:
+        """Beside this model's gradients, which pile up while backward frees the activations."""
+        usage, trainable = self.usage(MemoryPlan()), [bucket for bucket in self.layout.buckets if bucket.trainable]
+        elements = sum(bucket.numel for bucket in trainable) or 1
+        whole = sum(bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable)
+        begun = max((bucket.numel for bucket in trainable if len(bucket.slots) > 1), default=0)  # it takes all at once
+
+        def gradient_bytes(made: int) -> int:
+            share = 1 if self.pools_buckets else min((made + begun) / elements, 1) if made else 0
+            piled = usage["gradients"] * (1 if self.accumulates or self.keeps_gradients else share)
+            return int(piled + min(share * whole, usage["buckets in flight"]))
+
+        return Calls(calls, gradient_bytes)
+
+    def peak(self, plan: MemoryPlan, calls: Calls, levels: Sequence[int]) -> dict[str, int]:
+        """Bytes by kind, at the moment when their sum is greatest."""
+        usage = self.usage(plan)  # from the end of backward on
+        gradients, activations = max(calls.moments(levels), key=sum, default=(0, 0))
+        if gradients + activations > sum(usage.values()) - self.fixed(plan):
+            usage |= {"gradients": gradients, "activations": activations}
+            usage |= {"buckets in flight": 0, "optimizer workspace": 0}
+        usage["activations"] += self.unseen
+        return usage
+
+    def least(self, calls: Sequence[Call], plan: MemoryPlan | None = None) -> dict[str, int]:
+        """The peak with all recomputed that can be, by default under the leanest plan."""
+        return self.peak(plan or self.leanest(), self.calls(calls), [0] * len(calls))
+
+    def room(self, budget: int, plan: MemoryPlan) -> int:
+        """For activations and gradients."""
+        return int(budget / _SAFETY) - self.fixed(plan) - self.unseen
+
+    def require(self, budget: int, usage: Mapping[str, int], is_whole: bool = True) -> None:
+        """Refuses a budget below this peak. Unless it `is_whole`, more activations may come."""
+        if (least := sum(usage.values())) > budget:
+            parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in usage.items() if size)
+            unknown = (
+                "" if is_whole else f" {'More activations' if usage['activations'] else 'Activations'} come on top."
+            )
+            raise BudgetError(
+                f"memory_budget is {format_size(budget)}, but the least that can work is "
+                f"{format_size(least, math.ceil)} ({least} bytes): {parts}.{unknown} Raise the budget, or use "
+                f"{' or '.join(self._remedies(budget, usage['activations']))}."
+            )
+
+    def _remedies(self, budget: int, activations: int) -> list[str]:
+        config, may_widen = self.config, self.config.shards_state and self.layout.replicas > 1
+        for_activations = {"a smaller batch": True, 'recompute="auto"': not self.options.recompute}
+        for_the_rest = {
+            "a higher zero_stage": not config.shards_weights,
+            "offload_optimizer": config.shards_state and not self.options.offload_optimizer,
+            "a lower bucket_mb": config.shards_grads,
+            "a larger shard_size" if may_widen else "more ranks": config.shards_state,
+        }
+        remedies = (for_activations if activations else {}) | (for_the_rest if activations < budget else {})
+        return [remedy for remedy, helps in remedies.items() if helps]
+
+
+class BudgetError(RuntimeError, ValueError):
+    """A wrong option when prepare() finds it, and a run-time error when a step does."""

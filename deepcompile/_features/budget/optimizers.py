@@ -1,0 +1,42 @@
+"""The memory model of a model with its optimizers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._zero.state import ModelState
+from ..._zero.step.fused_adam import has_kernel, is_plain_adam
+from ..optimizers.choice import needs_of, owners_for
+from ..optimizers.probe import Needs, probe, state_size
+from .memory import MemoryModel
+from .options import BudgetOptions
+
+
+def memory_model(state: ModelState, options: BudgetOptions, optimizers: Sequence[Optimizer]) -> MemoryModel:
+    has_kernels = all(has_kernel(bucket, state.device) for bucket in state.layout.buckets if bucket.trainable)
+    model = MemoryModel(state.layout, state.config, options, {}, has_kernels, pools_buckets=state.device.type == "cpu")
+    needs = {
+        each: needs_of.get(each) or probe(each, state.config, state.device, state.ranks.size) for each in optimizers
+    }
+    return with_optimizers(model, state.params, {each: sized(each, need, state.device) for each, need in needs.items()})
+
+
+def sized(optimizer: Optimizer, needs: Needs, device: torch.device) -> Needs:
+    """The needs with the size of the state, which takes a trial if they lack it."""
+    return replace(needs, state_size=state_size(optimizer, device)) if needs.state_size is None else needs
+
+
+def with_optimizers(model: MemoryModel, params: Sequence[Tensor], needs: Mapping[Optimizer, Needs]) -> MemoryModel:
+    """The model with the state of these optimizers. `params` are by slot."""
+    bucket_of = {id(param): slot.bucket for param, slot in zip(params, model.layout.slots, strict=True)}
+    on_parts, sizes = {each: need for each, need in needs.items() if not need.whole}, dict(model.state_sizes)
+    for optimizer, need in on_parts.items():
+        held = {bucket_of.get(id(param)) for group in optimizer.param_groups for param in group["params"]}
+        sizes |= {index: max(sizes.get(index, 0), math.ceil(need.state_size)) for index in held if index is not None}
+    owners = [owners_for(each, need, model.layout, params) for each, need in needs.items() if need.whole]
+    one_pass = model.one_pass_step and all(map(is_plain_adam, on_parts))
+    return replace(model, state_sizes=sizes, one_pass_step=one_pass, owners=(*model.owners, *owners))

@@ -1,0 +1,19 @@
+"""The keywords of prepare() that the budget acts on, checked."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..._zero.limits import require
+from .sizes import parse_size
+
+
+@dataclass(frozen=True)
+class BudgetOptions:
+    memory_budget: int | str | None = None
+    offload_optimizer: bool | Literal["auto"] = False
+    recompute: Literal[False, "auto"] = False
+
+    def __post_init__(self) -> None:
+        require("recompute", self.recompute, self.recompute is False or self.recompute == "auto", 'False or "auto"')
+        if self.memory_budget not in (None, "auto"):
+            parse_size(self.memory_budget)

@@ -1,0 +1,173 @@
+"""The ways to cut a joint graph that keep fewer activations. Torch's partitioner makes each of them."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..._backend.like_eager.changed_inputs import must_save, read_a_copy
+from ..._backend.passes.graphs import (
+    aten,
+    base_of,
+    calls,
+    is_number,
+    is_unpacking,
+    is_view,
+    nbytes,
+    packet_of,
+    tangents_of,
+    uses_of,
+)
+from ..._backend.rewriter import Graphs
+from ..._torch import compat, extras
+from ..._torch.ops import dc
+from .flops import FlopsEstimator, flops, kind_of
+from .footprint import Footprint
+from .splits import Splits
+
+_STEP = 1 / 8  # between two shares
+_LEAST_GAIN = 1 / 50  # of all that is saved, to be worth another compile
+_LEAST_SHARE = 1e-4  # at zero, torch ignores what must be saved
+_CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin)  # other rounding in backward could choose otherwise
+
+
+class Cut(NamedTuple):
+    share: float = 1.0  # torch's activation_memory_budget; 1 leaves the partitioner as it is
+    segments: int = 1  # backward recomputes one at a time, from what is saved between them
+    loose_inputs: str = ""  # names of those that the usual cut doesn't save, so that other code may change them
+    keeps_attention: bool = False  # torch's partitioner takes cuDNN's for free, and would recompute it first
+
+
+class Leanest(NamedTuple):
+    """Stands for the first cut that survey() finds."""
+
+    repeats: int  # how often a forward is thought to run the graph
+    sizes: tuple[int, ...] = ()  # symbolic ones, as traced: with others, a share gives another cut
+
+    @classmethod
+    def of(cls, inputs: Sequence[Any], weights_in_model: int) -> Self:
+        weights = sum(each.numel() for each in inputs if isinstance(each, torch.nn.Parameter))
+        sizes = tuple(each.node.hint for each in inputs if extras.is_symbolic_size(each))
+        return cls(max(round(weights_in_model / max(weights, 1)), 1), sizes)
+
+
+class Option(NamedTuple):
+    cut: Cut
+    footprint: Footprint
+
+
+def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graphs]) -> Graphs:
+    if cut.share == 1:
+        return partition(joint)
+    kept = [*filter(_cannot_be_repeated, joint.graph.nodes), *Splits(joint.graph).boundaries(cut.segments)]
+    for node in [*kept, *_costly_attention(joint.graph)] if cut.keeps_attention else kept:
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's checkpoints have their own say
+    for source in joint.graph.find_nodes(op="placeholder"):
+        if source.name in cut.loose_inputs.split():
+            _keep_out_of_backward(joint.graph, source)
+    settings = {"activation_memory_budget": cut.share, "activation_memory_budget_runtime_estimator": FlopsEstimator()}
+    with compat.functorch_config.patch(settings), extras.forgetting_new_symbols():
+        return partition(joint)
+
+
+def survey(
+    joint: GraphModule, partition: Callable[[GraphModule], Graphs], estimate: Callable[..., Footprint], repeats: int
+) -> list[Option]:
+    """From the leanest to the fastest, with no two that save the same."""
+    usual = partition(_copy(joint))
+    options = [Option(Cut(), estimate(*usual))]
+    most = options[0].footprint.at().saved
+
+    def least() -> int:
+        return options[0].footprint.at().saved
+
+    def consider(cut: Cut) -> None:
+        trial = _copy(joint)
+        graphs = apply(cut, trial, partition)
+        footprint = estimate(*graphs)
+        if _is_sound(trial.graph, *graphs) and footprint.at().saved < least() - _LEAST_GAIN * most:
+            options.insert(0, Option(cut, footprint))
+
+    segments, loose_inputs = Splits(joint.graph).best_count(most, repeats), _loose_inputs(joint.graph, usual[0].graph)
+    cut = Cut(1.0, segments, loose_inputs, keeps_attention=bool(_costly_attention(joint.graph)))
+    while least() > _LEAST_GAIN * most and cut.share > _LEAST_SHARE:
+        consider(cut := cut._replace(share=max(min(cut.share, least() / most) - _STEP, _LEAST_SHARE)))
+    if cut.keeps_attention:
+        consider(cut._replace(share=_LEAST_SHARE, keeps_attention=False))
+    # Saving less can raise the peak, and such a cut has no use.
+    peaks = [(repeats - 1) * each.footprint.at().saved + each.footprint.at().peak for each in options]
+    return options[max(index for index, peak in enumerate(peaks) if peak == min(peaks)) :]
+
+
+def _costly_attention(joint: Graph) -> list[Node]:
+    """Where keeping it spares more arithmetic for a byte than keeping the typical matmul does: on long sequences."""
+    forward = (node for node in joint.nodes if node.meta.get("partitioner_tag") != "is_backward")
+    worth = {node: flops(node) / (nbytes(node) or sum(map(nbytes, node.users)) or 1) for node in filter(flops, forward)}
+    typical = statistics.median([each for node, each in worth.items() if kind_of(node) != "attention"] or [0])
+    return [node for node, each in worth.items() if kind_of(node) == "attention" and each >= typical]
+
+
+def _loose_inputs(joint: Graph, forward: Graph) -> str:
+    """Such as a running mean, which the model may update through `.data` before backward. Stage 3 has only handles."""
+    output: Any = joint.output_node()
+    results = zip(compat.tree_leaves(output.args), output.meta.get("desc") or (), strict=False)
+    trained = {description.grad_of for result, description in results if result and hasattr(description, "grad_of")}
+    saved = {base_of(node).name for node in forward.output_node().all_input_nodes}
+    inputs = {node for node in joint.find_nodes(op="placeholder") if nbytes(node) and node.name not in saved}
+    inputs -= {*tangents_of(joint), *(read.all_input_nodes[0] for read in calls(joint, dc.read_param))}
+    return " ".join(sorted(node.name for node in inputs if node.meta.get("desc") not in trained))
+
+
+def _keep_out_of_backward(joint: Graph, source: Node) -> None:
+    """Saves a copy of the input, or what is made from it, whichever is smaller."""
+    readers = [use for use in uses_of(source) if use.op == "call_function" and not is_view(use)]
+    if not any(packet_of(reader) is aten.copy_ for reader in readers):  # or save_old_values() has seen to it
+        must_save([read_a_copy(joint, source, set())] if nbytes(source) < sum(map(nbytes, readers)) else readers)
+
+
+def _copy(module: GraphModule) -> GraphModule:
+    graph = Graph()
+    results: Any = graph.graph_copy(module.graph, {})
+    graph.output(results).meta |= module.graph.output_node().meta
+    copied = GraphModule(module, graph)
+    copied.meta |= module.meta
+    return copied
+
+
+def _cannot_be_repeated(node: Node) -> bool:
+    """Whether a second run might give another result, or do something twice."""
+    if node.op != "call_function" or _is_free(node):
+        return False
+    if not isinstance(op := node.target, compat.OpOverload):
+        return True
+    if op.namespace not in ("aten", "prims"):
+        return op is not dc.read_param.default
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return _arguments(node).get("dropout_p") != 0
+    is_sized_by_values = torch.Tag.dynamic_output_shape in op.tags and compat.data_dependent_sizes([node])
+    return bool(is_sized_by_values) or packet_of(node) in _CHOICES
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    schema = compat.schema_of(node.target).arguments  # type: ignore[arg-type]
+    given = dict(zip((each.name for each in schema), node.args, strict=False)) | node.kwargs
+    return {each.name: given.get(each.name, each.default_value) for each in schema}
+
+
+def _is_sound(joint: Graph, forward: GraphModule, backward: GraphModule) -> bool:
+    """Some of the partitioner's shortcuts overlook what must be saved, or save an operator's tuple of results."""
+    marked = {node.name for node in joint.nodes if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE}
+    first, second = (
+        {node.name for node in each.graph.nodes if node.op == "call_function" and not _is_free(node)}
+        for each in (forward, backward)
+    )
+    results = [node.meta.get("val") for node in forward.graph.output_node().all_input_nodes]
+    return not marked & first & second and not any(isinstance(result, tuple | list) for result in results)
+
+
+def _is_free(node: Node) -> bool:
+    """It only names a tensor anew, or computes with sizes."""
+    return is_view(node) or is_unpacking(node) or is_number(node)

@@ -1,0 +1,107 @@
+"""Runs one of Dynamo's graphs at the level that the planner chooses, and compiles each when it is first wanted."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ... import _hooks
+from ..._backend import Compilation
+from ..._torch import compat, extras
+from ..._zero.registry import state_of, states_of
+from .calls import Activations, Call
+from .ledger import Entry
+from .planner import planners
+from .recompute import Cut, Leanest
+from .rewriter import LevelRewriter, options_of
+
+
+class Variant(NamedTuple):
+    run: Callable[..., Any]
+    accepts: Callable[[Sequence[int]], bool] = lambda sizes: True  # besides Dynamo's guards
+
+
+def compile_with_levels(compilation: Compilation, inputs: list[Any]) -> Callable[..., Any]:
+    """The core's compile_graph hook, once any model has had a budget."""
+    return Variants(compilation, inputs).run
+
+
+def _any_model_recomputes() -> bool:
+    return any(planner.model.options.recompute for planner in planners.values())
+
+
+def _first_cut(inputs: list[Any]) -> Cut | Leanest:
+    """Chooses how to cut a graph at first. It must be ready to recompute if any model does: models share graphs."""
+    if not (params := [each for each in inputs if isinstance(each, nn.Parameter)]):
+        return Cut()
+    if not _any_model_recomputes():
+        compat.recompile_when(_any_model_recomputes, 'a model has recompute="auto"')
+        return Cut()
+    return Leanest.of(inputs, sum(param.numel() for state in states_of(params) for param in state.params))
+
+
+class Variants:
+    """A graph's levels, from the leanest to the fastest. One that recomputes nothing has just one."""
+
+    def __init__(self, compilation: Compilation, inputs: list[Any]) -> None:
+        first = compilation.compile(inputs, functools.partial(LevelRewriter, _first_cut(inputs), True))
+        self._compiled, self._levels = {0: Variant(first.run)}, options_of(first.record)
+        self._symbols = {index: str(value) for index, value in enumerate(inputs) if extras.is_symbolic_size(value)}
+        self._params = list(compilation.names)
+        is_data = [getattr(value, "requires_grad", False) and not isinstance(value, nn.Parameter) for value in inputs]
+        self._activations = [index for index, holds in enumerate(is_data) if holds]
+        self._options_at = functools.lru_cache(maxsize=64)(self._estimate)  # the same object for the same shapes
+        self._fastest = len(self._levels) - 1
+        if self._fastest:
+            self._compilation, self._context = compilation, extras.LaterCompile(inputs)
+
+    def run(self, *args: Any) -> Any:
+        """Tells every planner of the call. That of the graph's own model chooses the level."""
+        if not planners:
+            return self._compiled[self._nearest(self._fastest, args)].run(*args)
+        state = state_of(args[self._params[0]]) if self._params else None
+        own, watching = planners.get(state) if state else None, list(planners.values())
+        options, hooks = self._options_at(self._sizes(args)), compat.saved_tensor_hooks()
+        # A checkpoint's second run must save just what its first did, so under any hooks the level is fixed.
+        # Torch's checkpoint keeps none of it, and other hooks may keep all.
+        recomputes = own is not None and own.model.options.recompute
+        chooses = recomputes and not hooks and not compat.in_backward()
+        level = 0 if recomputes and hooks not in (None, "torch.utils.checkpoint") else self._fastest
+        if hooks:
+            kept = sum(args[index].numel() * args[index].itemsize for index in self._activations)
+            call = Call([options[level].checkpointed(kept)])
+        else:
+            call = Call(options if chooses else options[-1:])
+        for planner in watching:
+            wanted = planner.before_graph(call, len(self._params), planner is own)
+            level = wanted if chooses and planner is own else level
+        level = self._nearest(level, args)
+        outputs = self._compiled[level].run(*args)
+        nodes = (getattr(output, "grad_fn", None) for output in outputs)
+        if not compat.in_backward() and (node := next(filter(None, nodes), None)):
+            recomputed = self._levels[level].footprint.recomputed
+            for planner in watching:
+                planner.after_graph(Entry(call, level if chooses else 0, recomputed, is_own=planner is own), node)
+        return outputs
+
+    def _nearest(self, level: int, args: Sequence[Any]) -> int:
+        """The level itself, or else the next leaner one that can run these arguments."""
+        for candidate in range(level, 0, -1):
+            if candidate not in self._compiled and not _hooks.is_recording():
+                self._compile(candidate)
+            if candidate in self._compiled and self._compiled[candidate].accepts(self._sizes(args)):
+                return candidate
+        return 0
+
+    def _sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(args[index] for index in self._symbols)
+
+    def _estimate(self, sizes: tuple[int, ...]) -> list[Activations]:
+        values = dict(zip(self._symbols.values(), sizes, strict=True))
+        return [each.footprint.at(values) for each in self._levels]
+
+    def _compile(self, level: int) -> None:
+        with self._context.resumed() as inputs:
+            rewriter = functools.partial(LevelRewriter, self._levels[level].cut, False)
+            self._compiled[level] = Variant(self._compilation.compile(inputs, rewriter).run, self._context.guards())

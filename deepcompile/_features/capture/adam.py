@@ -1,0 +1,71 @@
+"""Records the package's Adam kernel so that each replay takes its rates and step counts from the host."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._zero import kernels
+from ..._zero.step.fused_adam import FusedAdam, has_kernel, is_plain_adam
+from .observed import Call
+
+NUMBERS = 7  # that a launch takes from the host
+
+
+def fused_adam_of(optimizer: Optimizer) -> FusedAdam | None:
+    """The optimizer's FusedAdam, if its whole step is the kernel."""
+    if not (held := getattr(optimizer, "_deepcompile", None)):
+        return None
+    state = held.state
+    has_kernels = all(has_kernel(bucket, state.device) for bucket in state.layout.buckets if bucket.trainable)
+    return held.adam if is_plain_adam(optimizer) and kernels.available(state.device) and has_kernels else None
+
+
+def form_of(adam: FusedAdam) -> tuple[Hashable, Hashable]:
+    """What a recorded update takes for granted: where the state is, and which step counts are equal."""
+    entries = adam.held.optimizer.state.values()
+    addresses = (value.data_ptr() if type(value) is Tensor else None for each in entries for value in each.values())
+    return tuple(addresses), _classes(adam).numpy().tobytes()
+
+
+@contextlib.contextmanager
+def recording(adam: FusedAdam, call: Call) -> Iterator[None]:
+    """Inside, updates are recorded. Counts that differ stay far apart, so no launch joins slots by chance."""
+    counts, held = adam.counters.clone(), adam.held
+    adam.counters.copy_(_classes(adam) * 1024)
+    held.adam = _RecordedAdam(adam, call)
+    try:
+        yield
+    finally:
+        held.adam = adam
+        adam.counters.copy_(counts)
+
+
+def _classes(adam: FusedAdam) -> Tensor:
+    return adam.counters.unique(return_inverse=True)[1]
+
+
+class _RecordedAdam(FusedAdam):
+    """Has each launch read its numbers from the next row of the call's table."""
+
+    def __init__(self, plain: FusedAdam, call: Call) -> None:
+        vars(self).update(vars(plain))
+        self._plain, self._call = plain, call
+
+    def update_bucket(self, bucket: int, slots: list[tuple[int, int]]) -> None:
+        self._launches: list[tuple[int, int]] = []  # each one's group and first slot
+        super().update_bucket(bucket, slots)
+        self._call.steps.append(functools.partial(_replay, self._plain, [slot for slot, _ in slots], self._launches))
+
+    def numbers(self, group: int, slot: int) -> Tensor:
+        self._launches.append((group, slot))
+        return self._call.next_row()
+
+
+def _replay(adam: FusedAdam, slots: list[int], launches: list[tuple[int, int]]) -> list[Any]:
+    """Counts a replayed update, and gives its rows."""
+    adam.counters.numpy()[slots] += 1
+    return [adam.numbers(group, slot) for group, slot in launches]

@@ -1,0 +1,104 @@
+"""What a recording takes for granted. A call may replay it only if all of this is the same again."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._zero.registry import state_of
+
+PLAIN = {bool, int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device, torch.Size}
+TOO_LARGE = "too large"
+_MOST_ELEMENTS = 1 << 16  # of an array on the host, which is compared before each call
+
+
+class Facts(dict[str, Hashable]):
+    """Each under the words that name it to the user. Complete before it is first hashed."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []  # or their ids could come to mean others
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self.values()))
+
+    def of(self, value: Any) -> Hashable:
+        if type(value) in PLAIN:
+            return type(value).__name__, value
+        return of_array(value) if issubclass(type(value), numpy.generic) else self.of_identity(value)
+
+    def of_identity(self, value: Any) -> int:
+        self._kept.append(value)
+        return id(value)
+
+    def of_items(self, value: Any) -> Hashable:
+        """For the values of an optimizer."""
+        if isinstance(value, list | tuple | dict):
+            return tuple(map(self.of_items, value.items() if isinstance(value, dict) else value))
+        return of_array(value) if isinstance(value, Tensor | numpy.ndarray) else self.of(value)
+
+    def differences(self, other: "Facts") -> Iterator[str]:
+        for name in self | other:
+            ours, theirs = self.get(name), other.get(name)
+            if isinstance(ours, Facts) and isinstance(theirs, Facts):
+                yield from ours.differences(theirs)
+            elif ours != theirs:
+                yield name
+
+
+def of_array(array: Any) -> Hashable:
+    """A graph reads a tensor by its address, but a kernel gets numbers from the host by value."""
+    if not isinstance(array, Tensor):
+        array = numpy.asarray(array)
+        return TOO_LARGE if array.size > _MOST_ELEMENTS else (array.shape, array.dtype, array.tobytes())
+    training: Hashable = array.requires_grad
+    if training and not state_of(array) and array.is_leaf and array.grad is not None:
+        training = of_array(array.grad)
+    if type(array) not in (Tensor, nn.Parameter) or array.layout != torch.strided or array.is_nested:
+        return id(array), training
+    is_on_host = array.is_cpu and torch.cuda.is_initialized()
+    if is_on_host and array.numel() > _MOST_ELEMENTS:
+        return TOO_LARGE
+    values = tuple(array.flatten().tolist()) if is_on_host else None
+    return array.data_ptr(), array.shape, array.stride(), array.dtype, training, values
+
+
+def of_modes() -> Hashable:
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    precision = cuda.matmul.fp32_precision, torch.get_default_dtype()
+    convolution = cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    exactness = torch.are_deterministic_algorithms_enabled(), cudnn.deterministic
+    grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return grad, autocast, precision, convolution, attention, exactness
+
+
+def of_settings(optimizer: Optimizer) -> Facts:
+    facts = Facts()
+    for number, group in enumerate(optimizer.param_groups):
+        for key in group.keys() - {"params", "param_names"}:
+            facts[f"the optimizer's {key} (group {number})"] = facts.of_items(group[key])
+    return facts
+
+
+def of_optimizer(optimizer: Optimizer) -> Facts:
+    """For one whose own code is recorded, with all its numbers."""
+    facts = of_settings(optimizer)
+    for name, value in vars(optimizer).items():
+        if isinstance(value, int | float) and not name.startswith("_"):
+            facts[f"the optimizer's {name}"] = value
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    entries = [optimizer.state.get(param, {}) for param in params]
+    for key in dict.fromkeys(itertools.chain(*entries)):
+        facts[f"the optimizer's state {key!r}"] = tuple(facts.of_items(entry.get(key)) for entry in entries)
+    facts["a parameter outside the model"] = tuple(of_array(param) for param in params if not state_of(param))
+    return facts

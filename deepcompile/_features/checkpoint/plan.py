@@ -1,0 +1,59 @@
+"""Plans a save: the blocks that each tensor is stored as, and the rank that writes each. It needs no process group.
+
+torch's own planner compares each block of a tensor with every other, which takes minutes for a thousand ranks.
+"""
+
+import dataclasses
+
+import numpy
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+
+from .blocks import FlatRange, block_places, covers
+
+
+@dataclasses.dataclass
+class Plan:
+    index: dcp.Metadata
+    keys: list[list[str]]  # by rank, the keys whose shards it writes
+
+
+def offer(shards: dict[str, FlatRange]) -> numpy.ndarray:
+    """Where this rank's values start and stop in each tensor, by sorted key."""
+    ranges = [(shard.start, shard.start + len(shard.values)) for _, shard in sorted(shards.items())]
+    return numpy.array(ranges, dtype=numpy.int64).reshape(-1, 2)
+
+
+def plan_save(shards: dict[str, FlatRange], offers: list[numpy.ndarray]) -> Plan:
+    """`shards` are any rank's, for their shapes; `offers` are by rank. Every rank gets the same plan."""
+    plan = Plan(dcp.Metadata({}, planner_data={}), [[] for _ in offers])
+    known_chunks: dict[tuple, list[dcp.ChunkStorageMetadata]] = {}  # most layers are cut alike
+    ranges, load = dict(zip(sorted(shards), numpy.stack(offers, axis=1), strict=True)), [0] * len(offers)
+    for key in sorted(ranges, key=lambda key: -shards[key].shape.numel()):  # the small ones even out the load
+        shard, holders = shards[key], _holders(ranges[key])
+        cut = shard.shape, tuple(shard.order), *holders
+        if cut not in known_chunks:
+            places = [place for start, stop in holders for place in block_places(shard.shape, shard.order, start, stop)]
+            if not covers(shard.shape, places):
+                raise RuntimeError(
+                    f"the ranks that save don't hold each element of {key} in one shard. Prepare the whole model on "
+                    "one process group, or save each prepared part by itself."
+                )
+            known_chunks[cut] = [dcp.ChunkStorageMetadata(torch.Size(at), torch.Size(size)) for at, size in places]
+        stored = dcp.TensorStorageMetadata(TensorProperties(shard.values.dtype), shard.shape, known_chunks[cut])
+        plan.index.state_dict_metadata[key] = stored
+        for (start, stop), ranks in holders.items():
+            writer = min(ranks, key=load.__getitem__)
+            plan.keys[writer].append(key)
+            load[writer] += (stop - start) * stored.properties.dtype.itemsize
+    return plan
+
+
+def _holders(ranges: numpy.ndarray) -> dict[tuple[int, int], list[int]]:
+    """Each range that isn't empty, with the ranks that hold it."""
+    holders: dict[tuple[int, int], list[int]] = {}
+    for rank, (start, stop) in enumerate(ranges.tolist()):
+        if start < stop:
+            holders.setdefault((start, stop), []).append(rank)
+    return holders

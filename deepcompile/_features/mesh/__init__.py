@@ -1,0 +1,1 @@
+"""shard_size: shards within groups of ranks, and replicates across them."""

@@ -1,0 +1,1 @@
+"""offload_optimizer: state in host memory."""

@@ -1,0 +1,116 @@
+"""Optimizer state in pinned host memory: copied in one bucket ahead of the update, and out behind it."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._hooks import Feature, Placement
+from ..._torch import forks
+from ..._zero.kernels import on_device
+from ..._zero.limits import require
+from ..._zero.prepare import Draft
+from ..._zero.state import ModelState
+from ..._zero.step.state import Flats, Work
+from ..._zero.step.update import ShardOptimizer
+
+STAGED_BUCKETS = 3  # one arriving, one being updated, one leaving
+
+
+class OptimizerOffload(Feature):
+    """Starts a model with all its state on the host. With "auto", the budget's planner then moves some back."""
+
+    def __init__(self, mode: object, zero_stage: int) -> None:
+        require("offload_optimizer", mode, mode is True or mode == "auto", 'True, False or "auto"')
+        if zero_stage == 0:
+            raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
+
+    def draft(self, draft: Draft) -> None:
+        draft.master_only = False  # a gather can't reach a master on the host
+
+    def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
+        if not state.prepared:
+            state.weights.placement = Offload(state.device)
+            state.weights.placement.away = set(range(len(state.layout.buckets)))
+
+
+class Offload(Placement):
+    """Keeps the state of the buckets in `away` on the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._on_gpu = device.type == "cuda"
+        self._streams: dict[str, torch.cuda.Stream] = {}
+        self._leaving: collections.deque[tuple[Any, Flats]] = collections.deque()
+        forks.keep_in_children(self)
+
+    def place(self, tensor: Tensor, bucket: int) -> Tensor:
+        return self.empty_on_host(tensor).copy_(tensor) if bucket in self.away else super().place(tensor, bucket)
+
+    def batches(self, optimizer: ShardOptimizer, work: Work, by_bucket: bool) -> Iterator[Work]:
+        order = [bucket for bucket in work if bucket in self.away]
+        if len(order) < len(work) or not work:
+            yield from super().batches(optimizer, {key: work[key] for key in work if key not in self.away}, by_bucket)
+        on_host = {bucket: optimizer.joined(bucket) for bucket in order}
+        fetches = (self.fetch(on_host[bucket]) for bucket in order)
+        arriving = next(fetches, None)
+        for bucket in order:
+            assert arriving
+            optimizer.rebind(bucket, self.arrive(arriving))
+            arriving = next(fetches, None)
+            yield {bucket: work[bucket]}
+            staged, flats = optimizer.joined(bucket, self.device), on_host[bucket]
+            flats |= {key: self.place(flat, bucket) for key, flat in staged.items() if key not in flats}
+            self.send_back(staged, flats)
+            optimizer.rebind(bucket, flats)
+        self.finish_step()
+
+    def empty_on_host(self, like: Tensor) -> Tensor:
+        with on_device(self.device):
+            return torch.empty_like(like, device="cpu", pin_memory=self._on_gpu)
+
+    def fetch(self, on_host: Flats) -> tuple[Any, Flats]:
+        """Starts the copy to the device. Pass the result to arrive()."""
+        while len(self._leaving) > STAGED_BUCKETS - 2:
+            # Staging memory belongs to the compute stream, which may reuse it only once the copy is over.
+            self.arrive(self._leaving.popleft())
+        staged = {key: torch.empty_like(flat, device=self.device) for key, flat in on_host.items()}
+        with self._beside_compute("in") as done:
+            for key, flat in on_host.items():
+                staged[key].copy_(flat, non_blocking=True)
+        return done, staged
+
+    def arrive(self, fetched: tuple[Any, Flats]) -> Flats:
+        done, staged = fetched
+        if done:
+            done.wait()
+        return staged
+
+    def send_back(self, staged: Flats, on_host: Flats) -> None:
+        with self._beside_compute("out") as done:
+            for key, tensor in staged.items():
+                on_host[key].copy_(tensor, non_blocking=True)
+        self._leaving.append((done, staged))
+
+    def finish_step(self) -> None:
+        """Waits until all state is back on the host, since the user may read or edit optimizer.state next."""
+        for stream in self._streams.values():
+            stream.synchronize()
+        self._leaving.clear()
+
+    @contextlib.contextmanager
+    def _beside_compute(self, direction: str) -> Iterator[Any]:
+        if not self._on_gpu:
+            yield None
+            return
+        if direction not in self._streams:
+            self._streams[direction] = torch.cuda.Stream(self.device)
+        stream, done = self._streams[direction], torch.cuda.Event()
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(stream):
+            yield done
+            done.record()

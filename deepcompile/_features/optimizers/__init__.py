@@ -1,0 +1,1 @@
+"""Optimizers other than torch's elementwise ones: owners, and the trial for coupling."""

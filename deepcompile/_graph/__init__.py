@@ -1,1 +1,0 @@
-"""Compile time. Nothing here knows a model."""

@@ -1,1 +1,0 @@
-"""Pure data and arithmetic: where each parameter lives, and what a rank holds."""

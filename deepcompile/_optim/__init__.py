@@ -1,1 +1,0 @@
-"""The step: the user's optimizer on this rank's shards."""

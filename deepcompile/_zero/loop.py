@@ -1,0 +1,84 @@
+"""What a training loop calls on a model, prepared or not."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._torch import compat
+from .._torch.modules import is_quantized, unwrap
+from .registry import state_of, states_of
+from .state import ModelState
+from .weights import with_edits
+
+_paused: list[nn.Module] = []  # inside no_sync()
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """A context for all micro-batches but the last. Backwards send only what they must, and skip grad_transform."""
+    model = unwrap(model)
+    _paused.append(model)
+    for state in states_of(compat.parameters(model)):
+        state.runtime.sync = False
+    try:
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
+            yield
+    finally:
+        _paused.remove(model)
+        for state in states_of(compat.parameters(model)):
+            state.runtime.sync = not is_paused(state)
+
+
+def is_paused(state: ModelState) -> bool:
+    """Whether a part of the model is inside no_sync()."""
+    return any(state_of(param) is state for model in _paused for param in compat.parameters(model))
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scales the gradients to a 2-norm of at most `max_norm`, and returns the norm they had. Collective."""
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be zero or more, not {max_norm!r}.")
+    params = compat.parameters(unwrap(model))
+    states = states_of(params)
+    for state in states:
+        state.gradients.flush("clip_grad_norm_()")
+    if len(states) != 1 or states[0].slot_of.keys() != {id(param) for param in params if not is_quantized(param)}:
+        return nn.utils.clip_grad_norm_(params, max_norm)
+    return states[0].gradients.clip(max_norm)
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Whole parameters of a model or submodule, for each rank to use on its own. Collective.
+
+    On leaving, rank 0's edits become every rank's, in the shards and the master weights.
+    """
+    params = list(unwrap(model).parameters())
+    with contextlib.ExitStack() as stack:
+        for state in states_of(params):
+            if state.prepared:
+                slots = sorted(state.slot_of[id(param)] for param in params if id(param) in state.slot_of)
+                stack.enter_context(_holding(state, slots))
+        yield
+
+
+@contextlib.contextmanager
+def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
+    buckets = sorted({state.layout.slots[slot].bucket for slot in slots})
+    state.ranks.meet(f"gathered(), for buckets {buckets}")
+    held = {bucket: state.runtime.hold(bucket) for bucket in buckets if state.config.shards_weights}
+    state.weights.maybe_edited.update(held)
+    try:
+        yield
+        state.ranks.meet("the end of gathered()")
+        for whole in held.values() or [state.params[slot].data for slot in slots]:
+            state.ranks.broadcast(whole)
+    finally:
+        for bucket, whole in held.items():
+            state.weights.flats[bucket].copy_(with_edits(state.weights.flats[bucket], state.shard.of_bucket(whole)))
+            state.runtime.unhold(bucket)

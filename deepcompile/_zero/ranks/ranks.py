@@ -1,0 +1,79 @@
+"""The ranks of a model's process group, with the C++ objects through which its runtime reaches them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..._torch import forks, ops
+from ..limits import brief
+from . import launch_order, launcher
+from .control import coordinator_of
+from .peers import Peers
+
+
+class Ranks(Peers):
+    """A model's ranks. Call meet() before any other collective, since one of them may be in the middle of a plan."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        super().__init__(group, device)
+        core = ops.load()
+        self.backend = "fake" if self._alone else _backend_for(self.group, device)
+        self.coordinator = core.Coordinator(core.Channel()) if self._alone else coordinator_of(self.group, device)
+        self.collectives, self.alone = self.collectives_of(group), self.collectives_of(None)
+        forks.keep_in_children(self)
+
+    def collectives_of(self, group: dist.ProcessGroup | None) -> Any:
+        """The C++ object that launches collectives in a group of some of these ranks. None is this rank alone."""
+        if group and self.backend == "nccl":
+            launch_order.note_use(group)
+        return ops.load().Collectives(group, self.backend == "gloo", self.rank)
+
+    def meet(self, purpose: str) -> None:
+        """Raises on all ranks unless all are here for this purpose."""
+        self.coordinator.meet(purpose)
+
+    def maximum(self, values: Sequence[int], purpose: str) -> list[int]:
+        """Each value's maximum over the ranks, by an exchange between the hosts."""
+        return self.coordinator.channel.maximum(values, purpose)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Gives every rank rank 0's values."""
+        if self.size > 1 and tensor.numel():
+            dense = tensor.contiguous()
+            self.collectives.broadcast(dense.detach().view(-1).view(torch.uint8), "rank 0's values")
+            if dense is not tensor:
+                tensor.copy_(dense)
+
+
+_known: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Ranks]] = weakref.WeakKeyDictionary()
+
+
+def ranks_of(group: dist.ProcessGroup | None, device: torch.device) -> Ranks:
+    """The Ranks of a process group, by default the world. Collective on its first call for a group."""
+    if group is None and not dist.is_initialized():
+        if evidence := launcher.company():
+            raise RuntimeError(
+                f"this process is one of several ({evidence}), but there is no process group, so gradients would "
+                f"not be averaged. Call deepcompile.init_distributed() first. {launcher.TO_RUN_ALONE}"
+            )
+        return Ranks(None, device)
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"process_group must be a process group that this rank is in, not {brief(group)}.")
+    by_device = _known.setdefault(group, {})
+    if device not in by_device:
+        by_device[device] = Ranks(group, device)
+    return by_device[device]
+
+
+def _backend_for(group: dist.ProcessGroup, device: torch.device) -> str:
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if device.type not in backends:
+        raise RuntimeError(
+            f"the model is on {device}, which the process group ({dist.get_backend(group)}) can't reach. "
+            "Move it to the device that init_distributed() returns, or pass that to prepare() as device=."
+        )
+    return backends[device.type]

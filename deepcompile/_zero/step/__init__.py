@@ -1,0 +1,1 @@
+"""optimizer.step(), on this rank's shards."""

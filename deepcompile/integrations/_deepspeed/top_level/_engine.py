@@ -1,0 +1,1 @@
+import deepcompile.integrations._deepspeed  # noqa: F401

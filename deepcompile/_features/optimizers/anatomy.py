@@ -20,26 +20,25 @@ Holder = MutableMapping[Any, Any]
 
 
 def known_class(optimizer: Optimizer) -> type | None:
-    """The class of torch's or of this package whose code it runs. Those treat each tensor on its own, edit no gradient,
-    and skip a weight that has none."""
+    """Its class, if it runs torch's code or ours: that treats each tensor on its own, and edits no gradient."""
     cls = class_of(optimizer)
     return cls if cls in (*ELEMENTWISE, *_PER_TENSOR) or cls.__module__.startswith("deepcompile.") else None
 
 
 def add_hook_tables(optimizer: Optimizer) -> None:
-    """Makes what Optimizer's own methods need, since wrappers often skip its __init__()."""
+    """Adds the tables of hooks that Optimizer's own methods need, since wrappers often skip its __init__()."""
     for call, when in itertools.product(("step", "state_dict", "load_state_dict"), ("pre", "post")):
         vars(optimizer).setdefault(f"_optimizer_{call}_{when}_hooks", collections.OrderedDict())
 
 
 def group_numbers(optimizer: Optimizer) -> set[tuple[int, str, str]]:
-    """Each with its group and key. As text, which is equal for NaNs too."""
+    """The numbers in its groups, each with its group and key. They are text, which is equal for NaNs too."""
     groups = enumerate(groups_of(optimizer))
     return {(n, key, repr(each)) for n, group in groups for key, each in group.items() if isinstance(each, int | float)}
 
 
 def holders_of(optimizer: Optimizer) -> list[Holder]:
-    """Where a step may keep things: groups, attributes, the variables that its code names, and containers there."""
+    """The mappings where a step may keep things: groups, attributes, variables that it names, and what those hold."""
     holders: list[Holder] = [*tables_of(optimizer), *groups_of(optimizer)]
     for each in family_of(optimizer):
         for holder in (vars(each), *variables_of(each)):

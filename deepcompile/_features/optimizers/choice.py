@@ -14,13 +14,15 @@ from ..._zero.step.optimizers import is_elementwise, parameters_of
 from ..._zero.step.update import ShardOptimizer
 from .custom import CustomOptimizer
 from .owners import Owners
-from .probe import Needs, probe
+from .probe import Needs, probe, refuse_unsupported
 from .whole import OwnerOptimizer
 
-needs_of: weakref.WeakKeyDictionary[Optimizer, Needs] = weakref.WeakKeyDictionary()  # those that this has reviewed
+needs_of: weakref.WeakKeyDictionary[Optimizer, Needs] = weakref.WeakKeyDictionary()  # above stage 0
 
 
 class OtherOptimizers(Feature):
+    """Takes over every optimizer that is not one of torch's elementwise classes."""
+
     def __init__(self, elementwise: bool) -> None:
         require("elementwise", elementwise, isinstance(elementwise, bool), "True or False")
         self._elementwise = elementwise
@@ -28,16 +30,15 @@ class OtherOptimizers(Feature):
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
         offloads = type(state.weights.placement) is not Placement
         for each in (each for each in optimizers if not is_elementwise(each)):
-            needs_of[each] = probe(each, state.config, state.device, state.ranks.size, self._elementwise, offloads)
+            refuse_unsupported(each)
+            if state.config.shards_state:
+                needs_of[each] = probe(each, state.config, state.device, state.ranks.size, self._elementwise, offloads)
 
     def take_optimizer(self, optimizer: Optimizer, state: ModelState) -> ShardOptimizer | None:
-        if not (needs := needs_of.get(optimizer)):
-            return None
-        if not needs.whole:
-            return CustomOptimizer(optimizer, state)
-        return OwnerOptimizer(
-            optimizer, state, owners_for(optimizer, needs, state.layout, state.params), needs.keeps_places
-        )
+        needs = needs_of.get(optimizer) if state.config.shards_state else None
+        if needs and needs.whole:
+            return OwnerOptimizer(optimizer, state, needs, owners_for(optimizer, needs, state.layout, state.params))
+        return None if is_elementwise(optimizer) else CustomOptimizer(optimizer, state, needs)
 
 
 def owners_for(optimizer: Optimizer, needs: Needs, layout: Layout, params: Sequence[Tensor]) -> Owners:

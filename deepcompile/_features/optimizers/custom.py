@@ -20,34 +20,33 @@ from ..._zero.step.state import Work
 from ..._zero.step.update import Method, ShardOptimizer
 from .anatomy import add_hook_tables, as_one_step, known_class
 from .lender import Lender
-from .probe import Guard, made_state, needs_closure, refusal_of_closure
+from .probe import Guard, Needs, made_state, refusal_of_closure
 
 
 class CustomOptimizer(ShardOptimizer):
-    """Allows for what unknown code may do: count its calls, edit gradients, and move weights that have none."""
+    """Steps unknown code, which may count its calls, edit gradients, and move weights that have none."""
 
-    def __init__(self, optimizer: Optimizer, state: ModelState, keeps_places: bool = True) -> None:
-        self.is_known = known_class(optimizer) is not None
-        self.lender = Lender(state.device, keeps_places and not self.is_known)
-        self._guard = None if self.is_known else self._make_guard(optimizer, state)
+    def __init__(self, optimizer: Optimizer, state: ModelState, needs: Needs | None) -> None:
+        self.is_known, self._guard = known_class(optimizer) is not None, None
+        self.lender = Lender(state.device, not self.is_known and (not needs or needs.keeps_places))
+        # A lone owner that gets everything in one call does as eager does.
+        if needs and not self.is_known and not (needs.at_once and needs.whole and state.layout.shards == 1):
+            self._guard = Guard(optimizer, state.device, needs)
         add_hook_tables(optimizer)
         super().__init__(optimizer, state)
 
-    def _make_guard(self, optimizer: Optimizer, state: ModelState) -> Guard | None:
-        return Guard(optimizer, state.device, parts=True, keeps_places=True) if state.config.shards_state else None
-
     def more_methods(self) -> dict[str, Callable[..., Any]]:
         methods = dict(inspect.getmembers_static(type(self.optimizer), inspect.isfunction))
-        is_lent_parts = self.state.config.shards_state or self.state.weights.masters
-        return {name: _on_parts(methods[name], name) for name in ("train", "eval") if name in methods and is_lent_parts}
+        runs_on_parts = self.state.config.shards_state or self.state.weights.masters
+        return {name: _on_parts(methods[name], name) for name in ("train", "eval") if name in methods and runs_on_parts}
 
     def check_closure(self) -> None:
-        if self._needs_closure:
-            raise RuntimeError(refusal_of_closure(self.optimizer))
+        if self._closure_refusal:
+            raise RuntimeError(self._closure_refusal)
 
     @functools.cached_property
-    def _needs_closure(self) -> bool:
-        return not self.is_known and needs_closure(self.optimizer, self.state.device)
+    def _closure_refusal(self) -> str | None:
+        return None if self.is_known else refusal_of_closure(self.optimizer, self.state.device)
 
     def dtype_for(self, slot: int, key: str, value: Tensor) -> torch.dtype:
         """The dtype for state that was made for other weights: the masters', unless the optimizer chose its own."""
@@ -108,7 +107,7 @@ class CustomOptimizer(ShardOptimizer):
             self.update_in_batches(work, update, by_bucket=False)
 
     def call(self, method: Method, stand_ins: dict[int, Tensor]) -> None:
-        """Also keeps what the code has done to its gradients, or has assigned to a parameter's .data."""
+        """Calls the method on the stand-ins, and keeps what it has done to their gradients too."""
         state, grads = self.state, {slot: each.grad.data for slot, each in stand_ins.items() if each.grad is not None}
         for slot in self.call_in_place(method, stand_ins):
             state.params[slot].grad = None
@@ -117,7 +116,7 @@ class CustomOptimizer(ShardOptimizer):
             self.grad_part(slot).copy_(grad)  # does nothing unless the dtypes differ
 
     def call_in_place(self, method: Method, stand_ins: dict[int, Tensor]) -> set[int]:
-        """Leaves the results in the memory that the stand-ins came with. Returns the slots whose .grad was cleared."""
+        """Calls the method, with its results in the stand-ins' own memory. Returns the slots whose .grad it cleared."""
         given = {slot: (each.data, None if each.grad is None else each.grad.data) for slot, each in stand_ins.items()}
         lent: dict[Tensor, Tensor] = {self.state.params[slot]: tensor for slot, tensor in stand_ins.items()}
         with self.lender.lending(self.optimizer, lent, blanks=not self.is_known):
@@ -126,12 +125,9 @@ class CustomOptimizer(ShardOptimizer):
             method()
         for slot, each in stand_ins.items():
             for old, new in zip(given[slot], (each, each.grad), strict=True):
-                if (
-                    old is not None
-                    and new is not None
-                    and (old.data_ptr(), old.stride()) != (new.data_ptr(), new.stride())
-                ):
-                    old.copy_(new.clone())
+                if old is None or new is None or (old.data_ptr(), old.stride()) == (new.data_ptr(), new.stride()):
+                    continue
+                old.copy_(new.clone())  # the code has assigned to .data or .grad
         return {slot for slot, (_, grad) in given.items() if grad is not None and stand_ins[slot].grad is None}
 
     def grad_part(self, slot: int) -> Tensor:

@@ -24,7 +24,7 @@ class Lender:
 
     @contextlib.contextmanager
     def lending(self, optimizer: Optimizer, stand_ins: dict[Tensor, Tensor], blanks: bool = True) -> Iterator[None]:
-        """A context for the loan. Without `blanks` the others only leave their groups, which does for known code."""
+        """Lends the stand-ins. Without `blanks` the others only leave their groups, which does for known code."""
         shown = set(map(id, stand_ins))
         others = [param for param in parameters_of(optimizer) if id(param) not in shown] if blanks else []
         absent = set(map(id, others))

@@ -16,7 +16,7 @@ _TEMPORARIES = 3  # tensors that a step is assumed to make, for each that it upd
 
 
 def cost(spec: Spec) -> int:
-    """As if the update multiplied the matrix by its transpose, as Muon's and Shampoo's do."""
+    """Estimates an update's work, as if it multiplied the matrix by its transpose, as Muon's and Shampoo's do."""
     side = min(spec.size[0], spec.numel // spec.size[0]) if spec.size and spec.numel else 0
     return spec.numel * (side + _PASSES)
 
@@ -30,7 +30,7 @@ def pieces(layout: Layout, slot: int) -> Iterator[tuple[int, int]]:
 
 
 class Owners:
-    """For one optimizer, which trains `slots` and keeps `state_size` elements of state for each weight."""
+    """Deals out the `slots` that one optimizer trains. It keeps `state_size` elements of state for each weight."""
 
     def __init__(self, layout: Layout, slots: Collection[int], state_size: float, at_once: bool = False) -> None:
         self.layout, self.slots, self.state_size, self.at_once = layout, sorted(slots), state_size, at_once
@@ -54,7 +54,7 @@ class Owners:
         return chosen
 
     def rounds(self, slots: Collection[int]) -> list[list[int]]:
-        """Each owner has its costliest tensors first, and in each round about as much as the others."""
+        """Cuts the slots into rounds. Each owner starts with its costliest, and gets about as much as the others."""
         if self.at_once or not slots:
             return [sorted(slots)]
         numel = {slot: self.layout.slots[slot].spec.numel for slot in slots}
@@ -75,7 +75,7 @@ class Owners:
         return rounds
 
     def state_bytes(self, offloaded: Collection[int] = ()) -> int:
-        """On the device of the owner that has most."""
+        """The state on the device of the owner that has most."""
         resident = (slot for slot in self.slots if self.layout.slots[slot].bucket not in offloaded)
         return int(self.state_size * max(self._owned_bytes(resident).values(), default=0))
 
@@ -85,7 +85,7 @@ class Owners:
         return in_transit + is_staged * staged
 
     def sent_bytes(self) -> int:
-        """By the average rank in a step: gradients and weights go to the owner, and weights come back."""
+        """What the average rank sends in a step: gradients and weights go to the owner, and weights come back."""
         away = (
             length * self._itemsize(slot)
             for slot in self.slots
@@ -96,7 +96,7 @@ class Owners:
 
     @functools.cached_property
     def _workspace(self) -> tuple[int, int]:
-        """While one round is updated, the next arrives and the last leaves, each as weights and gradients."""
+        """The bytes in transit, and staged for offload, while a round is updated between its two neighbours."""
         rounds = [[], *self.rounds(self.slots), []]
         owned, held = list(map(self._owned_bytes, rounds)), list(map(self._held_bytes, rounds))
         in_transit = staged = 0

@@ -1,37 +1,68 @@
-"""Decides at prepare() how an optimizer runs on shards, and checks before each step that this is still right."""
+"""Decides by trials how an optimizer runs on shards, and checks before each step that this is still right."""
 
-import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from ... import _hooks
-from ..._torch import extras
 from ..._zero.config import Config
 from ..._zero.step.optimizers import ELEMENTWISE, unhooked_step
 from .anatomy import known_class
 from .entries import is_plain, tensors_in
-from .trial import LARGE, SMALL, STEPS, Outcome, Step, Trial, trials
+from .trial import LARGE, SMALL, STEPS, Communicates, Outcome, Step, Trial, first_to_run, trials
 
-_NEVER = {optim.LBFGS: "it steers by each rank's own loss", optim.SparseAdam: "reduced gradients are dense"}
-_LOUD, _MILD = 1e15, 30.0  # the first passes any threshold, such as a clip's, but may overflow
-_EXACT, _ROUNDED = 1e-3, 0.05  # shares of an update; a batch of 16-bit products rounds otherwise in a smaller batch
+_UNSUPPORTED = {optim.LBFGS: "it steers by each rank's own loss", optim.SparseAdam: "reduced gradients are dense"}
+_LOUD, _MILD = 1e15, 30.0  # factors on gradients; the first passes any threshold, such as a clip's, but may overflow
+_ROUNDED = 0.05  # a share of an update: a batch of 16-bit products rounds otherwise in a smaller batch
 _USUAL_STATE = 2  # where no trial tells
+
+STAGE_0 = "zero_stage=0 (without offload_optimizer)"
+COUPLES = (
+    "{} couples parameters: its step() gives other results when it gets only some of them, as a rank does at stages 1 "
+    f"to 3. So does one that draws random numbers, or keeps views of the weights. Use {STAGE_0}. To clip a global "
+    "norm, call deepcompile.clip_grad_norm_() before step()."
+)
+_COMMUNICATES = (
+    "{}'s step() communicates between ranks ({}), but at stages 1 to 3 each rank's gets other tensors. Use its "
+    "single-device version, whose work prepare() divides among the ranks, or zero_stage=0."
+)
+_NOT_ELEMENTWISE = (
+    "{} was declared elementwise, but its step() fails or gives other weights on a flat part of the parameters. Leave "
+    "out elementwise=True."
+)
+_ONLY_ELEMENTWISE = (
+    "{}'s step() fails or differs on a rank that updates only some of the parameters, though it treats each element on "
+    "its own. Pass elementwise=True to prepare()."
+)
+_COUNTS_CALLS = (
+    "{} keeps a count or a log that would advance each time, when its step() is called once for each bucket, as "
+    "offloading does. Use offload_optimizer=False."
+)
+_UNTRIED = (
+    "{}'s step() fails on small trial weights ({!r}), so nothing shows that it treats each parameter on its own. If it "
+    f"needs the true shapes, use {STAGE_0}."
+)
 
 
 @dataclass(frozen=True)
 class Needs:
-    state_size: Any  # elements of state for each weight; None where only a budget would ask
+    """What an optimizer needs to run right on shards."""
+
+    state_size: float  # elements of state for each weight
     whole: bool = False  # it gets owners, and then:
     at_once: bool = False  # a rank must call step() only once, on all that it owns
     keeps_places: bool = True  # empty tensors may stand in its groups for those that a call leaves out
+
+
+def refuse_unsupported(optimizer: Optimizer) -> None:
+    for kind, reason in _UNSUPPORTED.items():
+        if isinstance(optimizer, kind):
+            raise ValueError(f"{type(optimizer).__name__} is not supported, because {reason}. Use another optimizer.")
 
 
 def probe(
@@ -43,96 +74,75 @@ def probe(
     offloads: bool = False,
 ) -> Needs:
     """Finds what the optimizer needs, and raises unless it suits the stage."""
-    name, known = type(optimizer).__name__, known_class(optimizer)
-    for kind, reason in _NEVER.items():
-        if isinstance(optimizer, kind):
-            raise ValueError(f"{name} is not supported, because {reason}. Use another optimizer.")
-    if known in (optim.Adam, optim.AdamW):
+    refuse_unsupported(optimizer)
+    if (known := known_class(optimizer)) in (optim.Adam, optim.AdamW):
         return Needs(2 + any(group["amsgrad"] for group in optimizer.param_groups))
     if known or not config.shards_state:
         whole = config.shards_state and known not in ELEMENTWISE
-        return Needs(state_size(optimizer, device, whole) if known else None, whole)
+        return Needs(state_size(optimizer, device, whole), whole)
     # The kernels of bitsandbytes end the process on an empty part.
     is_bitsandbytes = any(cls.__module__.startswith("bitsandbytes.") for cls in type(optimizer).__mro__)
-    declared, is_alone = elementwise and not is_bitsandbytes, not offloads and world_size == 1
-    with _NoCollectives():
-        return _judge(optimizer, device, declared, offloads, is_alone)
-
-
-def state_size(optimizer: Optimizer, device: torch.device, whole: bool = False) -> float:
-    """The elements of state that it keeps for each weight."""
-    for trial in trials(optimizer, device, [LARGE], keeps_places=not known_class(optimizer)):
-        with contextlib.suppress(Exception), _NoCollectives():
-            return _state_size(trial, trial.run(None), whole)
-    return _USUAL_STATE
+    return _judge(optimizer, device, elementwise and not is_bitsandbytes, offloads, not offloads and world_size == 1)
 
 
 def _judge(optimizer: Optimizer, device: torch.device, declared: bool, offloads: bool, is_alone: bool) -> Needs:
-    """Finds by trials what an optimizer that the package doesn't know needs above stage 0."""
-    name, ran, failure = type(optimizer).__name__, [], None
-    for keeps_places in (True, False):
-        for trial in trials(optimizer, device, [LARGE], keeps_places, widens=declared):
-            try:
-                ran.append((trial, trial.run(None)))
-                break
-            except _Communicates as error:
-                raise ValueError(
-                    f"{name}'s step() communicates between ranks ({error}), but at stages 1 to 3 each rank's gets "
-                    "other tensors. Use its single-device version, whose work prepare() divides among the ranks, or "
-                    "zero_stage=0."
-                ) from None
-            except Exception as error:
-                failure = error
-    if not ran:
-        if needs_closure(optimizer, device):
-            raise ValueError(refusal_of_closure(optimizer)) from failure
+    """Finds the cheapest way in which a rank does as one process does. `declared` is prepare()'s `elementwise`."""
+    name = type(optimizer).__name__
+    tried = [first_to_run(optimizer, device, LARGE, keeps_places, declared) for keeps_places in (True, False)]
+    for failure in (each.failure for each in tried if isinstance(each.failure, Communicates)):
+        raise ValueError(_COMMUNICATES.format(name, failure))
+    if not (ran := [each for each in tried if each.outcome]):
+        if refusal := refusal_of_closure(optimizer, device):
+            raise ValueError(refusal)
         if is_alone or _needs_arguments(optimizer):  # which its first step will bring to the trial
             return Needs(_USUAL_STATE, whole=is_alone or not declared, at_once=not offloads)
-        raise ValueError(_refusal_of_untried(name, repr(failure))) from failure
+        raise ValueError(_UNTRIED.format(name, tried[-1].failure))
 
-    trial, outcome = ran[0]
-    size = _state_size(trial, outcome, whole=True)
-    is_flat = _has_flat_state(outcome)
-    if declared:
-        if not (trial.lender.keeps_places and _agrees(trial, parts=True, rounds=False)):
-            raise ValueError(_refusal_of_declaration(name))
-        if is_flat and offloads and not _agrees(trial, parts=True, rounds=True):
-            raise ValueError(_refusal_of_offload(name))
-        if is_flat:
-            return Needs(_state_size(trial, outcome, whole=False))
-    for at_once, (each, _) in itertools.product((False, True), ran):
+    trial = ran[0]
+    is_flat = _has_flat_state(trial)
+
+    def suits_parts(rounds: bool) -> bool:
+        return trial.lender.keeps_places and _agrees(trial, parts=True, rounds=rounds)
+
+    if declared and not suits_parts(rounds=False):
+        raise ValueError(_NOT_ELEMENTWISE.format(name))
+    if declared and is_flat:
+        if offloads and not suits_parts(rounds=True):
+            raise ValueError(_COUNTS_CALLS.format(name))
+        return Needs(_state_size(trial, whole=False))
+    for at_once, each in itertools.product((False, True), ran):
         if _agrees(each, parts=False, rounds=not at_once):
             if at_once and offloads:
-                raise ValueError(_refusal_of_offload(name))
-            return Needs(size, True, at_once, each.lender.keeps_places)
+                raise ValueError(_COUNTS_CALLS.format(name))
+            return Needs(_state_size(trial, whole=True), True, at_once, each.lender.keeps_places)
     if is_alone:  # the one owner gets all in one call, as in eager
-        return Needs(size, whole=True, at_once=True)
-    if is_flat and trial.lender.keeps_places and _agrees(trial, parts=True, rounds=offloads):
-        raise ValueError(
-            f"{name}'s step() fails or differs on a rank that updates only some of the parameters, though it treats "
-            "each element on its own. Pass elementwise=True to prepare()."
-        )
-    raise ValueError(refusal_of_coupling(name))
+        return Needs(_state_size(trial, whole=True), whole=True, at_once=True)
+    raise ValueError((_ONLY_ELEMENTWISE if is_flat and suits_parts(rounds=offloads) else COUPLES).format(name))
+
+
+def _agrees(trial: Trial, parts: bool, rounds: bool) -> bool:
+    """Whether a rank does as one process does, whatever the gradients that it lacks, and also if it owns nothing."""
+    for side in (side for side in (0, 1) if trial.sides[side]):
+        wholes = [trial.outcome, *(trial.run(loud=(1 - side, factor)) for factor in (_MILD, _LOUD, math.nan))]
+        if not trial.rank_matches(list(filter(None, wholes)), side, parts, rounds):
+            return False
+    idle = trial.outcome if parts else trial.run(calls=[[]])
+    return bool(idle and trial.outcome and idle.numbers == trial.outcome.numbers)
 
 
 class Guard:
     """Repeats the trial before each step, since a setting, a global or a count may switch coupling on at any time."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device, parts: bool, keeps_places: bool) -> None:
-        self._device, self._parts, self._keeps_places = device, parts, keeps_places
-        self._trained, self._steps = _trained(optimizer), 0
-        # Now, while the state is whole and the optimizer starts as it was built to. The first is the last that ran.
+    def __init__(self, optimizer: Optimizer, device: torch.device, needs: Needs) -> None:
+        self._device, self._needs, self._trained, self._steps = device, needs, _trained(optimizer), 0
+        # Made now, while the state is whole and the optimizer starts as it was built to.
         self._trials = self._new_trials(optimizer)
-        for trial in self._trials:
-            with contextlib.suppress(Exception), _NoCollectives():
-                trial.warm_up(None)
-                self._prefer(trial)
-                break
+        self._prefer(next(filter(Trial.warm_up, self._trials), None))
 
     def _new_trials(self, optimizer: Optimizer) -> list[Trial]:
-        return list(trials(optimizer, self._device, [SMALL, LARGE], self._keeps_places, widens=self._parts))
+        return list(trials(optimizer, self._device, [SMALL, LARGE], self._needs.keeps_places, not self._needs.whole))
 
-    def _prefer(self, trial: Trial) -> None:
+    def _prefer(self, trial: Trial | None) -> None:
         self._trials.sort(key=lambda each: each is not trial)
 
     def objection(self, optimizer: Optimizer, step: Step) -> str | None:
@@ -141,78 +151,39 @@ class Guard:
             return None  # a captured call may not wait for the device
         if self._trained != (trained := _trained(optimizer)):
             self._trained, self._trials = trained, [*self._new_trials(optimizer), self._trials[0]]
-        name, failures = type(optimizer).__name__, []
+        name, parts = type(optimizer).__name__, not self._needs.whole
         self._steps += 1
         # Two steps show what one leaves for the next, unless the optimizer has come to its last.
         ways = (STEPS[1:], _LOUD), (STEPS[1:], _MILD), (STEPS[1:2], _MILD)
-        for trial, (steps, loudness) in itertools.product(self._trials, ways):
+        for trial, (steps, factor) in itertools.product(self._trials, ways):
             side = self._steps % 2 if trial.sides[1] else 0
-            try:
-                trial.warm_up(step)
-                whole = trial.run(step, steps, loud=trial.sides[1 - side], loudness=loudness)
-            except Exception as error:
-                failures.append(repr(error))
-                continue
-            self._prefer(trial)
-            if self._agrees(trial, step, steps, side, whole):
-                return None
-            return _refusal_of_declaration(name) if self._parts else refusal_of_coupling(name)
-        return _refusal_of_untried(name, failures[0])
-
-    def _agrees(self, trial: Trial, step: Step, steps: tuple[int, ...], side: int, whole: Outcome) -> bool:
-        matches = _as_a_rank(trial, step, steps, side, self._parts, rounds=False)
-        if (is_same := matches(whole, _EXACT)) or self._parts:
-            return is_same
-        quiet = trial.run(step, steps)
-        return matches(whole, _ROUNDED) and not trial.differ(whole, quiet, trial.sides[side], _uncut, _EXACT)
+            if trial.warm_up(step) and (whole := trial.run(step, steps, loud=(1 - side, factor))):
+                self._prefer(trial)
+                if trial.rank_matches([whole], side, parts, False, step, steps):
+                    return None
+                if parts:
+                    return _NOT_ELEMENTWISE.format(name)
+                # Rounding explains a small difference, if the other side's gradients have no effect.
+                quiet = trial.run(step, steps)
+                is_deaf = quiet and not trial.differ(whole, quiet, trial.sides[side])
+                is_near = is_deaf and trial.rank_matches([whole], side, False, False, step, steps, _ROUNDED)
+                return None if is_near else COUPLES.format(name)
+        return _UNTRIED.format(name, self._trials[0].failure)
 
 
 def _trained(optimizer: Optimizer) -> list[list[int]]:
     return [[id(param) for param in group["params"] if param.requires_grad] for group in optimizer.param_groups]
 
 
-def _agrees(trial: Trial, parts: bool, rounds: bool) -> bool:
-    """Whether a rank does as one process does, whatever the gradients that it lacks."""
-    for side in (side for side in (0, 1) if trial.sides[side]):
-        matches = _as_a_rank(trial, None, STEPS, side, parts, rounds)
-        for loudness in (1.0, _MILD, _LOUD, math.nan):
-            try:
-                whole = trial.run(None, loud=trial.sides[1 - side] if loudness != 1 else (), loudness=loudness)
-            except Exception:
-                continue
-            if not matches(whole, _EXACT):
-                return False
-    try:  # a rank may own nothing
-        return parts or trial.run(None, calls=[[]]).numbers == trial.run(None).numbers
-    except Exception:
-        return False
+def state_size(optimizer: Optimizer, device: torch.device, whole: bool = False) -> float:
+    """The elements of state that it keeps for each weight."""
+    return _state_size(first_to_run(optimizer, device, LARGE, not known_class(optimizer)), whole)
 
 
-def _as_a_rank(
-    trial: Trial, step: Step | None, steps: tuple[int, ...], side: int, parts: bool, rounds: bool
-) -> Callable[[Outcome, float], bool]:
-    """Runs as a rank that has one side, or parts of it. Returns what compares that with one process's outcome."""
-    own, others = trial.sides[side], trial.sides[1 - side]
-
-    def part(param: Tensor, whole: Tensor) -> Tensor:
-        margin = whole.numel() // 4
-        return whole.flatten()[margin : whole.numel() - margin if param in set(own) else margin]
-
-    cut = part if parts else _uncut
-    try:
-        rank = trial.run(step, steps, [others, own] if rounds else [others + own if parts else own], cut=cut)
-        counts_once = not rounds or rank.tallies == trial.run(step, steps, cut=cut).tallies
-    except Exception:
-        return lambda whole, tolerance: False
-    return lambda whole, tolerance: counts_once and not trial.differ(whole, rank, own, cut, tolerance)
-
-
-def _uncut(param: Tensor, whole: Tensor) -> Tensor:
-    return whole
-
-
-def _state_size(trial: Trial, outcome: Outcome, whole: bool) -> float:
-    """Of the group that has most, by its matrices if there are any. On flat parts, only whole tensors count."""
+def _state_size(trial: Trial, whole: bool) -> float:
+    """Measures the group that has most, by its matrices if there are any. On flat parts, only whole tensors count."""
+    if not (outcome := trial.outcome):
+        return _USUAL_STATE
     params, sizes = [param for param in trial.params if param.dim() > 1] or trial.params, [0.0]
     for group in trial.optimizer.param_groups:
         if weights := {p: trial.weights[p] for p in set(params).intersection(group["params"])}:
@@ -224,33 +195,27 @@ def _state_size(trial: Trial, outcome: Outcome, whole: bool) -> float:
     return max(sizes)
 
 
-def _has_flat_state(outcome: Outcome) -> bool:
-    """A checkpoint can't join the parts of tensors that lie inside a list, an object or a wrapped optimizer."""
-    own, *wrapped = outcome.entries
+def _has_flat_state(trial: Trial) -> bool:
+    """Whether its state can be saved in parts: no tensor lies inside a list, an object or a wrapped optimizer."""
+    own, *wrapped = trial.outcome.entries if trial.outcome else [{}]
     nested = [value for entry in own.values() for value in entry.values() if not is_plain(value)]
     return not any(each.dim() for each in tensors_in([nested, [list(each.values()) for each in wrapped]]))
 
 
 def made_state(optimizer: Optimizer, device: torch.device) -> set[tuple[str, torch.dtype, bool]]:
     """The keys of the tensors that it keeps for fp32 weights, each with its dtype, and whether it is one number."""
-    for trial in trials(optimizer, device, [SMALL], keeps_places=not known_class(optimizer), widens=True):
-        with contextlib.suppress(Exception), _NoCollectives():
-            entries = [entry for each in trial.run(None).entries for entry in each.values()]
-            items = [item for entry in entries for item in entry.items() if isinstance(item[1], Tensor)]
-            return {(key, value.dtype, value.numel() == 1) for key, value in items}
-    return set()
+    outcome = first_to_run(optimizer, device, SMALL, not known_class(optimizer), widens=True).outcome
+    items = [item for each in outcome.entries for entry in each.values() for item in entry.items()] if outcome else []
+    return {(key, value.dtype, value.numel() == 1) for key, value in items if isinstance(value, Tensor)}
 
 
 def _needs_arguments(optimizer: Optimizer) -> bool:
-    try:
-        inspect.signature(unhooked_step(optimizer)).bind(optimizer)
-    except TypeError:
-        return True
-    return False
+    _, *arguments = inspect.signature(unhooked_step(optimizer)).parameters.values()
+    return any(each.default is each.empty and not str(each).startswith("*") for each in arguments)
 
 
-def needs_closure(optimizer: Optimizer, device: torch.device) -> bool:
-    """Whether step(closure) does more than call the closure first, as SAM does, or one that steers by the loss."""
+def refusal_of_closure(optimizer: Optimizer, device: torch.device) -> str | None:
+    """The error for a step(closure) that does more than call the closure first, as SAM's does, or uses its loss."""
 
     def run(trial: Trial, passes_closure: bool) -> Outcome | None:
         def closure() -> Tensor:
@@ -258,71 +223,19 @@ def needs_closure(optimizer: Optimizer, device: torch.device) -> bool:
                 param.grad = param.detach().sin()
             return trial.params[0].detach().abs().square().mean() / 1000
 
-        def step() -> None:
-            closure()
-            unhooked_step(optimizer)(optimizer, **({"closure": closure} if passes_closure else {}))
-
-        with contextlib.suppress(Exception):
-            return trial.run(step)
-        return None
+        keywords = {"closure": closure} if passes_closure else {}
+        return trial.run(lambda: (closure(), unhooked_step(optimizer)(optimizer, **keywords)))
 
     for trial in trials(optimizer, device, [SMALL], keeps_places=False):
         if given := run(trial, True):
             without = run(trial, False)
-            return not without or trial.differ(
-                without, given._replace(numbers=without.numbers), trial.params, _uncut, 0
+            if without and not trial.differ(without, given._replace(numbers=without.numbers), trial.params, 0):
+                return None
+            remedy = "Make those passes in the training loop, around an optimizer that needs no closure"
+            for key in (key for key, value in vars(optimizer).items() if isinstance(value, Optimizer)):
+                remedy = f"Pass the optimizer that it wraps, optimizer.{key}, to prepare(), and go on calling this one"
+            return (
+                f"{type(optimizer).__name__}'s step() runs the closure itself, or steers by its loss, but a prepared "
+                f"optimizer's closure runs once, before the step. {remedy}."
             )
-    return False
-
-
-class _Communicates(Exception):
-    pass
-
-
-class _NoCollectives(extras.TorchDispatchMode):
-    """Stops an optimizer before it communicates. Ranks may try different things, or not try at all."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in op.namespace:
-            raise _Communicates(op.overloadpacket.__name__.strip("_"))
-        return op(*args, **(kwargs or {}))
-
-
-def refusal_of_closure(optimizer: Optimizer) -> str:
-    inner = [f"optimizer.{key}" for key, value in vars(optimizer).items() if isinstance(value, Optimizer)]
-    remedy = "Make those passes in the training loop, around an optimizer that needs no closure."
-    if inner:
-        remedy = f"Pass the optimizer that it wraps, {inner[0]}, to prepare() in its place, and go on calling this one."
-    return (
-        f"{type(optimizer).__name__}'s step() runs the closure itself, or steers by its loss, but a prepared "
-        f"optimizer's closure runs once, before the step. {remedy}"
-    )
-
-
-def refusal_of_coupling(name: str) -> str:
-    return (
-        f"{name} couples parameters: its step() gives other results when it gets only some of them, as a rank does at "
-        "stages 1 to 3. So does one that draws random numbers, or keeps views of the weights. Use zero_stage=0 "
-        "(without offload_optimizer). To clip a global norm, call deepcompile.clip_grad_norm_() before step()."
-    )
-
-
-def _refusal_of_declaration(name: str) -> str:
-    return (
-        f"{name} was declared elementwise, but its step() fails or gives other weights on a flat part of the "
-        "parameters. Leave out elementwise=True."
-    )
-
-
-def _refusal_of_offload(name: str) -> str:
-    return (
-        f"{name} keeps a count or a log that would advance each time, when its step() is called once for each bucket, "
-        "as offloading does. Use offload_optimizer=False."
-    )
-
-
-def _refusal_of_untried(name: str, failure: str) -> str:
-    return (
-        f"{name}'s step() fails on small trial weights ({failure}), so nothing shows that it treats each parameter "
-        "on its own. If it needs the true shapes, use zero_stage=0 (without offload_optimizer)."
-    )
+    return None

@@ -14,17 +14,12 @@ Arrival = Callable[[], BySlot]  # waits for a transfer; on CUDA the stream does,
 
 
 class Route:
-    """For some slots. Every rank of the replica must start the same transfers in the same order."""
+    """Carries some slots to their owners and back. The replica's ranks must start the same transfers in one order."""
 
     def __init__(self, state: ModelState, owners: Owners, slots: Sequence[int]) -> None:
         layout, here = state.layout, state.shard.index
-        self._ranks, self._device, self._places, self._is_empty = (
-            state.in_replica,
-            state.device,
-            layout.slots,
-            not slots,
-        )
-        self._is_fake = state.ranks.is_fake
+        self._ranks, self._device, self._places = state.in_replica, state.device, layout.slots
+        self._is_empty, self._is_fake = not slots, state.ranks.is_fake
         self._dtypes = {slot: layout.buckets[layout.slots[slot].bucket].master_dtype for slot in slots}
         self._dtype = functools.reduce(torch.promote_types, self._dtypes.values(), torch.float32)
         # Both buffers are ordered by the rank at the other end, and then by slot.
@@ -39,7 +34,7 @@ class Route:
         self.owned = [slot for slot in slots if owners.of[slot] == here]
 
     def to_owners(self, part_of: Callable[[int], Tensor], name: str) -> Arrival:
-        """What arrives are the tensors that this rank owns, with their parameters' shapes and strides."""
+        """Sends this rank's parts. What arrives are the tensors that it owns, laid out like their parameters."""
         arrival = self._send(self._joined(list(map(part_of, self.held))), self._held_sizes, self._owned_sizes, name)
 
         def wholes() -> BySlot:
@@ -54,7 +49,7 @@ class Route:
         return wholes
 
     def from_owners(self, wholes: BySlot, name: str) -> Arrival:
-        """`wholes` are those that arrived. What arrives now are this rank's parts."""
+        """Sends back the `wholes` that to_owners() brought. What arrives are this rank's parts."""
         rest = {slot: whole.as_strided((whole.numel(),), (1,)) for slot, whole in wholes.items()}
         if len(self.owned) == 1:
             sent = rest[self.owned[0]].to(self._dtype)

@@ -6,6 +6,7 @@ It runs the optimizer itself, on a few of its own parameters, so it sees every s
 import collections
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import random
@@ -20,20 +21,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ... import _hooks
+from ..._torch import extras
 from ..._zero.step.lending import stand_in
-from ..._zero.step.optimizers import parameters_of, tables_of, unhooked_step
-from .anatomy import Holder, as_one_step, group_numbers, groups_of, holders_of
+from ..._zero.step.optimizers import groups_of, parameters_of, tables_of, unhooked_step
+from .anatomy import Holder, as_one_step, group_numbers, holders_of
 from .entries import map_tensors, tensors_in
 from .lender import Lender
 
 LARGE, SMALL = (136, 160), (8, 12)  # the most rows and columns of a weight; some optimizers single out large matrices
 STEPS = 0, 1, 2
+_EXACT = 1e-3  # a share of an update
 _LEAST_RATE = 0.05  # a warm-up may start at zero
 _GENERATORS = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
 _TEE: Any = type(itertools.tee(())[0])
 _stance_lock = threading.RLock()  # the compiler has one stance for all threads
 
 Step = Callable[[], object]
+Cut = Callable[[Tensor, Tensor], Tensor]  # takes a parameter and a tensor of its trial's shape
 Entries = list[dict[Tensor, Any]]  # for each of tables_of(), by parameter
 
 
@@ -44,16 +48,31 @@ class Outcome(NamedTuple):
     tallies: object  # counts that as_one_step() can't set back
 
 
+class Communicates(Exception):
+    """Stops a step at a collective. Ranks may try different things, or not try at all."""
+
+
+class _NoCollectives(extras.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise Communicates(op.overloadpacket.__name__.strip("_"))
+        return op(*args, **(kwargs or {}))
+
+
+def _uncut(param: Tensor, whole: Tensor) -> Tensor:
+    return whole
+
+
 class Trial:
-    """Its parameters are the first and last of each kind, dealt to two `sides`: a rank has one, and lacks the other."""
+    """Steps the first and last parameter of each kind. They are dealt to two `sides`, of which a rank has one.
+
+    With `reuses_state`, what the optimizer already has in its parameters' shapes is used, in small.
+    With `widens`, a single weight becomes several, so that its state can be told from counters.
+    """
 
     def __init__(
         self, optimizer: Optimizer, lender: Lender, limits: Sequence[int], reuses_state: bool, widens: bool
     ) -> None:
-        """With `reuses_state`, what the optimizer already has in its parameters' shapes is used, in small.
-
-        With `widens`, a single weight becomes several, so that its state can be told from counters.
-        """
         self._optimizer, self.lender, self._limits, self._widens = weakref.ref(optimizer), lender, limits, widens
         self.sides: tuple[list[Tensor], list[Tensor]] = [], []
         for number, members in enumerate(_kinds_of(optimizer)):
@@ -69,6 +88,7 @@ class Trial:
             for state in tables_of(optimizer)
         ]
         self._is_warm = False
+        self.failure: Exception | None = None  # of the last run that failed
 
     @property
     def optimizer(self) -> Optimizer:
@@ -88,54 +108,103 @@ class Trial:
         shape, dtype = self._shape_for(param.shape), torch.promote_types(param.dtype, torch.float32)
         return torch.randn(len(STEPS), *shape, generator=generator, dtype=dtype, device="cpu").to(self.lender.device)
 
-    def warm_up(self, step: Step | None) -> None:
-        """Later runs start from the state that one step leaves, with the real entries' counts and flags."""
-        if not self._is_warm:
-            self._entries, self._is_warm = self.run(step, STEPS[:1]).entries, True
+    @functools.cached_property
+    def outcome(self) -> Outcome | None:
+        """The result of one process on quiet gradients."""
+        return self.run()
+
+    def warm_up(self, step: Step | None = None) -> bool:
+        """Makes later runs start from the state that one step leaves, with the real entries' counts and flags."""
+        if not self._is_warm and (first := self.run(step, STEPS[:1])):
+            self._entries, self._is_warm = first.entries, True
+        return self._is_warm
+
+    def rank_matches(
+        self,
+        wholes: list[Outcome],
+        side: int,
+        parts: bool,
+        rounds: bool,
+        step: Step | None = None,
+        steps: Sequence[int] = STEPS,
+        tolerance: float = _EXACT,
+    ) -> bool:
+        """Whether a rank that has one side, or flat `parts` of it, gets these outcomes of one process.
+
+        With `rounds`, it first calls step() on the other side.
+        """
+        own, others = self.sides[side], self.sides[1 - side]
+
+        def cut(param: Tensor, whole: Tensor) -> Tensor:
+            margin = whole.numel() // 4
+            return whole.flatten()[margin : whole.numel() - margin if param in set(own) else margin] if parts else whole
+
+        rank = self.run(step, steps, [others, own] if rounds else [others + own if parts else own], cut=cut)
+        once = self.run(step, steps, cut=cut) if rounds else rank
+        if not (rank and once) or rank.tallies != once.tallies:
+            return False
+        return not any(self.differ(whole, rank, own, tolerance, cut) for whole in wholes)
+
+    def differ(
+        self, first: Outcome, second: Outcome, params: Sequence[Tensor], tolerance: float = _EXACT, cut: Cut = _uncut
+    ) -> bool:
+        """Whether `second` is not the `cut` of `first`, to within a share of the update."""
+        for param in params:
+            expected, actual = cut(param, first.weights[param]), second.weights[param]
+            margin = tolerance * float((first.weights[param] - self.weights[param]).abs().nan_to_num(0, 0, 0).max())
+            if not actual.allclose(expected, 1e-6, margin, equal_nan=True):
+                return True
+        return first.numbers != second.numbers
 
     def run(
         self,
-        step: Step | None,
+        step: Step | None = None,
         steps: Sequence[int] = STEPS,
         calls: Sequence[Sequence[Tensor]] | None = None,
-        loud: Collection[Tensor] = (),
-        loudness: float = 1.0,
-        cut: Callable[[Tensor, Tensor], Tensor] = lambda param, whole: whole,
-    ) -> Outcome:
-        """Each of the `steps` makes these `calls`, or one on all parameters. They get a `cut` of each tensor.
+        loud: tuple[int, float] | None = None,
+        cut: Cut = _uncut,
+    ) -> Outcome | None:
+        """Takes the `steps`, each as these `calls` or as one on all parameters. Returns None if that fails.
 
-        The `loud` ones have larger weights, and from step 1 on their gradients are multiplied by `loudness`.
+        `loud` is a side, whose weights are larger, and a factor for its gradients from step 1 on.
         """
-        optimizer, is_loud = self.optimizer, set(loud).__contains__
-        weights = {p: cut(p, whole * (30 if is_loud(p) else 1)) for p, whole in self.weights.items()}
-        states = tables_of(optimizer)
-        entries = [
-            {p: self._start_entry(p, entry, state.get(p, {}), cut) for p, entry in own.items()}
-            for state, own in zip(states, self._entries, strict=True)
-        ]
-        with self._undone(entries) as holders:
-            _seed(self.lender.device, int(calls is not None))  # a rank draws other numbers than one process
-            if callable(train := getattr(type(optimizer), "train", None)):  # or a schedule-free one would not step
-                with self.lender.lending(optimizer, {}):
-                    train(optimizer)
-            for number in steps:
-                with as_one_step(optimizer) as rewind:
-                    for params in calls or [self.params]:
-                        grads = (self._grads[p][number] * (loudness if number and is_loud(p) else 1) for p in params)
-                        # An owner gets the weights in new memory each time.
-                        lent = {
-                            p: stand_in(p, weights[p].clone() if calls else weights[p], cut(p, grad))
-                            for p, grad in zip(params, grads, strict=True)
-                        }
-                        rewind()
-                        with self.lender.lending(optimizer, lent):
-                            step() if step else unhooked_step(optimizer)(optimizer)
-                        weights |= {p: tensor.detach() for p, tensor in lent.items()}
-            entries = [{p: state[p] for p in self.params if p in state} for state in states]
-            numbers = group_numbers(optimizer), _scalars(groups_of(optimizer))
-            return Outcome(weights, entries, numbers, None if self._is_warm else _tallies(holders))
+        optimizer, states = self.optimizer, tables_of(self.optimizer)
+        factors = dict.fromkeys(self.sides[loud[0]], loud[1]) if loud else {}
+        weights = {p: cut(p, whole * (30 if p in factors else 1)) for p, whole in self.weights.items()}
 
-    def _start_entry(self, param: Tensor, entry: Any, real: Any, cut: Callable[[Tensor, Tensor], Tensor]) -> Any:
+        def call(params: Sequence[Tensor], number: int) -> None:
+            grads = {p: cut(p, self._grads[p][number] * (factors.get(p, 1) if number else 1)) for p in params}
+            # An owner gets the weights in new memory each time.
+            lent = {p: stand_in(p, weights[p].clone() if calls else weights[p], grads[p]) for p in params}
+            with self.lender.lending(optimizer, lent):
+                step() if step else unhooked_step(optimizer)(optimizer)
+            weights.update({p: tensor.detach() for p, tensor in lent.items()})
+
+        try:
+            entries = [
+                {p: self._start_entry(p, entry, state.get(p, {}), cut) for p, entry in own.items()}
+                for state, own in zip(states, self._entries, strict=True)
+            ]
+            with self._undone(entries) as holders, contextlib.nullcontext() if step else _NoCollectives():
+                _seed(self.lender.device, int(calls is not None))  # a rank draws other numbers than one process
+                if callable(train := getattr(type(optimizer), "train", None)):  # or a schedule-free one would not step
+                    with self.lender.lending(optimizer, {}):
+                        train(optimizer)
+                for number in steps:
+                    with as_one_step(optimizer) as rewind:
+                        for params in calls or [self.params]:
+                            rewind()
+                            call(params, number)
+                entries = [{p: state[p] for p in self.params if p in state} for state in states]
+                numbers = group_numbers(optimizer), _scalars(groups_of(optimizer))
+                return Outcome(weights, entries, numbers, None if self._is_warm else _tallies(holders))
+        except Exception as error:
+            self.failure = error.with_traceback(None)
+            return None
+
+    def _start_entry(self, param: Tensor, entry: Any, real: Any, cut: Cut) -> Any:
+        """A copy of the trial's entry for a run to start from. Once warm, it has the `real` counts and flags."""
+
         def start(tensor: Tensor) -> Tensor:
             if isinstance(tensor, torch.nn.Parameter):
                 return tensor
@@ -151,12 +220,12 @@ class Trial:
 
     @contextlib.contextmanager
     def _undone(self, entries: Entries) -> Iterator[list[Holder]]:
-        """Inside, the optimizer has these entries, no hooks, and copies of whatever else its step might change."""
+        """Gives the optimizer these entries, no hooks, and copies of all else that it may change, until leaving."""
         optimizer, device = self.optimizer, self.lender.device
         holders, params, states = holders_of(optimizer), parameters_of(optimizer), tables_of(optimizer)
         _make_iterators_copyable(holders)
         saved, kept = list(map(dict, holders)), set(map(id, [*holders, *params]))
-        python_state, numpy_state, call = random.getstate(), numpy.random.get_state(), _hooks.observer
+        python_state, numpy_state, observer = random.getstate(), numpy.random.get_state(), _hooks.observer
         try:
             _hooks.observer = None
             for holder in holders:
@@ -189,7 +258,7 @@ class Trial:
                         holder[key] = value
             random.setstate(python_state)
             numpy.random.set_state(numpy_state)
-            _hooks.observer = call
+            _hooks.observer = observer
 
     def _copy(self, value: Any, kept: Collection[int] = ()) -> Any:
         if id(value) in kept or isinstance(value, torch.nn.Parameter):
@@ -208,23 +277,24 @@ class Trial:
             return copy.copy(value)
         return copy.deepcopy(value) if isinstance(value, _GENERATORS) else value
 
-    def differ(self, first: Outcome, second: Outcome, params: Sequence[Tensor], cut: Any, tolerance: float) -> bool:
-        """Whether `second` is not the `cut` of `first`, to within a share of the update."""
-        for param in params:
-            expected = first.weights[param]
-            margin = tolerance * float((expected - self.weights[param]).abs().nan_to_num(0, 0, 0).max())
-            if not second.weights[param].allclose(cut(param, expected), 1e-6, margin, equal_nan=True):
-                return True
-        return first.numbers != second.numbers
-
 
 def trials(
     optimizer: Optimizer, device: torch.device, sizes: Sequence[Any], keeps_places: bool, widens: bool = False
 ) -> Iterator[Trial]:
-    """Ways to set one up, the cheapest first. On the CPU it makes no GPU wait."""
+    """Yields each way to set a trial up, the cheapest first: one on the CPU makes no GPU wait."""
     devices = dict.fromkeys([torch.device("cpu"), device])
     for place, limits, reuses_state in itertools.product(devices, sizes, (False, True)):
         yield Trial(optimizer, Lender(place, keeps_places), limits, reuses_state, widens)
+
+
+def first_to_run(
+    optimizer: Optimizer, device: torch.device, size: Sequence[int], keeps_places: bool, widens: bool = False
+) -> Trial:
+    """The cheapest trial whose step runs or communicates, or else the last."""
+    for trial in trials(optimizer, device, [size], keeps_places, widens):
+        if trial.outcome or isinstance(trial.failure, Communicates):
+            break
+    return trial
 
 
 def _kinds_of(optimizer: Optimizer) -> list[list[Tensor]]:

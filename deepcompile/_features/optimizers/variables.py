@@ -14,7 +14,7 @@ _NEVER_FOLLOWED = "builtins", "deepcompile", "torch"
 
 
 class Variables(MutableMapping[str, Any]):
-    """Some of those in a module's dictionary, a class or a closure's cell."""
+    """A view of the named variables of a module's dictionary, a class or a closure's cell."""
 
     def __init__(self, owner: Any) -> None:
         self._owner, self.names = owner, set[str]()
@@ -41,7 +41,7 @@ class Variables(MutableMapping[str, Any]):
 
 
 def variables_of(instance: object) -> list[Variables]:
-    """Follows calls from its methods, and from the functions that it holds, within its package and the user's code."""
+    """Finds what its methods and functions name. It follows their calls within its package and the user's code."""
     packages = {each.__module__.partition(".")[0] for each in type(instance).__mro__}
     owners: list[Any] = [each for each in type(instance).__mro__ if _is_followed(each.__module__, packages)]
     reached = [*vars(instance).values(), *(value for owner in owners for value in vars(owner).values())]
@@ -80,7 +80,7 @@ def _is_followed(module: str, packages: set[str]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """Of globals, and of attributes."""
+    """The names of the globals, and of the attributes, that the code uses."""
     codes = [code]
     for each in codes:
         codes += filter(inspect.iscode, each.co_consts)

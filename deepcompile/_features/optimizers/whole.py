@@ -29,7 +29,7 @@ from .custom import CustomOptimizer
 from .entries import map_tensors
 from .owners import Owners
 from .parking import Parking
-from .probe import Guard, refusal_of_coupling
+from .probe import COUPLES, STAGE_0, Needs
 from .routes import Arrival, BySlot, Route
 
 
@@ -39,23 +39,20 @@ class Round(NamedTuple):
 
 
 class OwnerOptimizer(CustomOptimizer):
-    def __init__(self, optimizer: Optimizer, state: ModelState, owners: Owners, keeps_places: bool) -> None:
+    """Sends each tensor to its owner, steps it there, and sends it back."""
+
+    def __init__(self, optimizer: Optimizer, state: ModelState, needs: Needs, owners: Owners) -> None:
         placement = state.weights.placement
         self.offload = placement if isinstance(placement, Offload) else Offload(state.device)
         self.owners, self._parking = owners, Parking(self.offload)
         self._started: set[int] = set()  # slots that may have state on their owner; the same on all ranks
         self._latest: tuple[object, list[Round]] = None, []
-        super().__init__(optimizer, state, keeps_places)
-
-    def _make_guard(self, optimizer: Optimizer, state: ModelState) -> Guard | None:
-        if self.owners.at_once and state.layout.shards == 1:  # one call gets everything, as in eager
-            return None
-        return Guard(optimizer, state.device, parts=False, keeps_places=self.lender.keeps_places)
+        super().__init__(optimizer, state, needs)
 
     def more_methods(self) -> dict[str, Callable[..., Any]]:
         members = [] if self.is_known else inspect.getmembers_static(type(self.optimizer), inspect.isfunction)
-        own = {name: each for name, each in members if not hasattr(Optimizer, name) and _names_state(each)}
-        return {name: _without_owners(each, name) for name, each in own.items()} | super().more_methods()
+        own = {name: each for name, each in members if not hasattr(Optimizer, name) and _mentions_state(each)}
+        return {name: _refused_on_owners(each, name) for name, each in own.items()} | super().more_methods()
 
     def owns(self, slot: int) -> bool:
         return self.owners.of[slot] == self.state.shard.index
@@ -109,12 +106,12 @@ class OwnerOptimizer(CustomOptimizer):
         self._parking.leave(self._entries_of([slot for slot in slots if places[slot].bucket in self.offload.away]))
 
     def refuse_use_of_state(self, method: str) -> None:
-        """Nothing could tell whether the method needs the entries that this rank lacks."""
+        """Raises if this rank lacks entries, since nothing could tell whether the method needs them."""
         if self.has_state() and (self.state.layout.shards > 1 or self.offload.away):
             raise RuntimeError(
                 f"{type(self.optimizer).__name__}.{method}() uses optimizer.state, but at stages 1 to 3 a rank has "
                 "only the entries of the parameters that it updates. If it and step() treat each element on its own, "
-                "pass elementwise=True to prepare(). Otherwise use zero_stage=0 (without offload_optimizer)."
+                f"pass elementwise=True to prepare(). Otherwise use {STAGE_0}."
             )
 
     def run_own_code(self, work: Work, method: Callable[[], object], name: str) -> None:
@@ -129,7 +126,7 @@ class OwnerOptimizer(CustomOptimizer):
         for bucket in work:
             state.runtime.shard_changed(bucket)
         self.finish(work)
-        self._compare_outcomes(name, failure, group_numbers(self.optimizer) - before, cleared)
+        self._share_outcome(name, failure, group_numbers(self.optimizer) - before, cleared)
 
     def _rounds(self, slots: list[int], name: str) -> list[Round]:
         state = self.state
@@ -141,7 +138,7 @@ class OwnerOptimizer(CustomOptimizer):
         return self._latest[1]
 
     def _run_rounds(self, rounds: list[Round], method: Callable[[], object], cleared: set[int]) -> Exception | None:
-        """A rank whose update fails goes on with the transfers, or the others would wait for it."""
+        """Updates round by round. A failure is returned after all transfers, or the others would wait for them."""
         failure, leaving = None, None
         arriving = self._fetch(rounds[0])
         with as_one_step(self.optimizer) as rewind:
@@ -152,7 +149,7 @@ class OwnerOptimizer(CustomOptimizer):
                 if (weights or number == 0) and not failure:  # a rank that owns nothing still counts the step
                     rewind()
                     try:
-                        cleared |= self._run_on_wholes(weights, grads, method)
+                        cleared |= self.call_in_place(method, self._stand_ins(weights, grads))
                     except Exception as error:
                         failure = error
                 if leaving:
@@ -201,18 +198,17 @@ class OwnerOptimizer(CustomOptimizer):
         return None if master is None else self.piece(slot, master)
 
     def _precise_part(self, slot: int) -> Tensor:
+        """This rank's part of the master, or of the weights if they have none."""
         master, weights = self._master_part(slot), self.state.weights.part(slot)
         return weights if master is None else with_edits(master.to(weights.device, non_blocking=True), weights)
 
-    def _run_on_wholes(self, weights: BySlot, grads: BySlot, method: Callable[[], object]) -> set[int]:
-        """Leaves the results in the given tensors. Returns the slots whose gradient the code has set to None."""
-        stand_ins = {slot: stand_in(self.state.params[slot], whole, grads.get(slot)) for slot, whole in weights.items()}
-        return self.call_in_place(method, stand_ins)
+    def _stand_ins(self, weights: BySlot, grads: BySlot) -> BySlot:
+        return {slot: stand_in(self.state.params[slot], whole, grads.get(slot)) for slot, whole in weights.items()}
 
-    def _compare_outcomes(
+    def _share_outcome(
         self, name: str, failure: Exception | None, changes: set[tuple[int, str, str]], cleared: set[int]
     ) -> None:
-        """What only an owner has seen reaches all ranks, in an exchange between the hosts."""
+        """Tells all ranks what only an owner has seen: a failure, changed group numbers, cleared gradients."""
         state, who = self.state, f"{type(self.optimizer).__name__}.{name}()"
         digest = zlib.crc32(repr(sorted(changes)).encode())
         own = [state.ranks.rank if failure else -1, digest, -digest, bool(cleared)]
@@ -225,7 +221,7 @@ class OwnerOptimizer(CustomOptimizer):
                 "checkpoint to go on."
             )
         if highest != -lowest:
-            raise RuntimeError(refusal_of_coupling(type(self.optimizer).__name__))
+            raise RuntimeError(COUPLES.format(type(self.optimizer).__name__))
         if any_cleared:
             flags = state.ranks.maximum([slot in cleared for slot in range(len(state.params))], f"the end of {who}")
             for param, is_cleared in zip(state.params, flags, strict=True):
@@ -233,15 +229,15 @@ class OwnerOptimizer(CustomOptimizer):
                     param.grad = None
 
 
-def _names_state(method: Callable[..., Any]) -> bool:
+def _mentions_state(method: Callable[..., Any]) -> bool:
     def names_it(code: types.CodeType) -> bool:
         return "state" in code.co_names or any(map(names_it, filter(inspect.iscode, code.co_consts)))
 
     return names_it(getattr(inspect.unwrap(method), "__code__", method.__code__))
 
 
-def _without_owners(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Refuses a method that would see all parameters, beside the state of only some."""
+def _refused_on_owners(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Wraps a method so that it raises where it would see all parameters, beside the state of only some."""
 
     @functools.wraps(method)
     def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:

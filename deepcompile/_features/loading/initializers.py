@@ -24,7 +24,8 @@ def tensors_of(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
 
 
 def initializers(model: nn.Module, init_fn: InitFn | None) -> Iterator[Callable[[], object]]:
-    for module, init_weights in _walk(model):
+    """The calls that fill the modules with something on meta, in order."""
+    for module, init_weights in _meta_modules(model):
         if init_fn:
             yield functools.partial(init_fn, module)
         elif _is_peft_layer(module):
@@ -36,13 +37,13 @@ def initializers(model: nn.Module, init_fn: InitFn | None) -> Iterator[Callable[
             yield reset
 
 
-def _walk(module: nn.Module, inherited: InitFn | None = None) -> Iterator[tuple[Any, InitFn | None]]:
+def _meta_modules(module: nn.Module, inherited: InitFn | None = None) -> Iterator[tuple[Any, InitFn | None]]:
     """Modules with something on meta, children first, each with the nearest _init_weights (transformers' name)."""
     if any(tensor.is_meta for tensor in tensors_of(module).values()):
         init_weights = getattr(module, "_init_weights", inherited)
         for name, child in module.named_children():
             is_adapter = _is_peft_layer(module) and name != "base_layer"
-            yield from _walk(child, None if is_adapter else init_weights)
+            yield from _meta_modules(child, None if is_adapter else init_weights)
         yield module, init_weights
 
 
@@ -59,7 +60,7 @@ def _is_peft_layer(module: nn.Module) -> bool:
 
 
 def _lora_methods(model: nn.Module, layer: Any) -> dict[str, Any]:
-    """By adapter. Other methods than these three need the base layer's values, or more than the layer can redo."""
+    """How each adapter is initialised. It refuses methods that need the base's values, or that a layer can't redo."""
     configs: Any = next((each.peft_config for each in model.modules() if hasattr(each, "peft_config")), {})
     adapters: Any = layer.r if hasattr(layer, "reset_lora_parameters") and not hasattr(layer, "lora_E") else [None]
     methods = {name: getattr(configs.get(name), "init_lora_weights", None) for name in adapters}
@@ -90,7 +91,7 @@ def check_initializers(model: nn.Module) -> None:
     in_layers = {id(twins[id(p)]) for each in model.modules() if _reset_of(each) for p in each.parameters(False)}
     accounted: Counter[int] = Counter()
     resetters: dict[int, set[Any]] = {}  # by tensor, the reset_parameters() of the modules that hold it
-    for original, init_weights in _walk(model):
+    for original, init_weights in _meta_modules(model):
         module = twins[id(original)]
         applied = Counter[int]()
         if _is_peft_layer(module):
@@ -98,9 +99,7 @@ def check_initializers(model: nn.Module) -> None:
                 accounted += writes(module, functools.partial(module.reset_lora_parameters, adapter, method))
         elif init_weights:
             owner = twins.get(id(getattr(init_weights, "__self__", None)))
-            applied = writes(
-                module, functools.partial(owner._init_weights if owner is not None else init_weights, module)
-            )
+            applied = writes(module, functools.partial(getattr(owner, "_init_weights", init_weights), module))
             # transformers skips its own initialisation on meta.
             if not hasattr(owner, "post_init") or getattr(module, "_is_hf_initialized", False):
                 accounted += applied
@@ -125,13 +124,13 @@ def check_initializers(model: nn.Module) -> None:
                 stacklevel=3,
             )
     self_initialised = {id(originals[key][1]) for key in resetters}
-    for module, _ in _walk(model):
+    for module, _ in _meta_modules(model):
         _check_uncounted_writes(module, self_initialised)
     _check_copies(model, {id(originals[key][1]) for key, resets in resetters.items() if resets})
 
 
 def _check_copies(model: nn.Module, self_initialised: set[int]) -> None:
-    """A parameter with no write, among others that have some, was put there after its layer had been built."""
+    """Refuses a parameter that was put into its layer later. It has no write, among others that have some."""
     adapters = {id(param) for each in model.modules() if _is_peft_layer(each) for param in each.parameters()}
     stacks = [each for each in model.modules() if isinstance(each, nn.TransformerEncoder | nn.TransformerDecoder)]
     clones = {id(param) for each in stacks for param in each.layers.parameters()}
@@ -149,7 +148,7 @@ def _check_copies(model: nn.Module, self_initialised: set[int]) -> None:
 
 
 def _check_uncounted_writes(module: nn.Module, self_initialised: set[int]) -> None:
-    """Writes through .data aren't counted, and a copied or replaced parameter starts again from none."""
+    """Refuses a constructor whose code may write where no count shows it: through .data, or to a new parameter."""
     own_classes = [cls for cls in type(module).__mro__ if not _comes_from(cls, "torch", "transformers", "peft")]
     names = set().union(*(_constructor_names(cls, type(module)) for cls in own_classes))
     if not names & (_IN_PLACE | {"data", "Parameter"}):

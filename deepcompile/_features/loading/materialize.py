@@ -1,7 +1,8 @@
 """Gives a model built on the meta device its values."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,14 @@ from ..._hooks import Feature
 from ..._zero.ranks.ranks import Ranks
 from ..._zero.state import ModelState
 from ..._zero.swap import Swapper
-from .initializers import check_initializers, initializers, tensors_of
+from .initializers import InitFn, check_initializers, initializers, tensors_of
 from .receive import rank_0_has_values, receive_attributes, receive_settings
 
 
 class Loading(Feature):
     """Gives meta tensors rank 0's values, if that has them all. Otherwise the ranks initialise them together."""
 
-    def __init__(self, model: nn.Module, init_fn: Callable[[nn.Module], None] | None) -> None:
+    def __init__(self, model: nn.Module, init_fn: InitFn | None) -> None:
         self._model, self._init_fn = model, init_fn
 
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
@@ -30,19 +31,37 @@ class Loading(Feature):
 
     @contextlib.contextmanager
     def placing_weights(self, state: ModelState, swapper: Swapper) -> Iterator[None]:
-        sharded, empty = state.config.shards_weights, [slot for slot, each in enumerate(state.params) if each.is_meta]
-        materializer = None if self._has_values else Materializer(swapper, self._init_fn, state.ranks, state.device)
-        if materializer and not sharded:
-            materializer.allocate_params()
-            materializer.initialize()
+        """Runs the initialisers before the move, or at stage 3 after it, so that one bucket at a time is whole."""
+        model, sharded = self._model, state.config.shards_weights
+        empty = {name for name, tensor in tensors_of(model).items() if tensor.is_meta and not self._has_values}
+        calls, params = list(initializers(model, self._init_fn)) if empty else [], dict(model.named_parameters())
+
+        def allocate(tensors: Iterable[Tensor]) -> None:
+            for tensor in (tensor for tensor in tensors if tensor.is_meta):
+                swapper.replace(tensor, _poison(torch.empty_like(tensor, device=state.device)))
+
+        def initialize() -> None:
+            allocate(list(model.buffers()))
+            with _rank_0_random_stream(state.ranks, state.device), state.device:
+                try:
+                    for call in calls:
+                        call()
+                except NotImplementedError as error:
+                    error.add_note("At stage 3 a parameter has param_dtype here. Fill an fp32 tensor, and copy_() it.")
+                    raise
+            _check_filled(state, tensors_of(model), params, empty)
+
+        if empty and not sharded:
+            allocate(state.params)
+            initialize()
         for param in (param for param in state.params if param.is_meta and not sharded):
             swapper.replace(param, torch.empty(0, dtype=param.dtype, device=state.device))  # until it gets its slot
         yield
-        if materializer and sharded:
-            for slot in empty:
-                state.weights.write_part(slot, materializer.poison(torch.empty_like(state.weights.part(slot))))
-            materializer.initialize(state)
-        for buffer in (buffer for buffer in self._model.buffers() if buffer.is_meta):
+        if empty and sharded:
+            for slot in (slot for slot, name in enumerate(params) if name in empty):
+                state.weights.write_part(slot, _poison(torch.empty_like(state.weights.part(slot))))
+            initialize()
+        for buffer in (buffer for buffer in model.buffers() if buffer.is_meta):
             swapper.replace(buffer, torch.empty_like(buffer, device=state.device))
 
     def start(self, state: ModelState) -> None:
@@ -50,83 +69,48 @@ class Loading(Feature):
             receive_attributes(state.ranks, self._model)
 
 
-class Materializer:
-    """Runs a model's initialisers. At stage 3 they run on sharded parameters, so one at a time is whole.
+def _poison(tensor: Tensor) -> Tensor:
+    """Fills the tensor with a value that no initialiser would leave."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.fill_(torch.nan)
+    if tensor.dtype == torch.bool:
+        return tensor.view(torch.uint8).fill_(0xA5).view(torch.bool)
+    return tensor.fill_(torch.iinfo(tensor.dtype).max - 5)
 
-    Every rank draws from rank 0's random stream, and so computes the same values.
-    """
 
-    def __init__(
-        self, swapper: Swapper, init_fn: Callable[[nn.Module], None] | None, ranks: Ranks, device: torch.device
-    ) -> None:
-        self.swapper, self.init_fn, self.ranks, self.device = swapper, init_fn, ranks, device
-        self.model = model = swapper.model
-        self.params = dict(model.named_parameters())
-        self.empty = {name for name, tensor in tensors_of(model).items() if tensor.is_meta}
-        self.initializers = list(initializers(model, init_fn))
+def _is_poisoned(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    poison = _poison(torch.empty_like(tensor)).flatten().view(torch.uint8)
+    return tensor.numel() > 0 and torch.equal(tensor.flatten().view(torch.uint8), poison)
 
-    @staticmethod
-    def poison(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point() or tensor.is_complex():
-            return tensor.fill_(torch.nan)
-        if tensor.dtype == torch.bool:
-            return tensor.view(torch.uint8).fill_(0xA5).view(torch.bool)
-        return tensor.fill_(torch.iinfo(tensor.dtype).max - 5)
 
-    @classmethod
-    def _is_poisoned(cls, tensor: Tensor) -> bool:
-        if tensor.is_floating_point() or tensor.is_complex():
-            return bool(tensor.isnan().any())
-        poison = cls.poison(torch.empty_like(tensor))
-        return tensor.numel() > 0 and torch.equal(
-            tensor.flatten().view(torch.uint8), poison.flatten().view(torch.uint8)
+def _check_filled(state: ModelState, tensors: dict[str, Tensor], params: dict[str, Any], empty: set[str]) -> None:
+    """Raises unless the model's `tensors` still include its `params`, and the `empty` ones have values. Collective."""
+    if replaced := [name for name, param in params.items() if tensors.get(name) is not param]:
+        raise RuntimeError(f"the initialiser replaced {replaced[0]} with a new parameter. Fill it in place instead.")
+    if state.config.shards_weights:
+        tensors |= {name: state.weights.part(slot) for slot, name in enumerate(params)}
+    names = sorted(empty & tensors.keys())
+    state.ranks.meet("the check for uninitialised tensors")
+    marks = state.ranks.maximum([_is_poisoned(tensors[name]) for name in names], "prepare()")
+    if missed := [name for name, mark in zip(names, marks, strict=True) if mark]:
+        raise RuntimeError(
+            f"{', '.join(missed[:5])}{' and more' if missed[5:] else ''} stayed uninitialised. Pass an init_fn "
+            "that fills every parameter and buffer of its module, or give the module reset_parameters()."
         )
 
-    def allocate_params(self) -> None:
-        self._allocate(list(self.params.values()))
 
-    def _allocate(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor.is_meta:
-                self.swapper.replace(tensor, self.poison(torch.empty_like(tensor, device=self.device)))
-
-    def initialize(self, sharded: ModelState | None = None) -> None:
-        if not self.empty:
-            return
-        self._allocate(list(self.model.buffers()))
-        with self._rank_0_random_stream(), self.device:
-            try:
-                for initializer in self.initializers:
-                    initializer()
-            except NotImplementedError as error:
-                error.add_note("At stage 3 a parameter has param_dtype here. Fill an fp32 tensor, and copy_() that in.")
-                raise
-        tensors = tensors_of(self.model)
-        if replaced := [name for name, param in self.params.items() if tensors.get(name) is not param]:
-            raise RuntimeError(
-                f"the initialiser replaced {replaced[0]} with a new parameter. Fill it in place instead."
-            )
-        if sharded:
-            tensors |= {name: sharded.weights.part(slot) for slot, name in enumerate(self.params)}
-        names = sorted(self.empty & tensors.keys())
-        self.ranks.meet("the check for uninitialised tensors")
-        marks = self.ranks.maximum([self._is_poisoned(tensors[name]) for name in names], "prepare()")
-        if missed := [name for name, mark in zip(names, marks, strict=True) if mark]:
-            raise RuntimeError(
-                f"{', '.join(missed[:5])}{' and more' if missed[5:] else ''} stayed uninitialised. Pass an init_fn "
-                "that fills every parameter and buffer of its module, or give the module reset_parameters()."
-            )
-
-    @contextlib.contextmanager
-    def _rank_0_random_stream(self) -> Iterator[None]:
-        on_gpu = self.device.type == "cuda"
-        generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
-        own = generator.get_state()
-        shared = own.to(self.device, copy=True)
-        self.ranks.broadcast(shared)
-        generator.set_state(shared.cpu())
-        try:
-            yield
-        finally:
-            if not torch.equal(own, shared.cpu()):
-                generator.set_state(own)
+@contextlib.contextmanager
+def _rank_0_random_stream(ranks: Ranks, device: torch.device) -> Iterator[None]:
+    """Makes every rank draw rank 0's random numbers, and so compute the same values. Collective."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    own = generator.get_state()
+    shared = own.to(device, copy=True)
+    ranks.broadcast(shared)
+    generator.set_state(shared.cpu())
+    try:
+        yield
+    finally:
+        if not torch.equal(own, shared.cpu()):
+            generator.set_state(own)

@@ -10,12 +10,14 @@ import torch.distributed as dist
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._inductor.custom_graph_pass import CustomRuntimeEstimator as CustomRuntimeEstimator
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.optim._muon import _zeropower_via_newtonschulz
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 
 assert_on_device = torch._assert_async
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+orthogonalize = _zeropower_via_newtonschulz
 scoped_library = torch.library._scoped_library
 TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"  # the attributes that hold them
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"

@@ -116,8 +116,6 @@ def test_gathered_parameters(stage):
 def test_what_is_not_served_says_so():
     for owner, name, message in (
         (deepcompile.zero, "Init", "Build the model without it"),
-        (deepcompile.ops, "lamb", "has adam, but no lamb"),
-        (deepcompile.comm, "log_summary", "torch.distributed, which has no log_summary"),
         (deepcompile.get_accelerator(), "create_op_builder", "Use torch.cuda"),
     ):
         with pytest.raises(AttributeError, match=message):

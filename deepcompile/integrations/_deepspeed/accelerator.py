@@ -17,7 +17,7 @@ _OLD_NAMES = {"memory_cached": "memory_reserved", "max_memory_cached": "max_memo
 class Accelerator:
     @property
     def _on_gpu(self) -> bool:
-        """The choice that `init_distributed` makes."""
+        """Whether the job runs on GPUs, as `init_distributed` decides it."""
         return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
 
     def device_name(self, device_index: int | None = None) -> str:

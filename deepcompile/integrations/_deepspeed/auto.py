@@ -54,7 +54,7 @@ def total_steps(key: str, args: Any, steps_per_epoch: int | None) -> int:
 
 
 def warmup_steps(key: str, args: Any, total: Callable[[], int]) -> int:
-    """`warmup_steps` below 1 is a fraction of the run, which transformers 4 calls `warmup_ratio`."""
+    """The warm-up's length. `warmup_steps` below 1 is a share of the run, as transformers 4's `warmup_ratio` is."""
     steps, ratio = getattr(args, "warmup_steps", None), getattr(args, "warmup_ratio", None)
     if steps is None and ratio is None:
         raise _unknown(key, ", or pass args with warmup_steps")

@@ -17,7 +17,7 @@ _scaled_backwards: list[None] = []
 
 @contextlib.contextmanager
 def already_scaled() -> Iterator[None]:
-    """Surrounds `engine.backward`, which scales the loss itself."""
+    """Switches the hooks off, for `engine.backward`, which scales the loss itself."""
     _scaled_backwards.append(None)
     try:
         yield
@@ -26,7 +26,7 @@ def already_scaled() -> Iterator[None]:
 
 
 @torch.compiler.disable
-def watch(outputs: Any, on_backward: Callable[[bool], int]) -> None:
+def divide_gradients_of(outputs: Any, on_backward: Callable[[bool], int]) -> None:
     """Makes a bare backward divide the gradients of `outputs` by `on_backward(chained)`.
 
     `chained` says that the backward goes on through the output of an earlier call, which would divide again.

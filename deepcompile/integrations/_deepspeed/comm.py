@@ -23,7 +23,6 @@ def get_global_rank(group: dist.ProcessGroup | None = None, group_rank: int = 0)
 
 
 def __getattr__(name: str) -> Any:
-    name = _TORCH_NAMES.get(name, name)
-    if name.startswith("_") or not hasattr(dist, name):
-        raise AttributeError(f"deepcompile.comm stands for torch.distributed, which has no {name}.")
-    return getattr(dist, name)
+    if name.startswith("_"):  # with torch's __path__, this would pass for a package
+        raise AttributeError(name)
+    return getattr(dist, _TORCH_NAMES.get(name, name))

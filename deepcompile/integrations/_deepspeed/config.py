@@ -51,7 +51,7 @@ def _unquote(value: Any) -> Any:
 
 
 def checked(key: str, value: Any, kind: Any, least: float | None = None) -> Any:
-    """`value` as a `kind`, which is a type or a tuple of choices."""
+    """Returns `value` as a `kind`, which is a type or a tuple of choices, or raises."""
     value, most = plain(value), MOST.get(key, 1e300)
     if isinstance(kind, tuple):
         choice = value.lower() if isinstance(value, str) else value
@@ -145,7 +145,7 @@ class Settings:
         return keywords
 
     def _choose_shard_key(self, world_size: int) -> str | None:
-        """Both keep the gathers of stage 3 within groups of ranks, and change no result."""
+        """The key that gives `shard_size`, if any. MiCS and hpZ both keep stage 3's gathers within groups."""
         mics, hpz = "zero_optimization.mics_shard_size", "zero_optimization.zero_hpz_partition_size"
         given = [key for key, least in ((mics, 1), (hpz, 2)) if self[key] >= least]
         chosen = given[0] if given and self["zero_optimization.stage"] == 3 else None
@@ -181,11 +181,8 @@ class Settings:
             raise ValueError("gradient_clipping is null. Write 0 for no clipping, or the largest norm.")
         if value is None:
             return
-        if key in OFFLOADS and (value.get("device") if isinstance(value, Mapping) else value) not in (
-            None,
-            False,
-            "none",
-        ):
+        target = value.get("device") if isinstance(value, Mapping) else value
+        if key in OFFLOADS and target not in (None, False, "none"):
             self.missing_offloads.append(key)
         elif key in IGNORED or key in self._overridden:
             self.ignored.append(key)
@@ -193,8 +190,6 @@ class Settings:
             disabled = isinstance(value, Mapping) and _unquote(value.get("enabled")) is False
             if not disabled and value not in UNSUPPORTED[key]:
                 raise ValueError(f"{key} would change the results and is not supported. Remove it.")
-        elif key == "zero_optimization" and isinstance(value, bool):  # DeepSpeed's oldest form
-            self._values["zero_optimization.stage"] = int(value)
         elif key in _SECTIONS:
             self._read_section(checked(key, value, dict), f"{key}.")
         elif key.endswith(".params"):

@@ -82,7 +82,7 @@ class Engine(torch.nn.Module):
     bfloat16_enabled = _setting("bf16.enabled")
 
     def __getattr__(self, name: str) -> Any:
-        """What the engine lacks is the model's, as `engine.generate` is."""
+        """Looks up on the model what the engine lacks, such as `generate`."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -95,14 +95,14 @@ class Engine(torch.nn.Module):
             args = compat.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
         outputs = self.module(*args, **kwargs)
         if self.optimizer is not None and self._scales_the_loss():
-            bare_backward.watch(outputs, self._on_bare_backward)
+            bare_backward.divide_gradients_of(outputs, self._on_bare_backward)
         return outputs
 
     def _scales_the_loss(self) -> bool:
         return self._scale.value != 1 or self.gradient_accumulation_steps() > 1
 
     def _on_bare_backward(self, chained: bool) -> int:
-        """Returns the divisor. Raising is left to `step`, which keeps the ranks' backwards together."""
+        """Notes a bare backward, and returns its divisor. Only `step` raises, so that the ranks stay together."""
         self._saw_backward = True
         if self._scale.value != 1:
             self._misuse = "loss.backward() omits the loss scale"
@@ -135,7 +135,7 @@ class Engine(torch.nn.Module):
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Follows every `backward`, and updates the weights at each accumulation boundary."""
+        """Updates the weights if this is an accumulation boundary. Call it after every `backward`."""
         self._step_applied = False
         if self.is_gradient_accumulation_boundary():
             self._update(lr_kwargs or {})
@@ -281,7 +281,7 @@ class Engine(torch.nn.Module):
         return True
 
     def wait_for_save(self) -> None:
-        """Returns when a background save has committed and `latest` names it, or raises. Every rank calls it."""
+        """Waits until a background save has committed and `latest` names it, or raises. Every rank calls it."""
         self._after_save.wait_for_commit()
         self._on_rank_0(self._after_save.wait_for_steps)
 
@@ -294,7 +294,7 @@ class Engine(torch.nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Returns the path and the client state, or two Nones if nothing was saved. Every rank calls it."""
+        """Resumes, and returns the path and the client state, or two Nones if nothing was saved. Collective."""
         if self._settings["checkpoint.writer.decoupled"]:
             self.wait_for_save()
         load_dir = local_path(load_dir)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from ..._torch import extras
 from .config import checked
 
 _NOT_HIDDEN = ("embed", "lm_head")
@@ -21,7 +22,7 @@ def mark_hidden_matrices(model: nn.Module) -> None:
 
 
 class Muon(Optimizer):
-    """Takes parameters that have the attribute use_muon."""
+    """Updates each parameter by Muon or by AdamW, as its attribute `use_muon` says."""
 
     def __init__(
         self,
@@ -59,22 +60,10 @@ def _muon(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str
         state["momentum_buffer"] = torch.zeros_like(param)
     update = grad.lerp(state["momentum_buffer"].lerp_(grad, 1 - group["momentum"]), group["momentum"])
     update = update.flatten(1) if param.dim() == 4 else update  # a convolution's filters are its rows
-    matrices = [_orthogonalized(each) for each in update.reshape(-1, *update.shape[-2:])]
+    matrices = [extras.orthogonalize(each, _QUINTIC, 5, 1e-7) for each in update.reshape(-1, *update.shape[-2:])]
     scale = max(1, param.size(-2) / param.size(-1)) ** 0.5
     param.mul_(1 - group["lr"] * group["weight_decay"])
     param.add_(torch.stack(matrices).view(param.shape), alpha=-group["lr"] * scale)
-
-
-def _orthogonalized(matrix: Tensor) -> Tensor:
-    if matrix.size(0) > matrix.size(1):
-        return _orthogonalized(matrix.T).T
-    linear, cubic, quintic = _QUINTIC
-    matrix = matrix.bfloat16()
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
 
 
 def _adamw(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:

@@ -101,7 +101,7 @@ def initialize(
 
 
 def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
-    """Those of `prepare`. Tells the user what the config asks for and won't get."""
+    """The keywords for `prepare`. Also tells the user what the config asks for and won't get."""
     if settings.ignored:
         notify(f"These config keys have no effect here: {shortened(', '.join(settings.ignored), 4000)}.")
     for key in settings.missing_offloads:
@@ -120,7 +120,7 @@ def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
 
 
 def matching_parameters(model: torch.nn.Module, patterns: list[Any]) -> list[str]:
-    """DeepSpeed's patterns are regular expressions, found anywhere in a name, in which `*` is any text."""
+    """The names in which one of DeepSpeed's patterns is found: a regular expression, with `*` for any text."""
     try:
         expressions = [re.compile(re.sub(r"\*+", ".*", str(pattern))) for pattern in patterns]
     except re.error as error:

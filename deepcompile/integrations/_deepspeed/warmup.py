@@ -32,11 +32,11 @@ class WarmupLR(LRScheduler):
 
     @property
     def last_batch_iteration(self) -> int:
-        """DeepSpeed counts from -1, so the first two optimizer steps both run at the lowest rate."""
+        """The position as DeepSpeed counts it: from -1, so the first two steps both run at the lowest rate."""
         return self.start + self.last_epoch
 
     def step(self, epoch: int | None = None) -> None:
-        """A number jumps to that `last_batch_iteration`."""
+        """Advances by one, or jumps to the given `last_batch_iteration`."""
         if epoch is not None:
             self.last_epoch = epoch - self.start - 1
         super().step()

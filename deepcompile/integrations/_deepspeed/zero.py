@@ -45,7 +45,7 @@ class GatheredParameters:
 
 @contextlib.contextmanager
 def _gathered(params: list[nn.Parameter], modifier_rank: int | None) -> Iterator[None]:
-    """`deepcompile.gathered` keeps rank 0's values, so rank 0 is given the ones that should stay."""
+    """Gathers, and at the end gives rank 0 the values that should stay: `deepcompile.gathered` keeps its."""
     if modifier_rank not in (None, *range(dist.get_world_size())):
         raise ValueError(
             f"modifier_rank must be None or one of the {dist.get_world_size()} ranks, not {modifier_rank}."

@@ -14,6 +14,8 @@ _built_by: weakref.WeakKeyDictionary[Optimizer, type] = weakref.WeakKeyDictionar
 
 
 class _Factory(type):
+    """Makes isinstance() true of what a class has built."""
+
     def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> None:
         if bases:
             raise TypeError(f"{bases[0].__name__} can't be subclassed here. Derive {name} from torch.optim.AdamW.")
@@ -41,7 +43,7 @@ class FusedAdam(metaclass=_Factory):
 
 
 class DeepSpeedCPUAdam(metaclass=_Factory):
-    """The config's `offload_optimizer` decides where the state lives. The state is always fp32."""
+    """Builds the same as FusedAdam. The config's `offload_optimizer` decides where the fp32 state lives."""
 
     def __new__(
         cls,

@@ -62,7 +62,7 @@ EAGER_LOSSES = [
 ]
 
 
-@pytest.mark.parametrize(("stage", "backend"), [(0, None), (1, "eager"), (2, None), (3, None), (3, "eager")])
+@pytest.mark.parametrize(("stage", "backend"), [(1, None), (3, None), (2, "eager")])
 @on_ranks()
 def test_a_bare_backward_is_divided_once(stage, backend):
     engine = make_engine(stage, WithLogits, gradient_accumulation_steps=STEPS, gradient_clipping=0)

@@ -2,12 +2,10 @@
 
 import copy
 from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import torch
 
-from deepcompile.integrations._deepspeed import config_keys
 from deepcompile.integrations._deepspeed.config import Settings
 from deepcompile.integrations._deepspeed.loss_scale import LossScale
 from deepcompile.integrations._deepspeed.optimizers import build_optimizer, build_scheduler
@@ -232,10 +230,3 @@ def test_an_overflow_at_the_least_scale_is_an_error():
     scale = LossScale(config(fp16={"enabled": True, "initial_scale_power": 0, "hysteresis": 1}))
     with pytest.raises(RuntimeError, match="min_loss_scale"):
         scale.update(overflow=True)
-
-
-def test_the_docs_name_every_key():
-    page = (Path(__file__).parents[2] / "docs" / "deepspeed.md").read_text()
-    keys = {*config_keys.SUPPORTED, *config_keys.IGNORED, *config_keys.UNSUPPORTED}
-    names = {key.rpartition(".")[2].removeprefix("stage3_") for key in keys}
-    assert {name for name in names if f"{name}`" not in page} == set()

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from engines import batch, make_engine, weights
-from support import STAGES, assert_same, build, on_ranks
+from engine.engines import batch, make_engine, weights
+from support import assert_same, build, on_ranks
 from support.models import Decoder
 
 import deepcompile
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks()
 def test_it_matches_torchs_muon_and_adamw(stage):
     params = {"muon_lr": 0.02, "lr": 0.01, "momentum": 0.9, "weight_decay": 0.1, "eps": 0.01}

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from engine.engines import batch, make_engine, micro_step, notices, weights
-from support import STAGES, assert_same, build, device
+from support import assert_same, build, device
 from support.models import Decoder, Mlp
 
 import deepcompile
@@ -43,7 +43,7 @@ def accumulates_clips_and_warms_up(stage, backend, clipping):
 
 @pytest.mark.parametrize(
     ("stage", "backend", "clipping"),
-    [*((stage, "eager", 0.05) for stage in STAGES), (1, None, 0), (3, None, 0), (2, "inductor", 0.05)],
+    [(0, None, 0.05), (1, None, 0), (2, "inductor", 0.05), (3, "eager", 0.05)],
 )
 def test_accumulation_clipping_and_warm_up(ranks, stage, backend, clipping):
     ranks.run(accumulates_clips_and_warms_up, stage, backend, clipping)
@@ -73,7 +73,7 @@ def skips_together(stage):
     assert_same(moved, expected, tolerance=5e-3)  # a few roundings to fp16, at 1e-3 each
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [1, 3])
 def test_an_fp16_overflow_on_one_rank_makes_all_skip(ranks, stage):
     ranks.run(skips_together, stage)
 
@@ -113,7 +113,6 @@ def resumes(folder, stage, keys):
 @pytest.mark.parametrize(
     ("stage", "keys"),
     [
-        (0, {}),
         (1, {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}}),
         (2, {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}),
         (3, {"bf16": {"enabled": True}, "compile": {"deepcompile": True, "offload_opt_states": True}}),

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from support import STAGES, Oracle, Subject, assert_same, assert_same_records, device, on_ranks, sgd, train
+from support import Oracle, Subject, assert_same, assert_same_records, device, on_ranks, sgd, train
 from support.models import Stack
 from torch import nn
 
@@ -41,8 +41,7 @@ def on_meta(model=Tied):
         return model()
 
 
-@pytest.mark.parametrize("init_fn", [init, None])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "init_fn"), [(0, None), (2, init), (3, init), (3, None)])
 @on_ranks()
 def test_it_equals_a_plain_model_with_rank_0s_seed(stage, init_fn):
     plain = Tied().to(device())

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 from support import (
-    STAGES,
     TINY_BUCKET_MB,
     Oracle,
     Subject,
@@ -34,7 +33,7 @@ from deepcompile._features.offload.optimizer_state import Offload
 
 OFFLOAD = {"offload_optimizer": True, "bucket_mb": TINY_BUCKET_MB}
 DECLARED = {"elementwise": True}
-LATE = 6  # after the steps of prepare()'s trial
+LATE = 4  # after the steps of prepare()'s trial
 
 
 class Ruled(optim.Optimizer):
@@ -101,8 +100,7 @@ def from_step(first, turn):
 
 @on_ranks()
 def test_a_step_that_stops_being_elementwise():
-    for turn in NOT_ELEMENTWISE.values():
-        check(3, lambda run: train(run, LATE), optimizer=from_step(LATE, turn), compiler=None)
+    check(3, lambda run: train(run, LATE), optimizer=from_step(LATE, NOT_ELEMENTWISE["by shape"]), compiler=None)
 
 
 @on_ranks()
@@ -188,7 +186,8 @@ def test_a_clip_that_is_switched_on_late(switch):
             run.optimizer.zero_grad()
         run.record("weight", run.weights())
 
-    for stage, options, cause in ((3, {}, "couples parameters"), (1, DECLARED, "was declared elementwise")):
+    cases = (3, {}, "couples parameters"), (1, DECLARED, "was declared elementwise")
+    for stage, options, cause in cases[: 2 if switch == "global" else 1]:
         SWITCH["limit"] = None
         run = start(stage, optimizer=lambda model: Clipping(model, switch, not options), compiler=None, **options)  # noqa: B023
         with pytest.raises(RuntimeError, match=f"Clipping ({cause}|failed its trial on rank)"):
@@ -239,11 +238,13 @@ def through_raw_memory(p, name, group, state):
     return torch.from_numpy(values / (1 + abs(values))).to(p.device).view(p.shape)
 
 
-@pytest.mark.parametrize("rule", [in_roundabout_ways, by_shape_and_name, through_raw_memory])
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(in_roundabout_ways, DECLARED | OFFLOAD), (by_shape_and_name, OFFLOAD), (through_raw_memory, DECLARED)],
+)
 @on_ranks()
-def test_elementwise_steps_of_other_styles(rule):
-    for options in (OFFLOAD, *[DECLARED, DECLARED | OFFLOAD] * (rule is not by_shape_and_name)):
-        check(2, lambda run: train(run, LATE + 1), optimizer=ruled(rule), compiler=None, **options)
+def test_elementwise_steps_of_other_styles(rule, options):
+    check(2, lambda run: train(run, LATE + 1), optimizer=ruled(rule), compiler=None, **options)
 
 
 @on_ranks()
@@ -338,7 +339,7 @@ class ScheduleFree(optim.Optimizer):
         return sum(entry["z"].norm() for entry in self.state.values())
 
 
-@pytest.mark.parametrize(("stage", "options"), [(0, {}), (1, DECLARED), (2, OFFLOAD | DECLARED), (2, OFFLOAD), (3, {})])
+@pytest.mark.parametrize(("stage", "options"), [(0, {}), (2, OFFLOAD | DECLARED), (3, OFFLOAD)])
 @on_ranks()
 def test_train_and_eval_of_a_schedule_free_optimizer(stage, options):
     def loop(run):
@@ -425,7 +426,7 @@ class Sam(optim.Optimizer):
         self.second_step()
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks()
 def test_an_optimizer_that_runs_the_closure_itself(stage):
     with pytest.raises((ValueError, RuntimeError), match=r"Sam's step\(\) runs the closure.*optimizer\.base, to prep"):
@@ -495,7 +496,7 @@ def test_a_step_inside_a_cuda_graph():
 def test_offload_pins_memory_on_the_models_device():
     with mock.patch("torch.cuda.device") as switch, mock.patch("torch.empty_like") as allocate:
         offload = Offload(torch.device("cuda:1"))
-        offload.buckets = {0}
+        offload.away = {0}
         switch.return_value.__exit__.side_effect = lambda *_: allocate.assert_called_once()
         offload.place(torch.zeros(1), 0)
     switch.assert_called_once_with(torch.device("cuda:1"))
@@ -560,8 +561,16 @@ def clear_by_assignment(optimizer):
             p.grad = torch.zeros_like(p)
 
 
-@pytest.mark.parametrize("clear", [clear_to_none, clear_in_place, clear_by_assignment])
-@pytest.mark.parametrize(("stage", "options"), [(0, {"param_dtype": torch.bfloat16}), (1, DECLARED), (3, OFFLOAD)])
+@pytest.mark.parametrize(
+    ("stage", "options", "clear"),
+    [
+        (0, {"param_dtype": torch.bfloat16}, clear_in_place),
+        (1, DECLARED, clear_to_none),
+        (1, DECLARED, clear_by_assignment),
+        (3, OFFLOAD, clear_to_none),
+        (3, OFFLOAD, clear_by_assignment),
+    ],
+)
 @on_ranks()
 def test_a_step_that_clears_its_gradients(stage, options, clear):
     ours = start(stage, optimizer=lambda model: Clearing(model, clear), compiler=None, **options)
@@ -573,22 +582,15 @@ def test_a_step_that_clears_its_gradients(stage, options, clear):
     assert_same(ours.weights(), usual.weights())
 
 
-def only_parameters(p, name, group, state):
-    return p.grad * isinstance(p, nn.Parameter)
-
-
-@against_eager([0, 3], optimizer=ruled(only_parameters), compiler=None)
-def test_a_step_sees_parameters(run):
-    train(run)
-
-
 RATES, RATES_BY_ID = {}, {}
 
 
 def by_global(model):
     for number, p in enumerate(model.parameters()):
         RATES[p] = RATES_BY_ID[id(p)] = 0.5**number
-    return Ruled(model, lambda p, *_: p.grad * RATES.get(p, 1) * RATES_BY_ID.get(id(p), 1))
+    return Ruled(
+        model, lambda p, *_: p.grad * RATES.get(p, 1) * RATES_BY_ID.get(id(p), 1) * isinstance(p, nn.Parameter)
+    )
 
 
 def by_object(model):

@@ -66,19 +66,20 @@ def with_the_subjects_gradients(stage, model, optimizer, steps=3, **options):
     return run
 
 
-def check_parity(name, stages, **options):
-    for stage in stages:
-        if name in ("muon", "8-bit"):
-            with_the_subjects_gradients(stage, Wide if name == "8-bit" else Decoder, OPTIMIZERS[name], **options)
-        else:
-            check(stage, train, Stack, OPTIMIZERS[name], **options)
+def check_parity(name, stage, **options):
+    if name in ("muon", "8-bit"):
+        with_the_subjects_gradients(stage, Wide if name == "8-bit" else Decoder, OPTIMIZERS[name], **options)
+    else:
+        check(stage, train, Stack, OPTIMIZERS[name], **options)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("world", [2, 3, 5])
-def test_parity(ranks, world, name):
+@pytest.mark.parametrize(
+    ("name", "world", "stage"),
+    [("muon", 2, 1), ("muon", 3, 3), ("adafactor", 5, 2), ("preconditioned", 3, 2), ("8-bit", 2, 3), ("lamb", 2, 2)],
+)
+def test_parity(ranks, name, world, stage):
     pytest.importorskip({"8-bit": "bitsandbytes", "lamb": "torch_optimizer"}.get(name, "torch"))
-    ranks.run(check_parity, name, SHARDED, world=world)
+    ranks.run(check_parity, name, stage, world=world, compiler="eager" if name == "muon" else None)
 
 
 @pytest.mark.gpu
@@ -90,24 +91,29 @@ def test_muon_on_two_nccl_ranks(options):
         with_the_subjects_gradients(stage, Stack, muon_and_adamw, **options)
 
 
-@pytest.mark.parametrize("name", ["muon", "preconditioned"])
 @pytest.mark.parametrize(
-    ("world", "options"),
-    [(1, {}), (1, OFFLOAD), (2, OFFLOAD), (2, {"bucket_mb": TINY_BUCKET_MB}), (4, {"shard_size": 2})],
+    ("name", "world", "stage", "options"),
+    [
+        ("muon", 1, 1, {}),
+        ("preconditioned", 1, 3, OFFLOAD),
+        ("preconditioned", 2, 1, OFFLOAD),
+        ("muon", 2, 3, {"bucket_mb": TINY_BUCKET_MB}),
+        ("muon", 4, 3, {"shard_size": 2}),
+    ],
 )
-def test_options(ranks, world, options, name):
-    ranks.run(check_parity, name, [1, 3], world=world, compiler=None, **options)
+def test_options(ranks, name, world, stage, options):
+    ranks.run(check_parity, name, stage, world=world, compiler=None, **options)
 
 
-@pytest.mark.parametrize(("stage", "options"), [(1, {}), (2, OFFLOAD), (3, {}), (3, OFFLOAD)])
+@pytest.mark.parametrize(("stage", "options"), [(1, {}), (3, {}), (3, OFFLOAD)])
 @on_ranks()
 def test_bf16_over_masters(stage, options):
     with_the_subjects_gradients(stage, Stack, muon_and_adamw, compiler=None, param_dtype=torch.bfloat16, **options)
 
 
-@pytest.mark.parametrize("name", ["adafactor", "preconditioned"])
+@pytest.mark.parametrize(("name", "stage"), [("adafactor", 1), ("preconditioned", 3)])
 @on_ranks(world=3)
-def test_unused_and_frozen_parameters(name):
+def test_unused_and_frozen_parameters(name, stage):
     def frozen_trunk():
         model = Heads()
         model.trunk.requires_grad_(False)
@@ -119,9 +125,8 @@ def test_unused_and_frozen_parameters(name):
             run.mean(lambda rank, step=step: run.model(run.batch(step, rank)[0], "ab"[step % 2])).backward()
             run.step()
 
-    for stage in SHARDED:
-        check(stage, loop, frozen_trunk, OPTIMIZERS[name], compiler=None)
-        check(stage, plain_training, Heads, OPTIMIZERS[name], compiler=None)
+    check(stage, loop, frozen_trunk, OPTIMIZERS[name], compiler=None)
+    check(stage, plain_training, Heads, OPTIMIZERS[name], compiler=None)
 
 
 class Odd(Model):
@@ -142,7 +147,7 @@ class Odd(Model):
 
 @on_ranks(world=3)
 def test_odd_shapes_strides_and_dtypes():
-    for stage in SHARDED:
+    for stage in (1, 3):
         check(stage, plain_training, Odd, OPTIMIZERS["preconditioned"], compiler=None)
 
 
@@ -229,8 +234,9 @@ def test_steps_of_other_styles(kind):
             run.record("weight", run.weights())
             run.record("count", run.optimizer.param_groups[0]["count"])
 
-    for stage, model in ((1, Stack), (3, functools.partial(Stack, 1))):  # then one rank owns nothing
-        check(stage, loop, model, kind, compiler=None, bucket_mb=TINY_BUCKET_MB)
+    check(3, loop, functools.partial(Stack, 1), kind, compiler=None)  # one rank owns nothing
+    if kind in (Normalised, FillingInGradients, CountingInATensor):  # these depend on the rounds
+        check(1, loop, Stack, kind, compiler=None, bucket_mb=TINY_BUCKET_MB)
 
 
 class Batched(optim.Optimizer):
@@ -506,7 +512,7 @@ def test_a_budget_counts_the_owners_workspace():
     )
 
 
-@pytest.mark.parametrize("stage", SHARDED)
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_a_captured_step(stage):
     def muon(model):

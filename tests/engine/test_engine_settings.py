@@ -115,6 +115,23 @@ def test_keys_that_change_no_result_are_listed_and_offloading_warns():
     assert overruled.endswith("no effect here: data_types.grad_accum_dtype.")
 
 
+class SignSgd(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        params = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        torch._foreach_sub_(params, [p.grad.sign() for p in params])  # fails on a rank that owns nothing
+
+
+@on_ranks()
+def test_an_optimizer_can_be_declared_elementwise():
+    with pytest.raises(ValueError, match="Pass elementwise=True"):
+        make_engine(keywords={"optimizer": SignSgd})
+    engines = [make_engine(stage, keywords={"optimizer": SignSgd, "elementwise": True}) for stage in (0, 2)]
+    for engine in engines:
+        micro_step(engine)
+    assert_same(*map(weights, engines))
+
+
 class Timed(Mlp):
     def forward(self, timesteps, targets):
         return timesteps, targets

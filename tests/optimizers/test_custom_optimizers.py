@@ -73,9 +73,10 @@ def rare_projection(p, name, group, state):
 
 @on_ranks()
 def test_steps_that_only_look_elementwise():
-    with pytest.raises(ValueError, match=r"Ruled couples parameters.*zero_stage=0"):
-        start(2, optimizer=ruled(adaptive_rate), compiler=None)
-    check(0, optimizer=ruled(adaptive_rate), compiler=None)
+    for options in ({}, DECLARED):
+        with pytest.raises(ValueError, match=r"Ruled couples parameters.*zero_stage=0"):
+            start(2, optimizer=ruled(adaptive_rate), compiler=None, **options)
+        check(0, optimizer=ruled(adaptive_rate), compiler=None, **options)
     check(2, optimizer=ruled(rare_projection), compiler=None)
 
 
@@ -186,11 +187,10 @@ def test_a_clip_that_is_switched_on_late(switch):
             run.optimizer.zero_grad()
         run.record("weight", run.weights())
 
-    cases = (3, {}, "couples parameters"), (1, DECLARED, "was declared elementwise")
-    for stage, options, cause in cases[: 2 if switch == "global" else 1]:
+    for stage, options in [(3, {}), (1, DECLARED)][: 2 if switch == "global" else 1]:
         SWITCH["limit"] = None
         run = start(stage, optimizer=lambda model: Clipping(model, switch, not options), compiler=None, **options)  # noqa: B023
-        with pytest.raises(RuntimeError, match=f"Clipping ({cause}|failed its trial on rank)"):
+        with pytest.raises(RuntimeError, match=r"Clipping (couples parameters|failed its trial on rank)"):
             loop(run)
         assert_same(run.weights(), run.records[-1][1], tolerance=0)
     check(0, loop, optimizer=lambda model: Clipping(model, switch, True), compiler=None)

@@ -390,20 +390,49 @@ def test_what_one_weight_does_not_show(kind):
         start(2, optimizer=kind, compiler=None)
 
 
-class DividingItsWork(Normalised):
-    """As the distributed versions of Muon do."""
+class Stacking(optim.Optimizer):
+    """It updates a group as one stack, whose momentum it keeps under the group's first parameter."""
 
-    def update(self, p, name, group):
-        if dist.get_rank() == 0:
-            super().update(p, name, group)
-        dist.broadcast(p.data, 0)
+    def __init__(self, model, apart=False):
+        by_dims = [[p for p in model.parameters() if p.dim() == dims] for dims in (1, 2)]
+        lists = [[p] for params in by_dims for p in params] if apart else by_dims
+        super().__init__([{"params": params} for params in lists], {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in (group for group in self.param_groups if group["params"]):
+            grads = self.stacked([p.grad.flatten() for p in group["params"]])
+            momenta = self.state[group["params"][0]].setdefault("momenta", torch.zeros_like(grads)).lerp_(grads, 0.5)
+            for p, momentum in zip(group["params"], momenta, strict=True):
+                p.sub_(momentum.view_as(p) / momentum.norm(), alpha=group["lr"])
+
+    def stacked(self, grads):
+        return torch.stack(grads)
+
+
+class Distributed(Stacking):
+    def stacked(self, grads):
+        dist.broadcast(stack := torch.stack(grads), 0)
+        return stack
 
 
 @on_ranks()
-def test_an_optimizer_that_communicates():
-    with pytest.raises(ValueError, match=r"DividingItsWork's step\(\) communicates.*broadcast.*single-device"):
-        start(2, optimizer=DividingItsWork, compiler=None)
-    check(0, optimizer=DividingItsWork, compiler=None)
+def test_the_remedies_for_an_optimizer_that_communicates_and_stacks(tmp_path):
+    with pytest.raises(ValueError, match=r"communicates.*broadcast.*zero_stage=0.*single-device.*group of its own"):
+        start(2, Stack, Distributed, compiler=None)
+    check(0, model=Stack, optimizer=Distributed, compiler=None)
+    with pytest.raises(ValueError, match=r"Stacking keeps the state of several.*group of its own"):
+        start(2, Stack, Stacking, compiler=None)
+
+    oracle = Oracle(model := build(Stack), Stacking(model))
+    plain_training(oracle, 4)
+    first, resumed = (start(stage, Stack, lambda model: Stacking(model, apart=True), compiler=None) for stage in (3, 0))
+    plain_training(first, 3)
+    deepcompile.save(tmp_path, first.model, first.optimizer)
+    deepcompile.load(tmp_path, resumed.model, resumed.optimizer)
+    resumed.loss(3).backward()
+    resumed.step()
+    assert_same(resumed.weights(), oracle.weights())
 
 
 class CouplingLate(Normalised):

@@ -1,5 +1,6 @@
 """Decides by trials how an optimizer runs on shards, and checks before each step that this is still right."""
 
+import copy
 import inspect
 import itertools
 import math
@@ -14,7 +15,7 @@ from ..._zero.config import Config
 from ..._zero.step.optimizers import ELEMENTWISE, unhooked_step
 from .anatomy import known_class
 from .entries import is_plain, tensors_in
-from .trial import LARGE, SMALL, STEPS, Communicates, Outcome, Step, Trial, first_to_run, trials
+from .trial import LARGE, SMALL, STEPS, Communicates, Outcome, Step, Trial, first_to_run, grouped, trials
 
 _UNSUPPORTED = {optim.LBFGS: "it steers by each rank's own loss", optim.SparseAdam: "reduced gradients are dense"}
 _LOUD, _MILD = 1e15, 30.0  # factors on gradients; the first passes any threshold, such as a clip's, but may overflow
@@ -28,8 +29,13 @@ COUPLES = (
     "norm, call deepcompile.clip_grad_norm_() before step()."
 )
 _COMMUNICATES = (
-    "{}'s step() communicates between ranks ({}), but at stages 1 to 3 each rank's gets other tensors. Use its "
-    "single-device version, whose work prepare() divides among the ranks, or zero_stage=0."
+    "{}'s step() communicates between ranks ({}), but at stages 1 to 3 each rank's gets other tensors. Use "
+    f"{STAGE_0}. Or use its single-device version, whose work prepare() divides among the ranks; if that stacks the "
+    "parameters of a group, give each parameter a group of its own."
+)
+_JOINS_STATE = (
+    "{} keeps the state of several parameters together, as one does that stacks a group, but at stages 1 to 3 they "
+    f"are updated on different ranks. Give each parameter a group of its own, or use {STAGE_0}."
 )
 _NOT_ELEMENTWISE = (
     "{} was declared elementwise, but its step() fails or gives other weights on a flat part of the parameters. Leave "
@@ -105,19 +111,23 @@ def _judge(optimizer: Optimizer, device: torch.device, declared: bool, offloads:
         return trial.lender.keeps_places and _agrees(trial, parts=True, rounds=rounds)
 
     if declared and not suits_parts(rounds=False):
+        _judge(optimizer, device, False, offloads, is_alone)  # raises if it would be refused without the declaration
         raise ValueError(_NOT_ELEMENTWISE.format(name))
     if declared and is_flat:
         if offloads and not suits_parts(rounds=True):
             raise ValueError(_COUNTS_CALLS.format(name))
         return Needs(_state_size(trial, whole=False))
+    joins_state = False
     for at_once, each in itertools.product((False, True), ran):
-        if _agrees(each, parts=False, rounds=not at_once):
+        if _agrees(each, parts=False, rounds=not at_once) and not (joins_state := _joins_state(each)):
             if at_once and offloads:
                 raise ValueError(_COUNTS_CALLS.format(name))
             return Needs(_state_size(trial, whole=True), True, at_once, each.lender.keeps_places)
     if is_alone:  # the one owner gets all in one call, as in eager
         return Needs(_state_size(trial, whole=True), whole=True, at_once=True)
-    raise ValueError((_ONLY_ELEMENTWISE if is_flat and suits_parts(rounds=offloads) else COUPLES).format(name))
+    if is_flat and suits_parts(rounds=offloads):
+        raise ValueError(_ONLY_ELEMENTWISE.format(name))
+    raise ValueError((_JOINS_STATE if joins_state else COUPLES).format(name))
 
 
 def _agrees(trial: Trial, parts: bool, rounds: bool) -> bool:
@@ -128,6 +138,12 @@ def _agrees(trial: Trial, parts: bool, rounds: bool) -> bool:
             return False
     idle = trial.outcome if parts else trial.run(calls=[[]])
     return bool(idle and trial.outcome and idle.numbers == trial.outcome.numbers)
+
+
+def _joins_state(trial: Trial) -> bool:
+    """Whether a rank can't go on from the state that one process has left, as it must after a load."""
+    whole = (warm := copy.copy(trial)).warm_up() and warm.run()
+    return bool(whole and not all(warm.rank_matches([whole], side, False, False) for side in (0, 1)))
 
 
 class Guard:
@@ -161,18 +177,17 @@ class Guard:
                 self._prefer(trial)
                 if trial.rank_matches([whole], side, parts, False, step, steps):
                     return None
-                if parts:
-                    return _NOT_ELEMENTWISE.format(name)
-                # Rounding explains a small difference, if the other side's gradients have no effect.
+                # On whole tensors, rounding explains a small difference if the other side's gradients have no effect.
                 quiet = trial.run(step, steps)
                 is_deaf = quiet and not trial.differ(whole, quiet, trial.sides[side])
-                is_near = is_deaf and trial.rank_matches([whole], side, False, False, step, steps, _ROUNDED)
-                return None if is_near else COUPLES.format(name)
+                if is_deaf and trial.rank_matches([whole], side, False, False, step, steps, _ROUNDED):
+                    return _NOT_ELEMENTWISE.format(name) if parts else None
+                return COUPLES.format(name)
         return _UNTRIED.format(name, self._trials[0].failure)
 
 
 def _trained(optimizer: Optimizer) -> list[list[int]]:
-    return [[id(param) for param in group["params"] if param.requires_grad] for group in optimizer.param_groups]
+    return [[id(param) for param in params if param.requires_grad] for params in grouped(optimizer)]
 
 
 def state_size(optimizer: Optimizer, device: torch.device, whole: bool = False) -> float:

@@ -297,11 +297,21 @@ def first_to_run(
     return trial
 
 
+def grouped(optimizer: Optimizer) -> list[list[Tensor]]:
+    """The parameters by group. Groups of a single one count as one group while their settings are equal."""
+    found: dict[object, list[Tensor]] = {}
+    for number, group in enumerate(optimizer.param_groups):
+        settings = (item for item in group.items() if item[0] not in ("params", "param_names"))
+        text = repr([(key, v if isinstance(v, int | float | str | tuple) else id(v)) for key, v in settings])
+        found.setdefault(text if len(group["params"]) == 1 else number, []).extend(group["params"])
+    return list(found.values())
+
+
 def _kinds_of(optimizer: Optimizer) -> list[list[Tensor]]:
     """The trained parameters by group, dimensions and flags such as use_muon, any of which may choose the update."""
     kinds: dict[object, list[Tensor]] = {}
-    for number, group in enumerate(optimizer.param_groups):
-        usable = [p for p in group["params"] if p.numel() and (p.is_floating_point() or p.is_complex())]
+    for number, params in enumerate(grouped(optimizer)):
+        usable = [p for p in params if p.numel() and (p.is_floating_point() or p.is_complex())]
         for param in [param for param in usable if param.requires_grad] or usable:
             entry = optimizer.state.get(param)
             notes = [*vars(param).items(), *(entry.items() if isinstance(entry, dict) else ())]

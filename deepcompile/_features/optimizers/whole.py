@@ -111,7 +111,7 @@ class OwnerOptimizer(CustomOptimizer):
             raise RuntimeError(
                 f"{type(self.optimizer).__name__}.{method}() uses optimizer.state, but at stages 1 to 3 a rank has "
                 "only the entries of the parameters that it updates. If it and step() treat each element on its own, "
-                f"pass elementwise=True to prepare(). Otherwise use {STAGE_0}."
+                f"and keep no tensor in a list or an object, pass elementwise=True. Otherwise use {STAGE_0}."
             )
 
     def run_own_code(self, work: Work, method: Callable[[], object], name: str) -> None:

@@ -51,12 +51,13 @@ def initialize(
     mpu: None = None,
     cast_inputs: bool | None = None,
     keep_fp32: Iterable[str] | None = None,
+    elementwise: bool = False,
 ) -> tuple[Engine, Optimizer | None, DataLoader | None, Any]:
     """Prepares `model` as a DeepSpeed config says. Returns engine, optimizer, data loader and scheduler.
 
     Every rank calls it. `optimizer` and `lr_scheduler` are objects or functions that build one, and take
     the place of the config's sections. A process group is made unless one exists, whatever
-    `dist_init_required` says. `cast_inputs` and `keep_fp32` are `prepare`'s; they take the place of
+    `dist_init_required` says. The last three keywords are `prepare`'s; two take the place of
     the config's `fp16.auto_cast` and `data_types.keep_in_fp32_modules`.
     """
     if not isinstance(model, torch.nn.Module):
@@ -72,6 +73,7 @@ def initialize(
     samples = len(training_data) if isinstance(training_data, Sized) else None
     settings = Settings(sources[0], dist.get_world_size(), args, passed, samples)
     keywords = keywords_for(settings, dist.get_world_size())
+    keywords["elementwise"] = elementwise
     keywords["cast_inputs"] = False if cast_inputs is None else cast_inputs
     if keep_fp32 is None:
         keep_fp32 = matching_parameters(model, settings["data_types.keep_in_fp32_modules"])

@@ -82,7 +82,7 @@ def test_tuning_keys_are_listed_and_disabled_features_pass():
         ({"torch_autocast": {"enabled": True}}, "torch_autocast would change the results"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op would change"),
         ({"managed_gradient_accumulation": False}, "managed_gradient_accumulation would change"),
-        ({"zero_optimization": {"stage": 4}}, "stage must be one of 0, 1, 2, 3, but is 4"),
+        ({"zero_optimization": {"stage": 4}}, "stage must be one of 0, 1, 2, 3, 'auto', but is 4"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "device must be one of"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "Choose one"),
         ({"fp16": True}, "fp16 must be an object"),

@@ -115,6 +115,19 @@ def test_keys_that_change_no_result_are_listed_and_offloading_warns():
     assert overruled.endswith("no effect here: data_types.grad_accum_dtype.")
 
 
+@on_ranks()
+def test_stage_auto_is_left_to_prepare():
+    def pick_stage_1(*args, prepare=deepcompile.prepare, **keywords):
+        return prepare(*args, **keywords | {"zero_stage": 1})
+
+    zero = {"offload_optimizer": {"device": "cpu"}, "mics_shard_size": 2}
+    with mock.patch("deepcompile.prepare", side_effect=pick_stage_1) as prepare:
+        engine = make_engine("auto", zero_optimization=zero)
+    given = prepare.call_args.kwargs
+    assert (given["zero_stage"], given["offload_optimizer"], given["shard_size"]) == ("auto", True, 2)
+    assert engine.zero_optimization_stage() == 1 and engine.zero_optimization()
+
+
 class SignSgd(torch.optim.SGD):
     @torch.no_grad()
     def step(self):

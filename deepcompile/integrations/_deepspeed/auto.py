@@ -24,6 +24,7 @@ FALLBACK = {
     "train_micro_batch_size_per_gpu": None,
     "gradient_accumulation_steps": None,
     "gradient_clipping": 1.0,
+    "zero_optimization.stage": "auto",  # prepare() picks it
     "zero_optimization.reduce_bucket_size": None,
     "zero_optimization.allgather_bucket_size": None,
     "data_types.grad_accum_dtype": None,

@@ -148,7 +148,7 @@ class Settings:
         """The key that gives `shard_size`, if any. MiCS and hpZ both keep stage 3's gathers within groups."""
         mics, hpz = "zero_optimization.mics_shard_size", "zero_optimization.zero_hpz_partition_size"
         given = [key for key, least in ((mics, 1), (hpz, 2)) if self[key] >= least]
-        chosen = given[0] if given and self["zero_optimization.stage"] == 3 else None
+        chosen = given[0] if given and self["zero_optimization.stage"] in (3, "auto") else None
         if chosen and world_size % self[chosen]:
             if chosen == mics:
                 sizes = divisors(world_size)

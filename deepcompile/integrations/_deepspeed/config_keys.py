@@ -39,7 +39,7 @@ SUPPORTED: dict[str, tuple[Any, Any, float | None]] = {
     "fp16.hysteresis": (int, 2, 0),
     "fp16.consecutive_hysteresis": (bool, False, None),
     "fp16.min_loss_scale": (float, 1.0, 0),
-    "zero_optimization.stage": ((0, 1, 2, 3), 0, None),
+    "zero_optimization.stage": ((0, 1, 2, 3, "auto"), 0, None),
     "zero_optimization.reduce_bucket_size": (int, None, 1),
     "zero_optimization.allgather_bucket_size": (int, None, 0),
     "zero_optimization.offload_optimizer.device": (("none", "cpu"), "none", None),

@@ -17,6 +17,7 @@ import deepcompile
 from ..._features.checkpoint.files import local_path, read_small_file, write_atomically, write_weights
 from ..._torch import compat
 from ..._zero.ranks.peers import Peers
+from ..._zero.registry import prepared_state
 from .._after_save import AfterSave
 from . import bare_backward, comm
 from .config import Settings
@@ -77,7 +78,6 @@ class Engine(torch.nn.Module):
     train_micro_batch_size_per_gpu = _setting("train_micro_batch_size_per_gpu")
     gradient_accumulation_steps = _setting("gradient_accumulation_steps")
     gradient_clipping = _setting("gradient_clipping")
-    zero_optimization_stage = _setting("zero_optimization.stage")
     fp16_enabled = _setting("fp16.enabled")
     bfloat16_enabled = _setting("bf16.enabled")
 
@@ -199,6 +199,11 @@ class Engine(torch.nn.Module):
 
     def was_step_applied(self) -> bool:
         return self._step_applied
+
+    def zero_optimization_stage(self) -> int:
+        """The stage in use: for "auto", the one that prepare() has picked."""
+        stage = self._settings["zero_optimization.stage"]
+        return prepared_state(self.module, "zero_optimization_stage()").config.zero_stage if stage == "auto" else stage
 
     def zero_optimization(self) -> bool:
         return self.zero_optimization_stage() > 0

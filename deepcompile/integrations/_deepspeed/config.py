@@ -86,8 +86,6 @@ class Settings:
         samples: int | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(source, Mapping | str | os.PathLike):
-            raise TypeError(f"config must be a dict or the path of a file, not a {type(source).__name__}.")
         where = "The config" if isinstance(source, Mapping) else source
         if not isinstance(source, Mapping):
             from .config_file import read_config_file  # only files need hjson

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,7 @@ def prepare(
     model: Model,
     optimizer: Optimizers,
     *,
-    zero_stage: int = 2,
+    zero_stage: int | Literal["auto"] = 2,
     param_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
     keep_fp32: Collection[str] = (),
@@ -43,8 +43,8 @@ def prepare(
     grad_transform: Callable[[Tensor], Tensor] | None = None,
     elementwise: bool = False,
     memory_budget: int | str | None = None,
-    offload_optimizer: bool | Literal["auto"] = False,
-    recompute: Literal[False, "auto"] = False,
+    offload_optimizer: bool | Literal["auto"] | None = None,
+    recompute: Literal[False, "auto"] | None = None,
     device: torch.device | str | None = None,
     init_fn: Callable[[nn.Module], None] | None = None,
     debug: bool = False,
@@ -54,9 +54,19 @@ def prepare(
     Every rank gets rank 0's weights and buffers. A second call with the same keywords adds optimizers.
     See docs/api.md for the keywords.
     """
-    debug = debug or debug_from_environment()
-    config = Config(zero_stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, debug, cast_inputs, keep_fp32)
+    debug, is_auto = debug or debug_from_environment(), isinstance(zero_stage, str) and zero_stage == "auto"
+    config = Config(
+        3 if is_auto else cast(int, zero_stage),
+        param_dtype,
+        reduce_dtype,
+        bucket_mb,
+        grad_transform,
+        debug,
+        cast_inputs,
+        keep_fp32,
+    )
     keywords = vars(config) | {
+        "zero_stage": plain(zero_stage),
         "shard_size": plain(shard_size),
         "memory_budget": plain(memory_budget),
         "offload_optimizer": plain(offload_optimizer),
@@ -87,6 +97,14 @@ def prepare(
 
 def _features_for(keywords: Keywords, optimizers: list[Optimizer], elementwise: bool) -> Iterator[_hooks.Feature]:
     budget, offload, recompute = keywords["memory_budget"], keywords["offload_optimizer"], keywords["recompute"]
+    stages = [keywords["zero_stage"]]
+    if stages == ["auto"]:
+        from ._features.budget.optimizers import stages_for
+
+        stages, may_offload = stages_for(optimizers, elementwise, must_offload=offload is True)
+        budget, recompute = "auto" if budget is None else budget, "auto" if recompute is None else recompute
+        offload = "auto" if offload is None and may_offload else offload
+    offload, recompute = False if offload is None else offload, False if recompute is None else recompute
     if keywords["shard_size"] is not None:
         from ._features.mesh.replicas import Replicas
 
@@ -94,16 +112,15 @@ def _features_for(keywords: Keywords, optimizers: list[Optimizer], elementwise: 
     if offload is not False:
         from ._features.offload.optimizer_state import OptimizerOffload
 
-        yield OptimizerOffload(offload, keywords["zero_stage"])
+        yield OptimizerOffload(offload, max(stages))
     if elementwise is not False or not all(map(is_elementwise, optimizers)):
         from ._features.optimizers.choice import OtherOptimizers
 
         yield OtherOptimizers(elementwise)
     if budget is not None or recompute is not False or offload == "auto":
-        from ._features.budget.feature import Budget
-        from ._features.budget.options import BudgetOptions
+        from ._features.budget.feature import Budget, BudgetOptions
 
-        yield Budget(BudgetOptions(budget, offload, recompute))
+        yield Budget(BudgetOptions(budget, offload, recompute), stages)
 
 
 def _loading(module: nn.Module, ranks: Ranks, init_fn: Callable[[nn.Module], None] | None) -> Iterator[_hooks.Feature]:

@@ -37,6 +37,7 @@ static void bind_ranks(py::module_& module) {
       .def(py::init())
       .def("maximum", &Channel::maximum, Blocking())
       .def_readwrite("unsent", &Channel::unsent)
+      .def_readwrite("delay_seconds", &Channel::delay_seconds)
       .def_readonly("waits", &Channel::waits)
       .def_readonly("posts", &Channel::posts);
   py::class_<GlooChannel, Channel, std::shared_ptr<GlooChannel>>(module, "GlooChannel")
@@ -98,6 +99,7 @@ static void bind_data(py::module_& module) {
 }
 
 static void bind_runtime(py::module_& module) {
+  using Buckets = const std::vector<int>&;
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
       .def(py::init([](std::shared_ptr<Coordinator> coordinator, Model model, Callbacks callbacks) {
         const py::gil_scoped_release release;
@@ -125,9 +127,19 @@ static void bind_runtime(py::module_& module) {
            }))
       .def("unhold", guarded<int>([](Runtime& self, int bucket) { self.scheduler.unhold(bucket); }))
       .def("set_memory_plan",
-           guarded<int64_t, std::vector<int>>([](Runtime& self, int64_t prefetch, std::vector<int> resident) {
-             self.scheduler.set_memory_plan(prefetch, resident);
+           guarded<int64_t, Buckets, Buckets>([](Runtime& self, int64_t prefetch, Buckets resident, Buckets local) {
+             self.scheduler.set_memory_plan(prefetch, resident, local);
            }))
+      .def("set_reductions", guarded<size_t, bool>([](Runtime& self, size_t most_in_flight, bool run_on) {
+             self.gradients.most_in_flight = most_in_flight;
+             self.reductions_run_on = run_on && self.model.shards_state;  // a plain gradient can't wait when it is read
+             self.gradients.receive_all();
+           }))
+      .def("set_weights",
+           guarded<int, In>([](Runtime& self, int bucket, In flat) { self.model.buckets.at(bucket).weights = flat; }))
+      .def("receive", guarded<int>([](Runtime& self, int bucket) { self.gradients.receive(bucket); }))
+      .def("sample_waits", guarded<bool>([](Runtime& self, bool next) { self.model.waits.sample(next); }))
+      .def("waits", guarded([](Runtime& self) { return self.model.waits.latest(); }))
       .def("settle", guarded([](Runtime& self) { self.scheduler.settle(); }))
       .def_property_readonly("forward_has_ended",
                              [](const Runtime& self) { return self.scheduler.forward_has_ended(); })

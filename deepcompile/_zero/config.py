@@ -29,7 +29,10 @@ class Config:
         for name, value in vars(self).items():
             object.__setattr__(self, name, plain(value))
         require(
-            "zero_stage", self.zero_stage, type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, "0, 1, 2 or 3"
+            "zero_stage",
+            self.zero_stage,
+            type(self.zero_stage) is int and 0 <= self.zero_stage <= 3,
+            '0, 1, 2, 3 or "auto"',
         )
         for name in ("param_dtype", "reduce_dtype"):
             require(
@@ -76,7 +79,9 @@ class Config:
         """The most that a bucket holds. On a GPU each costs host time, so by default there are about eight."""
         if self.bucket_mb:
             return math.ceil(self.bucket_mb * MIB)
-        return 16 * MIB if device_type == "cpu" else min(max(model_bytes // 8, 16 * MIB), 256 * MIB)
+        # Each collective also waits for a kernel to end, so at stage 3 a large model's block is best sent whole.
+        most = max(256 * MIB, model_bytes // 24 if self.shards_weights else 0)
+        return 16 * MIB if device_type == "cpu" else min(max(model_bytes // 8, 16 * MIB), most)
 
 
 def debug_from_environment() -> bool:

@@ -69,9 +69,9 @@ class Bucket:
     def master_dtype(self) -> torch.dtype:
         return torch.float32 if self.dtype in (torch.float16, torch.bfloat16) else self.dtype
 
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return self.master_dtype if self.master_only else self.dtype
+    def stored_dtype(self, master_is_away: bool) -> torch.dtype:
+        """The dtype of the weights that a rank keeps. A gather can't cast a master that lives elsewhere."""
+        return self.master_dtype if self.master_only and not master_is_away else self.dtype
 
 
 @dataclass(frozen=True)
@@ -122,13 +122,11 @@ class Shard:
         return whole.as_strided((spec.numel,), (1,))[self.in_params[slot]]
 
 
-def make_layout(
-    specs: Sequence[Spec], config: Config, device_type: str, shards: int, replicas: int = 1, master_only: bool = True
-) -> Layout:
+def make_layout(specs: Sequence[Spec], config: Config, device_type: str, shards: int, replicas: int = 1) -> Layout:
     """Deals the parameters out to buckets, and gives each its slot."""
     bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in specs))
     members = _fill_buckets(specs if config.shards_weights else [replace(s, block="") for s in specs], bucket_bytes)
-    master_only &= config.shards_weights and shards > 1  # with one shard a gather is free
+    master_only = config.shards_weights and shards > 1  # with one shard a gather is free
     slots: dict[int, Slot] = {}
     buckets = []
     for number, indices in enumerate(members):

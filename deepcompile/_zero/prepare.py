@@ -37,12 +37,11 @@ class Draft:
     specs: list[Spec]
     shards: int  # neighbouring ranks that share one copy of the state, if that is sharded
     groups: tuple[Any, Any] | None = None  # as in ModelState, if those are not all ranks
-    master_only: bool = True  # as in Bucket
 
     def layout(self) -> Layout:
         shards = self.shards if self.config.shards_state else 1
         replicas = self.ranks.size // shards
-        return make_layout(self.specs, self.config, self.ranks.device.type, shards, replicas, self.master_only)
+        return make_layout(self.specs, self.config, self.ranks.device.type, shards, replicas)
 
 
 def prepare(
@@ -140,12 +139,12 @@ def _fill_bucket(state: ModelState, index: int, has_values: Sequence[int]) -> No
             state.layout.slots[slot].view(whole).copy_(param)
     if any(has_values[slot] for slot in params):
         state.ranks.broadcast(whole)
-    shard = state.shard.of_bucket(whole)
-    if precise_dtype != bucket.stored_dtype and bucket.trainable:
+    shard, stored_dtype = state.shard.of_bucket(whole), bucket.stored_dtype(index in weights.placement.away)
+    if precise_dtype != stored_dtype and bucket.trainable:
         weights.masters[index] = weights.placement.place(shard, index)
-    elif precise_dtype != bucket.stored_dtype:
+    elif precise_dtype != stored_dtype:
         weights.frozen_masters[index] = shard.to("cpu", copy=True)
-    weights.flats.append(shard.to(bucket.stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
+    weights.flats.append(shard.to(stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
     if not sharded:
         for param in params.values():
             param.grad = None

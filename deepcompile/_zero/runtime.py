@@ -38,7 +38,7 @@ def start_runtime(state: ModelState) -> None:
     )
     runtime = core.Runtime(state.ranks.coordinator, model, callbacks)
     state.runtime = state.weights.runtime = state.gradients.runtime = state.agreement.runtime = runtime
-    runtime.set_memory_plan(state.layout.usual_bucket_bytes, [])  # one gather ahead, and nothing resident
+    runtime.set_memory_plan(state.layout.usual_bucket_bytes, [], [])  # one gather ahead, and nothing resident
     state.handles = runtime.handles
     registry.by_runtime[id(runtime)] = state
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._hooks import Feature
+from .. import _hooks
 from .._torch import forks
 from .agreement import Agreement
 from .config import Config
@@ -37,7 +37,7 @@ class ModelState:
         self.handles: list[Tensor] = []  # by slot
         self.prepared = False  # if not, the backend has found the model by itself
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # a ShardOptimizer for each
-        self.features: list[Feature] = []  # that have a say before each update
+        self.features: list[_hooks.Feature] = []  # that have a say before each update
         self.passes: tuple[Callable[..., None], ...] = ()  # the user's
         self.reduced_graph: Any = None  # runs at the end of a backward, if there is math on reduced gradients
         self.steps = self.backwards_at_step = 0  # the latter is runtime.backwards at the end of the last step
@@ -63,6 +63,7 @@ class ModelState:
         self.steps, self.backwards_at_step = self.steps + 1, self.runtime.backwards
         self.gradients.norms.clear()
         self.agreement.end_step()
+        self.runtime.sample_waits((self.steps < 5 or self.steps % 32 == 0) and not _hooks.observer)  # for explain()
 
     def gather(self, shard: Tensor, bucket: int, purpose: str) -> Tensor:
         """A whole bucket from every rank's shard of it. Collective."""

@@ -7,7 +7,8 @@ import sys
 from budgets import Tower, budget_for, by_blocks, choice_of
 from support import by_shapes_alone, on_ranks, start
 
-from deepcompile._features.budget.calls import Activations, Call, Calls, Speed
+from deepcompile._features.budget.calls import Activations, Call, Calls
+from deepcompile._features.budget.speed import Speed
 from deepcompile._torch import compat
 
 
@@ -17,7 +18,7 @@ def calls_in_a_step(run, step):
 
     def on_event(frame, event, _):
         nonlocal count
-        count += event == "call" and any(each in frame.f_code.co_filename for each in ("/_budget/", "/_layout/"))
+        count += event == "call" and "/_features/budget/" in frame.f_code.co_filename
 
     sys.setprofile(compat.never_compiled(on_event))
     try:
@@ -47,7 +48,7 @@ def test_the_first_step_a_later_one_and_a_larger_batch():
 
 
 def test_levels_are_those_of_trying_each_offer_in_turn():
-    generator, speed = random.Random(0), Speed.of("cpu")
+    generator, speed = random.Random(0), Speed(1e11, 1e10)
 
     def call():
         sizes = itertools.accumulate(generator.randrange(1, 50) for _ in range(generator.randrange(1, 5)))

@@ -166,7 +166,7 @@ struct SimulatedModel final : Executor {
   void flush(const std::string& purpose, bool merges) {
     now = Phase::kFlushing;
     Message message;
-    message.merges = merges;
+    message.syncs = merges;
     scheduler.flush(purpose, message);
     now = Phase::kIdle;
     for (Counts& counts : own) receive(counts);
@@ -202,11 +202,11 @@ struct Outcome {
 static void train(World& world, const Job& job, int rank, Outcome& outcome) {
   const auto coordinator = std::make_shared<Coordinator>(std::make_shared<SimulatedChannel>(world, rank));
   std::vector<std::shared_ptr<SimulatedModel>> models;
+  const auto chosen = job.resident ? std::vector{0, job.buckets - 1} : std::vector<int>();  // and local
   for (int index = 0; index < job.models; ++index) {
     const auto& model = models.emplace_back(std::make_shared<SimulatedModel>(world, job, coordinator));
     model->scheduler.enrol(model);
-    model->scheduler.set_memory_plan(100 * (seed % 4),
-                                     job.resident ? std::vector{0, job.buckets - 1} : std::vector<int>());
+    model->scheduler.set_memory_plan(100 * (seed % 4), chosen, chosen);
   }
   std::minstd_rand random(seed * 1000 + rank + 1);
   const auto is_odd = [&] { return std::uniform_real_distribution<>()(random) < job.odd; };
@@ -255,7 +255,7 @@ static void train(World& world, const Job& job, int rank, Outcome& outcome) {
         require(models[index]->own[bucket].reduced == expected[{index, bucket}], "a gradient was lost or doubled");
         models[index]->scheduler.drop(bucket);
       }
-      if (job.resident && job.odd > 0) models[index]->scheduler.set_memory_plan(200, {0, job.buckets - 1});
+      if (job.resident && job.odd > 0) models[index]->scheduler.set_memory_plan(200, chosen, chosen);
     }
     outcome.last_step_waits = coordinator->channel->waits - waits;
     if (is_odd()) models[0]->read(random() % job.buckets);  // on this rank alone

@@ -148,3 +148,19 @@ def test_an_optimizer_that_needs_whole_tensors(plan):
     assert ours["memory"]["optimizer_workspace"] > 0
     assert ours["sent_per_step"] > usual["sent_per_step"]
     assert "Muon, world size 5" in plan("layers_with_muon", *options)
+
+
+def test_the_time_of_a_step_and_its_limit(plan):
+    options = "layers", "--world-size", 8, "--zero-stage", 3, "--json", "--link"
+    (slow,), (fast,) = (plan(*options, link, "--micro-batches", 4)["stages"] for link in (0.01, 1e6))
+    assert slow["limit"] == "all-gathers"
+    assert slow["seconds"]["step"] == pytest.approx(slow["sent_per_step"] / 1e7, rel=0.02)
+    assert fast["seconds"]["step"] < slow["seconds"]["step"] / 100
+    text = plan("layers", "--world-size", 8, "--zero-stage", "auto", "--link", 0.01, "--micro-batches", 4)
+    assert "limited by" in text and "fits 70.65 GiB" in text
+
+
+@pytest.mark.parametrize("option", [("--link", "0"), ("--link", "nan"), ("--link", "fast"), ("--micro-batches", "0")])
+def test_a_bad_link_or_count(option, capsys):
+    assert main(["plan", f"{jobs.__file__}:layers", "--world-size", "2", *option]) == 2
+    assert f"{option[0]}: must be" in capsys.readouterr().err

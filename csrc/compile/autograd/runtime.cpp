@@ -101,7 +101,9 @@ void Runtime::begin_backward(const std::shared_ptr<void>& backward, const std::f
   mirror.expose_stand_ins([&](int slot) { return model.slots[slot].trainable(); });
   backward_ = backward;
   phase_ = sync || model.shards_grads ? Phase::kBackward : Phase::kLocalBackward;
-  gradients.stays_local = phase_ == Phase::kLocalBackward;
+  for (const int index : c10::irange(model.buckets.size())) {
+    gradients[index].stays_local = phase_ == Phase::kLocalBackward || (!sync && scheduler.bucket(index).stays_local);
+  }
   needs_flush = true;
   ++backwards;
   model.note("backward");
@@ -137,7 +139,7 @@ void Runtime::end_backward(bool nested) {
     const GradientStore::Marks& marks = gradients.marks[slot];
     edited_apart_ |= !model.shards_state && deliveries_[slot].made > 0 && marks.has_grad && !marks.reached;
   }
-  gradients.stays_local = false;
+  for (const int index : c10::irange(model.buckets.size())) gradients[index].stays_local = false;
   edited_apart_ |= mirror.take_uneven_edits();
   if (phase_ == Phase::kLocalBackward) {
     phase_ = Phase::kIdle;
@@ -148,6 +150,7 @@ void Runtime::end_backward(bool nested) {
   scheduler.drop_all();
   phase_ = Phase::kIdle;
   if (sync) callbacks_.on_reduced();
+  if (!reductions_run_on) gradients.receive_all();
   mirror.expose_reduced();
   for (const Tensor& param : cleared) param.mutable_grad().reset();
   model.note("backward done");
@@ -161,11 +164,12 @@ bool Runtime::flush(const std::string& purpose, bool flag) {
               "DDP must not wrap the model.");
   take_user_changes();
   const bool anywhere = agree_on_gradients(purpose, true, flag);
+  gradients.receive_all();
   mirror.expose_reduced();
   return anywhere;
 }
 
-bool Runtime::agree_on_gradients(const std::string& purpose, bool merges, bool flag) {
+bool Runtime::agree_on_gradients(const std::string& purpose, bool syncs, bool flag) {
   const auto restore =
       c10::make_scope_exit([this, before = std::exchange(phase_, Phase::kFlushing)] { phase_ = before; });
   Message message;
@@ -177,7 +181,7 @@ bool Runtime::agree_on_gradients(const std::string& purpose, bool merges, bool f
   }
   message.state = Fingerprint(held);
   message.used = Fingerprint({used.begin(), used.end()});
-  message.merges = merges;
+  message.syncs = syncs;
   message.edited_apart = std::exchange(edited_apart_, false);
   message.flag = flag;
   const Message reply = scheduler.flush(purpose, message);
@@ -190,7 +194,7 @@ bool Runtime::agree_on_gradients(const std::string& purpose, bool merges, bool f
     if (used[slot]) marks.has_grad = marks.reached = true;
   }
   if (reply.edited_apart) gradients.average_again();
-  needs_flush = model.replicated() && !reply.merges;
+  needs_flush = scheduler.holds_back() && !reply.syncs;
   return reply.flag;
 }
 

@@ -47,6 +47,7 @@ class Runtime final : public Executor {
   std::vector<Tensor> handles;        // how graphs name a slot; see handles.cpp
   std::vector<bool> took_eager_path;  // by slot
   bool sync = true;                   // false inside no_sync()
+  bool reductions_run_on = false;     // past the end of backward, until something needs their result or their memory
   bool needs_flush = false;           // local gradients may be waiting, here or on another rank
   int64_t backwards = 0;
   mutable int64_t entries = 0;  // calls into it
@@ -64,7 +65,7 @@ class Runtime final : public Executor {
   void discard_served() override;
 
   void take_user_changes();
-  bool agree_on_gradients(const std::string& purpose, bool merges, bool flag);
+  bool agree_on_gradients(const std::string& purpose, bool syncs, bool flag);
 
   struct Deliveries {  // to a slot: one per graph task, of which reentrant checkpoints nest several
     int made = 0, expected = 1;

@@ -1,9 +1,11 @@
 // How the hosts exchange a few integers. It never waits for a device.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace dc {
@@ -29,12 +31,16 @@ class Channel {
 
   const int rank, size;
   int64_t waits = 0, posts = 0;  // so far
+  double delay_seconds = 0;      // what an exchange takes in a world of one, which a benchmark lets stand for many
   // While this is set, values are added to it in place of being sent, and each rank gets its own back. If all ranks
   // end up with the same, they have done just what they would have done by talking.
   std::optional<Integers> unsent;
 
  private:
-  virtual Integers exchange(Integers values, const std::string& /*purpose*/) { return values; }
+  virtual Integers exchange(Integers values, const std::string& /*purpose*/) {
+    std::this_thread::sleep_for(std::chrono::duration<double>(delay_seconds));
+    return values;
+  }
   virtual void start_exchange(Integers /*values*/, const std::string& /*purpose*/) {}
 
   bool holds_back(const Integers& values) {

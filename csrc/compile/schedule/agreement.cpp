@@ -27,17 +27,19 @@ Undo Scheduler::undo() {
 
 Plan Scheduler::plan_for(const Trace& trace) const {
   std::vector<int64_t> bytes;
-  for (const Bucket& bucket : buckets_) bytes.push_back(bucket.bytes);
+  // A resident bucket has its memory anyway, so prefetching reaches past it.
+  for (const Bucket& bucket : buckets_) bytes.push_back(bucket.resident ? 0 : bucket.bytes);
   return make_plan(trace, bytes, prefetch_bytes_);
 }
 
-Plan Scheduler::agreed_plan(bool backward, bool merges) const {
+Plan Scheduler::agreed_plan(bool backward, bool syncs) const {
   Plan plan = plan_for((backward ? backward_ : forward_).agreed);
-  const auto is_frozen = [&](const Step& step) {
-    return step.kind == Step::kReduce && !executor_->is_trainable(step.bucket);
+  const auto is_left_out = [&](const Step& step) {
+    if (step.kind != Step::kReduce) return false;
+    return !executor_->is_trainable(step.bucket) || (!syncs && buckets_[step.bucket].stays_local);
   };
-  plan.erase(std::remove_if(plan.begin(), plan.end(), is_frozen), plan.end());
-  return replicated_ && merges ? with_merges(plan) : plan;
+  plan.erase(std::remove_if(plan.begin(), plan.end(), is_left_out), plan.end());
+  return replicated_ && syncs ? with_merges(plan) : plan;
 }
 
 // The length of the trace that this rank wants all to plan from, or zero. Only rank 0 proposes.
@@ -99,10 +101,10 @@ void Scheduler::settle() {
 }
 
 // Starts the backward's plan: at once if the ranks expect it here, and otherwise after they have met.
-void Scheduler::begin_backward(const std::vector<int>& missing, const std::string& setup, bool merges) {
+void Scheduler::begin_backward(const std::vector<int>& missing, const std::string& setup, bool syncs) {
   for (int index = 0; index < count(); ++index) buckets_[index].missing = missing[index];
   const std::string purpose = "the start of a backward",
-                    occasion = std::to_string(id_) + setup + (merges && replicated_ ? "+" : "");
+                    occasion = std::to_string(id_) + setup + (syncs && holds_back() ? "+" : "");
   const int first = backward_.agreed.empty() ? 0 : backward_.agreed.front() / 2;
   const std::string detail = ", before sending " + buckets_[first].label;
   coordinator_->finish_plans();
@@ -127,7 +129,7 @@ void Scheduler::begin_backward(const std::vector<int>& missing, const std::strin
     return follow({id_, occasion, true, {}});
   }
   accept(backward_, reply->proposal);
-  Start start{id_, occasion, true, agreed_plan(true, merges)};
+  Start start{id_, occasion, true, agreed_plan(true, syncs)};
   // Backward usually begins with the weights that forward ended on.
   const bool gathers_first =
       !start.plan.empty() && start.plan[0].kind == Step::kGather && start.plan[0].bucket == first;
@@ -158,16 +160,16 @@ Message Scheduler::flush(const std::string& purpose, Message message) {
   coordinator_->end_forwards();
   std::optional<Message> reply;
   while (!reply) {  // serving the others may change any of these
-    message.unsent = message.unmerged = false;
+    message.unsent = message.held_back = false;
     for (int index = 0; index < count(); ++index) {
-      message.unsent |= executor_->has_unsent(index);
-      message.unmerged |= executor_->has_unmerged(index);
+      (buckets_[index].stays_local ? message.held_back : message.unsent) |= executor_->has_unsent(index);
+      message.held_back |= executor_->has_unmerged(index);
     }
     message.missed_backward = served_backwards_ > 0;
     reply = coordinator_->try_to_meet(purpose + " of model " + std::to_string(id_), message, detail);
   }
   if (!ends_backward) coordinator_->end_step();
-  if (reply->unsent || (reply->unmerged && reply->merges)) negotiate(-1, reply->merges);
+  if (reply->unsent || (reply->held_back && reply->syncs)) negotiate(-1, reply->syncs);
   if (reply->unsent && ends_backward) {
     note_plan_miss(unplanned_ ? unplanned_
                               : "some rank finished the gradients of " + buckets_[last_reduced_].label +
@@ -178,7 +180,7 @@ Message Scheduler::flush(const std::string& purpose, Message message) {
 }
 
 // One round without a plan: gathers what any rank wants, and reduces what all ranks are done with.
-void Scheduler::negotiate(int wanted, bool merges) {
+void Scheduler::negotiate(int wanted, bool syncs) {
   enum Mark { kWanted, kUnfinished, kUnsent, kUnmerged, kMarks };
   ++negotiations;
   const bool flushing = executor_->phase() == Phase::kFlushing;
@@ -192,7 +194,7 @@ void Scheduler::negotiate(int wanted, bool merges) {
   }
   marks.push_back(wanted_prefetch_);
   marks = channel().maximum(std::move(marks), "the next collectives");
-  if (marks.back() >= 0) take_leaner_plan(marks.back());
+  if (marks.back() >= 0) take_leaner_plan(marks.back(), [&](int bucket) { return mark(bucket, kUnsent); });
   plan_.clear();
   cursor_ = 0;
   if (wanted >= 0) ++frontier_;
@@ -205,9 +207,10 @@ void Scheduler::negotiate(int wanted, bool merges) {
     buckets_[index].number = frontier_;
   }
   for (int index = 0; index < count(); ++index) {
-    if (mark(index, kUnsent) && !mark(index, kUnfinished)) launch_reduce(index);
+    const bool is_due = !mark(index, kUnfinished) && (syncs || !buckets_[index].stays_local);
+    if (mark(index, kUnsent) && is_due) launch_reduce(index);
   }
-  for (int index = 0; index < count() && merges && replicated_; ++index) {
+  for (int index = 0; index < count() && syncs && replicated_; ++index) {
     if (mark(index, kUnsent) || mark(index, kUnmerged)) launch_merge(index);
   }
 }
@@ -218,12 +221,19 @@ void Scheduler::note_plan_miss(const std::string& cause) {
   latest_miss = cause;
 }
 
-void Scheduler::set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident) {
+void Scheduler::set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident,
+                                const std::vector<int>& local) {
   prefetch_bytes_ = prefetch_bytes;
   coordinator_->expect_nothing();
-  for (Bucket& bucket : buckets_) bucket.resident = false;
+  for (Bucket& bucket : buckets_) bucket.resident = bucket.stays_local = false;
   drop_all();
   for (const int index : resident) buckets_[index].resident = true;
+  for (const int index : local) buckets_[index].stays_local = true;
+}
+
+bool Scheduler::holds_back() const {
+  return replicated_ ||
+         std::any_of(buckets_.begin(), buckets_.end(), [](const Bucket& each) { return each.stays_local; });
 }
 
 void Scheduler::ask_for_leaner_plan(int64_t prefetch_bytes) {
@@ -236,11 +246,12 @@ void Scheduler::ask_for_leaner_plan(int64_t prefetch_bytes) {
 }
 
 // Takes the leaner plan that some rank asked for. Others may be inside a graph, so readers keep what they hold.
-void Scheduler::take_leaner_plan(int64_t prefetch_bytes) {
+void Scheduler::take_leaner_plan(int64_t prefetch_bytes, const std::function<bool(int bucket)>& is_unsent) {
   prefetch_bytes_ = prefetch_bytes;
   wanted_prefetch_ = -1;
   coordinator_->expect_nothing();
   for (int index = 0; index < count(); ++index) {
+    if (std::exchange(buckets_[index].stays_local, false) && is_unsent(index)) launch_reduce(index);
     if (!std::exchange(buckets_[index].resident, false) || !buckets_[index].gathered) continue;
     droppable_.insert(index);
     drop_if_idle(index);

@@ -42,8 +42,8 @@ struct Message {
   // When gradients are flushed:
   Fingerprint used;             // which slots got a gradient
   int64_t unsent = 0;           // some bucket holds a local gradient
-  int64_t unmerged = 0;         // some shard is not yet averaged with the other replicas'
-  int64_t merges = 0;           // this rank is outside no_sync()
+  int64_t held_back = 0;        // no_sync() has kept a bucket local, or a shard from the other replicas
+  int64_t syncs = 0;            // this rank is outside no_sync()
   int64_t missed_backward = 0;  // this rank has run the plan of a backward that it never made
   int64_t edited_apart = 0;     // a custom backward may have added this rank's gradient to a reduced one
   int64_t flag = 0;             // the caller's own

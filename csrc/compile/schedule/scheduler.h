@@ -17,6 +17,7 @@
 // asked again. Negotiating is slower than a plan, and works for any program.
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "schedule/coordinator.h"
@@ -52,6 +53,7 @@ class Scheduler {
     int missing = 0;  // gradients that this backward has yet to deliver
     bool gathered = false;
     bool resident = false;      // stays gathered until the weights change
+    bool stays_local = false;   // its gradient is not reduced inside no_sync()
     bool unread = false;        // gathered ahead of its need
     int readers = 0;            // between acquire() and release()
     int holds = 0;              // open gathered() contexts
@@ -64,11 +66,11 @@ class Scheduler {
   void enrol(const std::shared_ptr<Executor>& executor);
 
   // `missing` is by bucket. Ranks follow one plan only if their `setup` is the same.
-  void begin_backward(const std::vector<int>& missing, const std::string& setup, bool merges);
+  void begin_backward(const std::vector<int>& missing, const std::string& setup, bool syncs);
   void delivered(int bucket);
   void end_backward();
   void abandon_backward();
-  // Collective: reduces whatever any rank has not sent yet, and merges it if any rank asks for that.
+  // Collective: reduces whatever any rank has not sent yet, but for what no_sync() holds back on all ranks.
   Message flush(const std::string& purpose, Message message);
 
   // Whole weights. Before the last four, the caller has met the other ranks.
@@ -77,9 +79,9 @@ class Scheduler {
   void hold(int bucket);
   void unhold(int bucket);
   void drop(int bucket);
-  void set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident);
+  void set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident, const std::vector<int>& local);
   void drop_all();
-  // One rank may call it alone: all ranks prefetch only so much from now on, and keep no bucket resident.
+  // One rank may call it alone: all ranks prefetch only so much from now on, and keep nothing resident or local.
   void ask_for_leaner_plan(int64_t prefetch_bytes);
 
   // At the end of a forward: returns once no rank needs this one's shards, so that it may wait for them elsewhere.
@@ -92,14 +94,15 @@ class Scheduler {
   void follow(const Start& start);  // makes it the current plan
   void serve(const Start& start);   // runs all of it now, for ranks that have started it
   void forget_served();
-  void negotiate(int wanted = -1, bool merges = false);
+  void negotiate(int wanted = -1, bool syncs = false);
 
   // Whether the next run will follow the same plans as the last.
   bool is_settled() const { return !proposal(forward_) && !proposal(backward_) && !owes_backward(); }
+  bool holds_back() const;  // whether no_sync() leaves anything for a later backward to send
   bool owes_backward() const { return served_backwards_ > 0; }
   Undo undo();
 
-  Plan agreed_plan(bool backward, bool merges = true) const;
+  Plan agreed_plan(bool backward, bool syncs = true) const;
   const Bucket& bucket(int index) const { return buckets_.at(index); }
   Channel& channel() const { return *coordinator_->channel; }
   int id() const { return id_; }
@@ -118,7 +121,7 @@ class Scheduler {
   void start_agreed(const Start& start);
   void request(int bucket);
   void note_plan_miss(const std::string& cause);
-  void take_leaner_plan(int64_t prefetch_bytes);
+  void take_leaner_plan(int64_t prefetch_bytes, const std::function<bool(int bucket)>& is_unsent);
   void need(int bucket);
   void advance();
   void launch_next(bool skip = false);

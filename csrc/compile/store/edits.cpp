@@ -27,6 +27,7 @@ void GradientStore::average_again() {
 
 void GradientStore::zero(int index) {
   const Slot& slot = model_.slots[index];
+  receive(slot.bucket);
   if (marks[index].written) slot.in(buckets_[slot.bucket].local).zero_();
   for (const Tensor& shard : {buckets_[slot.bucket].unmerged, buckets_[slot.bucket].reduced}) {
     if (shard.defined()) slot.part_of(shard).zero_();

@@ -49,7 +49,6 @@ void GradMirror::expose_plain(int index) {
 }
 
 void GradMirror::expose_reduced() {
-  for (const int bucket : c10::irange(model_.buckets.size())) store_.receive(bucket);
   if (model_.shards_state) expose_stand_ins([&](int slot) { return store_.marks[slot].has_grad; });
   for (const int slot : c10::irange(exposed_.size())) {
     if (!store_.marks[slot].has_grad && exposed_[slot].grad.defined()) {
@@ -70,7 +69,6 @@ bool GradMirror::is_replaced(int slot) const {
 
 void GradMirror::notice_cleared() {
   for (const int bucket : c10::irange(model_.buckets.size())) {
-    store_.receive(bucket);
     GradientStore::Gradient& gradient = store_[bucket];
     std::vector<int> cleared, kept;
     for (const int slot : model_.buckets[bucket].slots) {
@@ -84,6 +82,7 @@ void GradMirror::notice_cleared() {
     }
     if (kept.empty()) store_.clear(bucket);
     if (cleared.empty()) continue;
+    store_.receive(bucket);
     // The user may still hold a cleared plain gradient, so the kept ones move to a new buffer.
     if (!model_.shards_state && gradient.reduced.defined()) gradient.reduced = gradient.reduced.clone();
     for (const int slot : kept) {

@@ -8,6 +8,7 @@ namespace dc {
 // This rank's own gradients of a bucket, whole. The first of them allocates it.
 Tensor GradientStore::local_bucket(int index) {
   const Bucket& bucket = model_.buckets[index];
+  const bool stays_local = buckets_[index].stays_local;
   const auto dtype = stays_local ? at::promote_types(bucket.reduce_dtype, at::kFloat) : bucket.reduce_dtype;
   Tensor& local = buckets_[index].local;
   if (!local.defined()) {
@@ -107,7 +108,6 @@ Tensor GradientStore::take_local(int index) {
 
 // Starts the bucket's collective: a reduce-scatter, or at stage 0 an all-reduce. The scheduler says when.
 void GradientStore::reduce(int index) {
-  constexpr size_t kMostInFlight = 2;
   const std::string& label = model_.buckets[index].label;
   const Collectives& ranks = *model_.ranks;
   Gradient& gradient = buckets_[index];
@@ -127,7 +127,7 @@ void GradientStore::reduce(int index) {
   ++gradient.reduces;
   model_.note("reduce", index);
   if (frees_local || has_scratch || gradient.reduced.defined()) in_flight_.push_back(index);
-  while (in_flight_.size() > kMostInFlight) finish_reduction(in_flight_.front());
+  while (in_flight_.size() > most_in_flight) finish_reduction(in_flight_.front());
 }
 
 // Waits for that collective, adds its result to the shard, and so frees the local bucket.
@@ -137,7 +137,7 @@ void GradientStore::finish_reduction(int index) {
   in_flight_.erase(std::remove(in_flight_.begin(), in_flight_.end(), index), in_flight_.end());
   const Tensor arrived = std::exchange(gradient.arriving, {});
   model_.note("wait", index);
-  gradient.reduction.wait();
+  model_.waits.time(Waits::kReductions, gradient.reduction, model_.device);
   if (model_.replicated()) {
     accumulate(gradient.unmerged, arrived, arrived.scalar_type(), index);
   } else {
@@ -161,12 +161,17 @@ void GradientStore::add_to_reduced(int index, const Tensor& shard) {
   accumulate(buckets_[index].reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
 }
 
-// Makes `reduced` complete. Runtime::end_backward() calls it for every bucket.
+// Makes `reduced` complete.
 void GradientStore::receive(int index) {
   Gradient& gradient = buckets_[index];
   finish_reduction(index);
-  gradient.merger.wait();
+  model_.waits.time(Waits::kReductions, gradient.merger, model_.device);
   if (gradient.merging.defined()) add_to_reduced(index, std::exchange(gradient.merging, {}));
+}
+
+// Runtime calls this when backward ends, or at the latest before clipping and the step.
+void GradientStore::receive_all() {
+  for (const int index : c10::irange(buckets_.size())) receive(index);
 }
 
 }  // namespace dc

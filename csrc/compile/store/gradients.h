@@ -21,6 +21,7 @@ class GradientStore {
   struct Gradient {
     Tensor local, arriving, unmerged, merging, reduced;
     Transfer reduction, merger;
+    bool stays_local = false;  // later backwards will add to this one, so `local` is fp32 at least until it is sent
     int64_t reduces = 0, merges = 0;
   };
 
@@ -35,18 +36,19 @@ class GradientStore {
   void reduce(int bucket);
   void merge(int bucket);
   void receive(int bucket);  // waits for both
+  void receive_all();
   void take_over(GradientStore& other);
   void clear(int bucket);
   void average_again();  // for whole gradients that the ranks have edited apart
 
   void zero(int slot);
   void apply_scale();
-  Undo undo() { return undo_of(marks, scale, stays_local, buckets_, in_flight_); }
+  Undo undo() { return undo_of(marks, scale, buckets_, in_flight_); }
   Gradient& operator[](int bucket) { return buckets_.at(bucket); }
 
   std::vector<Marks> marks;
   Tensor scale;               // a clip factor that `reduced` still has to be multiplied by
-  bool stays_local = false;   // later backwards will add to this one, so `local` is fp32 at least until it is sent
+  size_t most_in_flight = 2;  // reductions that may hold a whole bucket; backward waits for the oldest beyond that
   int first_non_finite = -1;  // debug mode: a slot
 
  private:

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <deque>
 
-#include "comm/collectives.h"
+#include "comm/waits.h"
 
 namespace dc {
 
@@ -72,6 +72,7 @@ struct Model {
   std::shared_ptr<Buffers> buffers = std::make_shared<Buffers>();
 
   int64_t gathered_bytes = 0, peak_gathered_bytes = 0;
+  Waits waits;
   std::deque<Event> events;  // the most recent ones
 
   bool replicated() const { return replicas->size > 1; }

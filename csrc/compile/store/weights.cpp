@@ -33,7 +33,7 @@ void WeightStore::wait(int index) {
   Gathered& gathered = buckets_[index];
   if (!gathered.transfer.pending()) return;
   model_.note("wait", index);
-  gathered.transfer.wait();
+  model_.waits.time(Waits::kGathers, gathered.transfer, model_.device);
   if (gathered.landing.defined()) gathered.whole.copy_(std::exchange(gathered.landing, {}));
   model_.note("gathered", index);
 }

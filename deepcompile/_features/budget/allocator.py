@@ -14,6 +14,11 @@ from .ledger import Entry, Ledger
 from .memory import MemoryModel, MemoryPlan
 
 
+def usable(device: torch.device) -> int:
+    """The budget "auto". The rest of the capacity is for fragmentation."""
+    return int(0.9 * capacity(device))
+
+
 def capacity(device: torch.device) -> int:
     """What this rank could have."""
     if device.type != "cuda":
@@ -35,7 +40,7 @@ class Reading(NamedTuple):
 
 
 def read(device: torch.device) -> Reading:
-    """A CPU keeps no counts, and gives zeros."""
+    """The allocator's counts. A CPU keeps none, and gives zeros."""
     if device.type != "cuda":
         return Reading()
     counts = torch.cuda.memory_stats_as_nested_dict(device)
@@ -56,7 +61,7 @@ class Misses:
         self.was_refused = False
 
     def _new_peak(self) -> Reading | None:
-        """That of a batch which was given up says nothing of the others."""
+        """The reading, if it has a new peak. That of a batch which was given up says nothing of the others."""
         now, last = read(self._state.device), self._last
         if self.was_refused or now.failures > last.failures:
             reset_peak(self._state.device)
@@ -65,7 +70,7 @@ class Misses:
         return now if now.peak > last.peak else None
 
     def before_step(self, model: MemoryModel, plan: MemoryPlan) -> bool:
-        """For evaluation and the like. Tells whether that needed more than was known."""
+        """Books what ran since the last step, such as an evaluation. Tells whether that needed more than was known."""
         if not (now := self._new_peak()) or self._state.steps == 0:
             return False
         self._last, usage = now, model.usage(plan)
@@ -94,7 +99,7 @@ class Misses:
         return model.unseen + max(now.peak + to_come - predicted, 0)
 
     def _state_to_come(self, model: MemoryModel, plan: MemoryPlan) -> int:
-        """An optimizer makes its state in the first update."""
+        """The bytes of state that an optimizer has yet to make, in its first update."""
         state = self._state
         masters = sum(master.nbytes for master in state.weights.masters.values() if master.device == state.device)
         return model.usage(plan)["optimizer state"] - masters if state.steps == 0 else 0

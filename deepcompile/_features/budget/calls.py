@@ -4,8 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .speed import Speed
+
+_SUMS = "saved", "forward", "flops", "forward_flops", "traffic"
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Activations:
     # Along backward: the gradient elements made so far, and the most alive until the next gradient.
     curve: Sequence[tuple[int, int]] = ()
     flops: int = 0  # of both directions
+    forward_flops: int = 0
+    traffic: int = 0  # bytes that kernels write and read, in both directions
 
     @functools.cached_property
     def peak(self) -> int:
@@ -27,20 +33,27 @@ class Activations:
         return self.curve[-1][0] if self.curve else 0
 
     def checkpointed(self, inputs: int) -> Self:
-        """Only its inputs are kept. Backward first runs forward again, beside the gradients of its outputs."""
+        """The call inside a checkpoint, which keeps only its inputs. Backward first runs forward again."""
         first = [(0, self.forward + inputs)]
-        return type(self)(
-            inputs, self.forward, [(made, inputs + each) for made, each in [*first, *self.curve]], self.flops
-        )
+        curve = [(made, inputs + each) for made, each in [*first, *self.curve]]
+        return replace(self, saved=inputs, curve=curve, flops=self.flops + self.forward_flops)
 
     def __mul__(self, factor: float) -> Self:
         curve = [(made, int(nbytes * factor)) for made, nbytes in self.curve]
-        return type(self)(int(self.saved * factor), int(self.forward * factor), curve, int(self.flops * factor))
+        return type(self)(curve=curve, **{name: int(getattr(self, name) * factor) for name in _SUMS})
 
     def __add__(self, other: Self) -> Self:
-        """Of two parts of one graph."""
+        """The sum of two parts of one graph."""
         curve = [(made, own + more) for (made, own), (_, more) in zip(self.curve, other.curve, strict=True)]
-        return type(self)(self.saved + other.saved, self.forward + other.forward, curve, self.flops + other.flops)
+        return type(self)(curve=curve, **{name: getattr(self, name) + getattr(other, name) for name in _SUMS})
+
+    def seconds(self, speed: Speed) -> float:
+        """For forward and backward."""
+        return self.flops / speed.flops + self.traffic / speed.memory_bytes
+
+    def saving(self, lean: Self, speed: Speed) -> float:
+        """Seconds for each byte that this keeps more than `lean`. The rest must at least be written and read again."""
+        return max(lean.flops - self.flops, 0) / speed.flops / max(self.saved - lean.saved, 1) + 2 / speed.memory_bytes
 
 
 @dataclass(frozen=True)
@@ -70,22 +83,6 @@ class Call:
         yield from ((made_before + made, nbytes) for made, nbytes in option.curve)
 
 
-class Speed(NamedTuple):
-    """Of a device, a second. Rough figures do, since they only rank unlike uses of memory."""
-
-    flops: float
-    memory_bytes: float
-    host_bytes: float  # to or from the host
-
-    @classmethod
-    def of(cls, device_type: str) -> Self:
-        return cls(1e11, 1e10, 1e10) if device_type == "cpu" else cls(6e14, 2.5e12, 2.5e10)
-
-    def saving(self, lean: Activations, rich: Activations) -> float:
-        """Seconds for each byte that `rich` keeps more. What isn't kept must at least be written and read again."""
-        return max(lean.flops - rich.flops, 0) / self.flops / max(rich.saved - lean.saved, 1) + 2 / self.memory_bytes
-
-
 class Calls:
     """The calls of one forward, in order. `gradient_bytes` tells the memory that so many gradient elements take."""
 
@@ -98,7 +95,7 @@ class Calls:
         ]
 
     def need(self, index: int, call: Call, level: int) -> int:
-        """For a call in this place, with gradients but without what earlier calls hold."""
+        """The peak of a call in this place, with gradients but without what earlier calls hold."""
         moments = call.moments(level, self._made_before[index])
         return max(self._gradient_bytes(made) + nbytes for made, nbytes in moments)
 
@@ -117,25 +114,30 @@ class Calls:
             needs.append(max(own[level], call.options[level].saved + needs[-1]))
         return needs[::-1]
 
-    def keep(self, room: int, speed: Speed, least_saving: float = 0) -> list[int]:
-        """Levels that fit. Raises one at a time, first where a byte saves most time, down to `least_saving`."""
+    def keep(self, room: int, speed: Speed) -> list[int]:
+        """Levels that fit. Raises one at a time, first where a byte saves most time."""
         levels = [0] * len(self.calls)
         held = itertools.accumulate((call.options[0].saved for call in self.calls), initial=0)
         spare = _Spare([room - before - needs[0] for before, needs in zip(held, self._needs, strict=False)])
-        for saving, _, index, level in sorted(self._offers(speed), reverse=True):
+        for _, _, index, level in sorted(self._offers(speed), reverse=True):
             options, needs, current = self.calls[index].options, self._needs[index], levels[index]
             more, own = options[level].saved - options[current].saved, needs[level] - needs[current]
-            if saving > least_saving and spare.take(index, own, more):
+            if spare.take(index, own, more):
                 levels[index] = level
         return levels
 
+    def recomputing(self, levels: Sequence[int], speed: Speed) -> float:
+        """The seconds that these levels take longer than the fastest."""
+        pairs = ((call.options[level], call.options[-1]) for call, level in zip(self.calls, levels, strict=True))
+        return sum(fast.saving(lean, speed) * (fast.saved - lean.saved) for lean, fast in pairs)
+
     def _offers(self, speed: Speed) -> Iterator[tuple[float, int, int, int]]:
-        """Equal calls rise together, the last one first: it is the first to free what it holds."""
+        """Each raise of a level, with its saving. Equal calls rise together, and the last, which frees first, leads."""
         for index, call in enumerate(self.calls):
             saving = float("inf")
             for level in range(1, len(call.options)):
                 # A poor step counts for as much as a good one beyond it, and none for more than the one before.
-                saving = min(saving, max(speed.saving(call.options[level - 1], each) for each in call.options[level:]))
+                saving = min(saving, max(each.saving(call.options[level - 1], speed) for each in call.options[level:]))
                 yield saving, -level, index, level
 
 
@@ -170,3 +172,11 @@ class _Spare:
         for node in path:
             self._join(node // 2)
         return True
+
+
+def pass_seconds(calls: Sequence[Call], speed: Speed) -> tuple[float, float]:
+    """What forward and backward take, with nothing recomputed."""
+    fastest = [call.options[-1] for call in calls]
+    seconds, flops = sum(each.seconds(speed) for each in fastest), sum(each.flops for each in fastest)
+    share = sum(each.forward_flops for each in fastest) / flops if flops else 1 / 3
+    return seconds * share, seconds * (1 - share)

@@ -1,25 +1,44 @@
-"""Attaches a Planner to a model."""
+"""Attaches a Planner to a model, and chooses its stage and buckets."""
+
+from collections.abc import Collection
+from dataclasses import replace
 
 from torch.optim import Optimizer
 
 from ... import _hooks
+from ..._zero.prepare import Draft
 from ..._zero.state import ModelState
-from . import allocator, variants
+from . import allocator, stages, variants
+from .costs import measure_costs
 from .optimizers import memory_model
 from .options import BudgetOptions
 from .planner import Planner, planners
 
 
 class Budget(_hooks.Feature):
-    def __init__(self, options: BudgetOptions) -> None:
-        self._options = options
+    def __init__(self, options: BudgetOptions, stages: Collection[int]) -> None:
+        """It takes the best of these stages."""
+        self._options, self._stages = options, stages
+
+    def draft(self, draft: Draft) -> None:
+        self._costs = measure_costs(draft, self._options.memory_budget or "auto")
+        draft.config = stages.choose(
+            draft.config,
+            self._stages,
+            lambda config: replace(draft, config=config).layout(),
+            self._costs,
+            draft.ranks.device.type,
+        )
+        if not draft.config.shards_state:
+            draft.groups = None
 
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        model = memory_model(state, self._options, [*(each.optimizer for each in state.optimizers), *optimizers])
+        options = self._options if state.config.shards_state else replace(self._options, offload_optimizer=False)
+        model = memory_model(state, options, [*(each.optimizer for each in state.optimizers), *optimizers])
         if state.prepared:
             planners[state].count_optimizers(model)
         else:
-            self._planner = Planner(state, model)
+            self._planner = Planner(state, model, self._costs)
 
     def start(self, state: ModelState) -> None:
         planners[state] = self._planner

@@ -1,17 +1,20 @@
 """A node's arithmetic, by torch's formulas. It only ranks ways to cut a graph, so it must never refuse one."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
-from ..._backend.passes.graphs import packet_of, traced_size
+from ..._backend.passes.graphs import aten, packet_of, traced_size
 from ..._torch import compat, extras
 
 
 def flops(node: Node) -> int:
+    if packet_of(node) is aten._grouped_mm:  # experts; each row meets one of the matrices, unless both are stacked
+        left, right = (list(map(traced_size, each.meta["val"].shape)) for each in cast(list[Node], node.args[:2]))
+        return 2 * left[-2] * left[-1] * right[-1] * (left[0] if len(left) == len(right) == 3 else 1)
     if packet_of(node) not in flop_registry:
         return 0
 

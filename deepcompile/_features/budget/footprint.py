@@ -85,7 +85,9 @@ def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Coll
             curve[count] = max(curve.get(count, 0), alive)
         most = max(_alive(in_forward, size, len(forward.graph.nodes)))
         held = sum(size.get(node, 0) for node in saved)
-        parts.append((growth, Activations(held, most, list(curve.items()), sum(map(flops, size)))))
+        first = sum(flops(node) for node in size if node.graph is forward.graph)
+        traffic = 2 * sum(size.get(node, 0) for node in [*in_forward, *in_backward] if node.op != "placeholder")
+        parts.append((growth, Activations(held, most, list(curve.items()), sum(map(flops, size)), first, traffic)))
     return Footprint(parts, dict(recomputed))
 
 

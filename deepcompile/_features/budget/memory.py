@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from ..._zero.config import Config
 from ..._zero.layout import Layout
@@ -21,6 +22,32 @@ class MemoryPlan:
     prefetch_bytes: int = 0  # as in csrc/compile/schedule/plan.h
     resident: frozenset[int] = frozenset()  # buckets that stay gathered until the weights change
     offloaded: frozenset[int] = frozenset()  # buckets whose optimizer state lives on the host
+    local: frozenset[int] = frozenset()  # buckets whose gradients are summed whole inside no_sync(), and sent once
+    in_flight: int = 2  # reductions that backward may be ahead of
+    runs_on: bool = False  # they may still be under way in the next forward
+
+    def describe(self, buckets: int) -> str:
+        sets = {"resident": self.resident, "local": self.local, "offloaded": self.offloaded}
+        parts = [f"{len(each)} {name}" for name, each in sets.items() if each] or ["none resident"]
+        reductions = f"{self.in_flight} reductions in flight" + ", into the next forward" * self.runs_on
+        return f"{buckets} buckets, {', '.join(parts)}; {reductions}"
+
+    def as_integers(self, buckets: int) -> list[int]:
+        """For an exchange between the hosts."""
+        sets = self.resident, self.offloaded, self.local
+        return [
+            self.prefetch_bytes,
+            self.in_flight,
+            self.runs_on,
+            *(n in each for each in sets for n in range(buckets)),
+        ]
+
+    @classmethod
+    def from_integers(cls, integers: Sequence[int]) -> Self:
+        prefetch_bytes, in_flight, runs_on, *marks = integers
+        count = len(marks) // 3
+        resident, offloaded, local = (frozenset(n for n in range(count) if marks[k * count + n]) for k in range(3))
+        return cls(prefetch_bytes, resident, offloaded, local, in_flight, bool(runs_on))
 
 
 @dataclass(frozen=True)
@@ -37,10 +64,14 @@ class MemoryModel:
     pools_buckets: bool = False  # freed buckets stay with the runtime, as on a CPU
     unseen: int = 0  # bytes that the allocator holds besides: those of eager code and other models
 
-    def state_bytes(self, index: int) -> int:
+    def offloaded_bytes(self, index: int) -> int:
+        """What offloading a bucket moves to the host."""
+        return self.state_bytes(index, is_offloaded=True)
+
+    def state_bytes(self, index: int, is_offloaded: bool = False) -> int:
         """Master weights and optimizer state of one bucket."""
         bucket = self.layout.buckets[index]
-        tensors = self.state_sizes.get(index, 0) + (bucket.master_dtype != bucket.stored_dtype)
+        tensors = self.state_sizes.get(index, 0) + (bucket.master_dtype != bucket.stored_dtype(is_offloaded))
         return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
 
     def leanest(self) -> MemoryPlan:
@@ -72,7 +103,7 @@ class MemoryModel:
             gathered += sum(layout.buckets[index].nbytes for index in plan.resident)
         resident_state = sum(self.state_bytes(index) for index in everything if index not in plan.offloaded)
         resident_state += sum(each.state_bytes(plan.offloaded) for each in self.owners)
-        staging = STAGED_BUCKETS * max(map(self.state_bytes, plan.offloaded), default=0)
+        staging = STAGED_BUCKETS * max(map(self.offloaded_bytes, plan.offloaded), default=0)
         stepped = [
             layout.shard_numel(index)
             for index in everything
@@ -81,16 +112,26 @@ class MemoryModel:
         staged = max(map(layout.shard_numel, plan.offloaded), default=0)
         temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
         workspace = max(staging + temporaries, self.owners_workspace(plan))
-        weights = sum(bucket.numel * bucket.stored_dtype.itemsize for bucket in layout.buckets)
+        weights = sum(
+            each.numel * each.stored_dtype(n in plan.offloaded).itemsize for n, each in enumerate(layout.buckets)
+        )
         return {
             "weights": weights // (shards if config.shards_weights else 1),
             "gradients": grads,
             "optimizer state": resident_state,
             "gathered weights": gathered,
             "buckets in flight": in_flight,
+            "deferred gradients": self.deferred(plan),
             "activations": activations,
             "optimizer workspace": max(0, workspace - activations - in_flight),
         }
+
+    def deferred(self, plan: MemoryPlan) -> int:
+        """The bytes of whole gradients that the plan keeps beyond the usual ones."""
+        buckets = self.layout.buckets
+        sent = sorted((each.numel * each.reduce_dtype.itemsize for each in buckets if each.trainable), reverse=True)
+        local = sum(buckets[index].numel * max(buckets[index].reduce_dtype.itemsize, 4) for index in plan.local)
+        return local + sum(sent[: plan.in_flight] if plan.runs_on else sent[3 : plan.in_flight + 1])
 
     def owners_workspace(self, plan: MemoryPlan) -> int:
         return max((each.workspace_bytes(plan.offloaded) for each in self.owners), default=0)
@@ -98,10 +139,10 @@ class MemoryModel:
     def fixed(self, plan: MemoryPlan) -> int:
         """What is there throughout a step."""
         usage = self.usage(plan)
-        return usage["weights"] + usage["optimizer state"] + usage["gathered weights"]
+        return usage["weights"] + usage["optimizer state"] + usage["gathered weights"] + usage["deferred gradients"]
 
     def calls(self, calls: Sequence[Call]) -> Calls:
-        """Beside this model's gradients, which pile up while backward frees the activations."""
+        """The calls, beside this model's gradients, which pile up while backward frees the activations."""
         usage, trainable = self.usage(MemoryPlan()), [bucket for bucket in self.layout.buckets if bucket.trainable]
         elements = sum(bucket.numel for bucket in trainable) or 1
         whole = sum(bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable)
@@ -129,7 +170,7 @@ class MemoryModel:
         return self.peak(plan or self.leanest(), self.calls(calls), [0] * len(calls))
 
     def room(self, budget: int, plan: MemoryPlan) -> int:
-        """For activations and gradients."""
+        """The bytes that the plan leaves for activations and gradients."""
         return int(budget / _SAFETY) - self.fixed(plan) - self.unseen
 
     def require(self, budget: int, usage: Mapping[str, int], is_whole: bool = True) -> None:

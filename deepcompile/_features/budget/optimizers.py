@@ -1,5 +1,6 @@
 """The memory model of a model with its optimizers."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._zero.config import Config
 from ..._zero.state import ModelState
 from ..._zero.step.fused_adam import has_kernel, is_plain_adam
+from ..._zero.step.optimizers import is_elementwise, parameters_of
 from ..optimizers.choice import needs_of, owners_for
 from ..optimizers.probe import Needs, probe, state_size
 from .memory import MemoryModel
@@ -40,3 +43,24 @@ def with_optimizers(model: MemoryModel, params: Sequence[Tensor], needs: Mapping
     owners = [owners_for(each, need, model.layout, params) for each, need in needs.items() if need.whole]
     one_pass = model.one_pass_step and all(map(is_plain_adam, on_parts))
     return replace(model, state_sizes=sizes, one_pass_step=one_pass, owners=(*model.owners, *owners))
+
+
+def stages_for(optimizers: Sequence[Optimizer], elementwise: bool, must_offload: bool) -> tuple[list[int], bool]:
+    """The stages that zero_stage="auto" may take with these optimizers, and whether their state may be offloaded.
+
+    Stage 1 is none of them: stage 2 with all its buckets local is the same.
+    """
+
+    def can_shard(offloads: bool) -> bool:
+        try:
+            for each in itertools.filterfalse(is_elementwise, optimizers):
+                device = next((p.device for p in parameters_of(each) if not p.is_meta), torch.device("cpu"))
+                probe(each, Config(zero_stage=3), device, 2, elementwise, offloads)
+        except ValueError:
+            return False
+        return True
+
+    if must_offload:
+        return [2, 3], True
+    may_offload = can_shard(offloads=True)
+    return [0, 2, 3] if may_offload or can_shard(offloads=False) else [0], may_offload

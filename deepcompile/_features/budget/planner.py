@@ -1,9 +1,9 @@
-"""Keeps one model within its memory budget.
+"""Keeps one model within its memory budget, and spends that on the fastest plan.
 
 1. Before each graph, a rank refuses a forward that can't fit, and has a LevelChooser choose the call's level.
-   If even the leanest levels don't fit, it sheds: all ranks go back to the leanest plan.
+   If even the leanest levels don't fit, it falls back to the leanest plan, and takes the other ranks along.
 2. When backward starts, the Ledger remembers the forward, if that was larger than any before.
-3. At the step, the ranks agree on a new plan if any of them has learnt something.
+3. At the step, if any rank has learnt something, the fullest one searches for a plan, and all take it.
 
 The first step runs the leanest plan and levels. Graphs don't know the plan, so a new one needs no recompile.
 """
@@ -15,45 +15,46 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ... import _hooks
 from ..._torch import compat
 from ..._zero.state import ModelState
+from ..offload.optimizer_state import Offload
 from . import allocator
-from .calls import Call, Speed
-from .gather_cost import measure_gathers
+from .calls import Call, pass_seconds
+from .costs import Costs
 from .ledger import Entry, Ledger
 from .levels import LevelChooser
 from .memory import MemoryModel, MemoryPlan
-from .sizes import format_size, parse_size
-from .spending import GatherCost, Purchases
+from .search import Search
+from .simulation import Job
+from .sizes import format_size
 
 planners: "weakref.WeakKeyDictionary[ModelState, Planner]" = weakref.WeakKeyDictionary()  # of models with a budget
 
-_AUTO_SHARE = 0.9  # of a device's memory; the rest is for fragmentation
-_GROWTH = 1 / 16  # between the checks of a new forward; less than that rest, so that a refusal comes in time
+_MEETING = "a memory plan"
+_GROWTH = 1 / 16  # between the checks of a new forward; less than a device has to spare, so refusals come in time
 
 
 class Planner(_hooks.Feature):
-    def __init__(self, state: ModelState, model: MemoryModel) -> None:
-        self._state, device = weakref.proxy(state), state.device
-        self.model, self.plan = model, model.leanest()
+    def __init__(self, state: ModelState, model: MemoryModel, costs: Costs) -> None:
+        self._state, self.model, self._costs, self.budget = weakref.proxy(state), model, costs, costs.budget
+        model.require(self.budget, model.least(()), is_whole=False)
+        self.plan = self._leanest_that_fits(())
+        state.weights.placement.away = set(self.plan.offloaded)
         self.ledger = Ledger()
+        self.job: Job | None = None  # what the latest plan was made for; None in the first step
         self._misses = allocator.Misses(self._state, self.ledger)
-        self.cost: GatherCost | None = None  # known from the end of the first step
         self._unstepped: deque[list[Entry]] = deque(maxlen=64)  # forwards since the last step
         self._stepped: list[list[Entry]] = []  # those of that step
-        self._speed = Speed.of(device.type)
-        self._gathers: dict[int, int] = {}  # by bucket, in the first step
+        self._speed = costs.speed
+        self._micro_batches, self._no_sync = 1, False  # the most in a step so far, and whether any was inside that
         self._usual: LevelChooser | None = None  # for the largest forward so far
         self._chooser: LevelChooser | None = None  # for the one that is running
-        self._is_outdated, self._in_own_forward, self._has_shed = True, False, False
+        self._is_outdated, self._in_own_forward, self._has_fallen_back = True, False, False
         self._checked = 0, 0  # the place and the bytes of activations at the latest check of a forward
-        self._backwards_a_step = 0
         self._ran_last = True  # a discarded model may long await the garbage collector, and must refuse nothing
-        budget = model.options.memory_budget or "auto"
-        own = int(_AUTO_SHARE * allocator.capacity(device)) if budget == "auto" else parse_size(budget)
-        self.budget = -state.ranks.maximum([-own], "the memory budget")[0]
-        model.require(self.budget, model.least(()), is_whole=False)
 
     def count_optimizers(self, model: MemoryModel) -> None:
         """Takes on a model with optimizers that came after prepare(), unless the budget can't hold their state."""
@@ -65,7 +66,7 @@ class Planner(_hooks.Feature):
         self._outdate()
 
     def _outdate(self) -> None:
-        """The next forward shares out its room anew, and the next step agrees on another plan."""
+        """Has the next forward share out its room anew, and the next step agree on another plan."""
         self._is_outdated, self._usual = True, None
 
     def _learn(self, **facts: Any) -> None:
@@ -88,8 +89,10 @@ class Planner(_hooks.Feature):
             self._begin_forward()
         if self._ran_last and ledger.is_new(ledger.place, call) and self._is_time_to_check(call.options[0].peak):
             is_a_part = 0 < params < len(self._state.params) / 2  # so more graphs will follow
-            self._check([*(entry.call for entry in ledger.waiting), call], is_whole=not is_a_part)
-        if self.cost is None:
+            self._check(so_far := [*(entry.call for entry in ledger.waiting), call], is_whole=not is_a_part)
+            if self.job is None:
+                self._fall_back_for(so_far)
+        if self.job is None:
             return 0
         if self._usual is None:
             self._chooser = self._usual = self._make_room(self.ledger.largest)
@@ -104,7 +107,7 @@ class Planner(_hooks.Feature):
         self.ledger.add(entry, node, weakref.WeakMethod(self._at_backward))
 
     def _before_passing(self, peak: int) -> None:
-        """For a graph that keeps nothing until a later backward."""
+        """Counts a graph that keeps nothing until a later backward."""
         if compat.in_backward():
             if compat.saved_tensor_hooks():  # a checkpoint's second run, which its first has counted
                 return
@@ -113,31 +116,30 @@ class Planner(_hooks.Feature):
         if peak <= last.call.after:
             return
         call = replace(last.call, after=peak)
-        # In the first step there is nothing to shed, so the start of backward can catch up.
-        if ledger.is_new(ledger.place - 1, call) and (
-            self.cost or compat.in_backward() or self._is_time_to_check(peak)
-        ):
+        # In the first step, the start of backward can catch up.
+        if ledger.is_new(ledger.place - 1, call) and (self.job or compat.in_backward() or self._is_time_to_check(peak)):
             calls = [*(entry.call for entry in ledger.waiting[:-1]), call]
             if self._ran_last:
                 self._check(calls, is_whole=True)
             self.ledger.remember(calls)
             self._outdate()
-            self._shed_for(calls)
+            self._fall_back_for(calls)
         last.call = call
 
     def _begin_forward(self) -> None:
         runtime = self._state.runtime
         buckets = map(runtime.bucket, range(len(self.model.layout.buckets)))
         if runtime.backwards > self._state.backwards_at_step:
-            sums_locally = self.model.sums_locally or any(each.local is not None for each in buckets)
-            return self._learn(accumulates=True, sums_locally=sums_locally)
+            return self._learn(accumulates=True, sums_locally=self._no_sync and not self.model.config.shards_grads)
+        if self.job is None and torch.is_autocast_enabled(self._state.device.type):
+            self._speed = self._costs.autocast_speed
         if not self._unstepped and self._misses.before_step(self.model, self.plan):
             self._outdate()
         if not self.model.keeps_gradients:
             self._learn(keeps_gradients=any(each.local is not None or each.reduced is not None for each in buckets))
 
     def _is_time_to_check(self, peak: int) -> bool:
-        """A check goes through the whole forward, so a long one gets another when its graphs or bytes have grown."""
+        """Whether the forward's graphs or bytes have grown enough for another check, which goes through them all."""
         place, need = self.ledger.place, self.ledger.held + peak
         last_place, last_need = self._checked
         if (
@@ -150,33 +152,45 @@ class Planner(_hooks.Feature):
         return True
 
     def _check(self, calls: Sequence[Call], is_whole: bool) -> None:
-        """While the device has room, a part of a forward may run on, so that the error can give the whole figure."""
+        """Refuses calls that can't fit. While the device has room a part may run on, so the error has the whole."""
         usage = self.model.least(calls)
         least = sum(usage.values())
-        if least > self.budget and (is_whole or least > _AUTO_SHARE * allocator.capacity(self._state.device)):
+        if least > self.budget and (is_whole or least > allocator.usable(self._state.device)):
             self._misses.was_refused = True
             self.model.require(self.budget, usage, is_whole)
 
     def _make_room(self, expected: Sequence[Call]) -> LevelChooser:
-        self._shed_for(expected)
+        self._fall_back_for(expected)
         return LevelChooser(self.model, expected, self.model.room(self.budget, self.plan), self._speed)
 
-    def _shed_for(self, expected: Sequence[Call]) -> None:
+    def _fall_back_for(self, expected: Sequence[Call]) -> None:
         """Goes back to the leanest plan, if recomputing can't make enough room."""
+        state, plan = self._state, self.plan
+        if plan == self.model.leanest() or _hooks.is_recording():
+            return
+        if not self._in_own_forward or state.weights.is_inside_gathered():  # the other ranks might never answer
+            return
+        if sum(self.model.least(expected, plan).values()) > self.budget:
+            lean = self._leanest_that_fits(expected, plan.offloaded)
+            if not state.config.shards_weights:  # this forward doesn't talk to the other ranks
+                lean = replace(lean, local=plan.local)
+            elif _agreed_part(lean) != _agreed_part(plan):
+                state.runtime.ask_for_leaner_plan(lean.prefetch_bytes)
+            self._take(lean)
+            self._is_outdated = self._has_fallen_back = True
+
+    def _leanest_that_fits(self, calls: Sequence[Call], offloaded: frozenset[int] = frozenset()) -> MemoryPlan:
+        """The leanest plan, but with no more offloaded than this, if that is allowed and fits."""
         lean = self.model.leanest()
-        if self.plan == lean or _hooks.is_recording():
-            return
-        if not self._in_own_forward or self._state.weights.is_inside_gathered():  # the other ranks might never answer
-            return
-        if sum(self.model.least(expected, self.plan).values()) > self.budget:
-            if (lean.prefetch_bytes, lean.resident) != (self.plan.prefetch_bytes, self.plan.resident):
-                self._state.runtime.ask_for_leaner_plan(lean.prefetch_bytes)
-            self._move_state(lean)
-            self._is_outdated = self._has_shed = True
+        rather = replace(lean, offloaded=offloaded)
+        may_choose = self.model.options.offload_optimizer == "auto"
+        return rather if may_choose and sum(self.model.least(calls, rather).values()) <= self.budget else lean
 
     def _at_backward(self) -> None:
         entries = self.ledger.waiting
         calls = [entry.call for entry in entries]
+        if not self._state.runtime.sync and not self._no_sync:
+            self._no_sync = self._is_outdated = True
         if any(self.ledger.is_new(place, call) for place, call in enumerate(calls)):
             if self._ran_last:
                 self._check(calls, is_whole=True)
@@ -203,8 +217,8 @@ class Planner(_hooks.Feature):
         if _hooks.is_recording():
             return False
         backwards = self._state.runtime.backwards - self._state.backwards_at_step
-        self._backwards_a_step = max(backwards, 1)
-        if backwards > 1:
+        if backwards > self._micro_batches:
+            self._micro_batches, self._is_outdated = backwards, True
             self._learn(accumulates=True)
         self._stepped = list(self._unstepped)
         self._unstepped.clear()
@@ -212,28 +226,38 @@ class Planner(_hooks.Feature):
         return self._is_outdated
 
     def meet(self) -> None:
-        """Agrees on the plan that the fullest of the ranks can afford. Collective."""
-        state, model = self._state, self.model
-        if self.cost is None:
-            self.cost = measure_gathers(state) if state.config.shards_weights else GatherCost()
-            counts = [state.runtime.bucket(index).gathers for index in range(len(state.layout.buckets))]
-            self._gathers = dict(enumerate(state.ranks.maximum(counts, "a memory plan")))
+        """Agrees on the plan that is best for the fullest of the ranks. Collective."""
+        state, ranks, model, calls = self._state, self._state.ranks, self.model, self.ledger.largest
         # The plan allows for the largest call in each place, but only a forward that has run can be refused.
-        forwards = map(self.ledger.calls_of, [[], *self._stepped])
-        usage = max(map(model.least, forwards), key=lambda each: sum(each.values()))
-        purchases = Purchases(model, self._gathers, self.cost)
-        count = purchases.affordable(self.budget, model.calls(self.ledger.largest), self._speed, self._backwards_a_step)
-        least, fewest, has_shed = state.ranks.maximum([sum(usage.values()), -count, self._has_shed], "a memory plan")
-        model.require(self.budget, usage | {"more on another rank": least - sum(usage.values())})
-        plan = purchases.plan(-fewest)
-        if has_shed or (plan.prefetch_bytes, plan.resident) != (self.plan.prefetch_bytes, self.plan.resident):
-            state.runtime.set_memory_plan(plan.prefetch_bytes, sorted(plan.resident))
-        self._move_state(plan)
-        self._is_outdated = self._has_shed = False
+        usage = max(map(model.least, map(self.ledger.calls_of, [[], *self._stepped])), key=_total)
+        gathers = [state.runtime.bucket(index).gathers for index in range(len(state.layout.buckets))]
+        own = [_total(usage), _total(model.least(calls)), self._has_fallen_back, self._no_sync, self._micro_batches]
+        least, most, has_fallen_back, no_sync, micro_batches, *gathers = ranks.maximum([*own, *gathers], _MEETING)
+        model.require(self.budget, usage | {"more on another rank": least - _total(usage)})
 
-    def _move_state(self, plan: MemoryPlan) -> None:
-        leaving, arriving = plan.offloaded - self.plan.offloaded, self.plan.offloaded - plan.offloaded
-        self.plan, self._state.weights.placement.away, self._usual = plan, set(plan.offloaded), None
-        for bucket in [*leaving, *arriving]:
-            for optimizer in self._state.optimizers:
-                optimizer.relocate(bucket)
+        reads = self.job.reads if self.job else [min(-(-count // micro_batches), 2) for count in gathers]
+        links, seconds = (self._costs.link, self._costs.far_link), pass_seconds(calls, self._speed)
+        self.job = Job(model, self._speed, *links, *seconds, reads, micro_batches, bool(no_sync))
+        (fullest,) = ranks.maximum([ranks.rank if own[1] == most else -1], _MEETING)
+        plan = Search(self.job, calls, self.budget).best() if ranks.rank == fullest else MemoryPlan(in_flight=0)
+        plan = MemoryPlan.from_integers(ranks.maximum(plan.as_integers(len(gathers)), _MEETING))
+        if has_fallen_back or _agreed_part(plan) != _agreed_part(self.plan):
+            state.runtime.set_memory_plan(plan.prefetch_bytes, sorted(plan.resident), sorted(plan.local))
+        self._take(plan)
+        self._is_outdated = self._has_fallen_back = False
+
+    def _take(self, plan: MemoryPlan) -> None:
+        """Does the part of a plan that needs no other rank."""
+        self.plan, self._usual = plan, None
+        self._state.runtime.set_reductions(plan.in_flight, plan.runs_on)
+        if isinstance(placement := self._state.weights.placement, Offload):
+            placement.move(self._state, plan.offloaded)
+
+
+def _agreed_part(plan: MemoryPlan) -> tuple[object, ...]:
+    """What decides which collectives start, and so must be the same on all ranks."""
+    return plan.prefetch_bytes, plan.resident, plan.local
+
+
+def _total(usage: dict[str, int]) -> int:
+    return sum(usage.values())

@@ -6,34 +6,36 @@ from typing import Any
 
 from ..._torch import ops
 from ..._zero.layout import Layout
-from .calls import Activations, Call, Calls, Speed
+from .calls import Activations, Call, Calls, pass_seconds
+from .costs import Costs
 from .dry_run import DryRun
 from .ledger import Entry, recomputation
 from .memory import MemoryModel, MemoryPlan
-from .spending import GatherCost, Purchases
+from .search import Search
+from .simulation import Job, simulate
 
 _MOST_SAMPLES = 2**40
 
 
-def predict(memory: MemoryModel, dry_run: DryRun, budget: int | None, is_mesh: bool) -> dict[str, Any]:
-    layout, config, speed = memory.layout, memory.config, Speed.of("cuda")
+def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: int) -> dict[str, Any]:
+    """One stage's memory, traffic and time. All micro-batches but the last are inside no_sync()."""
+    layout, config, speed, budget = memory.layout, memory.config, costs.speed, costs.budget
     calls, recomputed = zip(*dry_run.calls(), strict=True)
     plan, levels, forward = memory.leanest(), [0] * len(calls), memory.calls(calls)
-    least = sum(memory.least(calls).values())
-    if budget and least <= budget:
-        purchases = Purchases(memory, _gathers(layout, plan, dry_run), GatherCost())
-        plan = purchases.plan(purchases.affordable(budget, forward, speed))
+    least, gathers = sum(memory.least(calls).values()), _gathers(layout, dry_run)
+    reads = [min(gathers[index], 2) for index in range(len(layout.buckets))]
+    job = Job(
+        memory, speed, costs.link, costs.far_link, *pass_seconds(calls, speed), reads, micro_batches, micro_batches > 1
+    )
+    if least <= budget:
+        plan = Search(job, calls, budget).best()
         levels = forward.keep(memory.room(budget, plan), speed)
     usage = memory.usage(plan, max(activations for _, activations in forward.moments(levels)))
     entries = [Entry(call, level, each[level]) for call, level, each in zip(calls, levels, recomputed, strict=True)]
-
-    # An all-reduce sends as much as a reduce-scatter and an all-gather do.
-    whole = sum(bucket.nbytes for bucket in layout.buckets if bucket.trainable)
-    gathers = _gathers(layout, plan, dry_run).items()
-    gathered = sum(layout.buckets[index].nbytes * count for index, count in gathers) if config.shards_weights else whole
-    in_replica = (whole + gathered) * (layout.shards - 1) // layout.shards
-    in_replica += sum(each.sent_bytes() for each in memory.owners)
-    between_replicas = 2 * whole // layout.shards * (layout.replicas - 1) // layout.replicas
+    times, (in_replica, between_replicas) = (
+        simulate(job, plan, forward.recomputing(levels, speed)),
+        _sent(job, plan, gathers),
+    )
     return {
         "zero_stage": config.zero_stage,
         "buckets": len(layout.buckets),
@@ -41,14 +43,31 @@ def predict(memory: MemoryModel, dry_run: DryRun, budget: int | None, is_mesh: b
         "peak": sum(memory.peak(plan, forward, levels).values()),
         "least_budget": least,
         "sent_per_step": in_replica + between_replicas,
-        **({"sent_between_replicas": between_replicas} if is_mesh else {}),
-        **({"recomputation": recomputation(entries)._asdict()} if memory.options.recompute else {}),
-        "fits": budget and least <= budget,
+        "sent_between_replicas": between_replicas,
+        "recomputation": recomputation(entries)._asdict(),
+        "seconds": {"step": times.step, "compute": times.compute, "link": times.link},
+        "limit": times.limit,
+        "plan": plan.describe(len(layout.buckets)),
+        "fits": least <= budget if budget else None,
     }
 
 
+def _sent(job: Job, plan: MemoryPlan, gathers: Counter[int]) -> tuple[int, int]:
+    """The bytes that a rank sends in a step: inside its replica, and to others. An all-reduce counts as two passes."""
+    layout, config, passes = job.model.layout, job.model.config, Counter[int]()
+    for index, bucket in enumerate(layout.buckets):
+        sent_once = index in plan.local or not config.shards_grads
+        passes[index] += bucket.trainable * (1 if sent_once else job.micro_batches)
+        gathered_once = index in plan.resident or not config.shards_weights
+        passes[index] += bucket.trainable if gathered_once else gathers[index] * job.micro_batches
+    in_replica = sum(layout.buckets[index].nbytes * count for index, count in passes.items())
+    in_replica = in_replica * (layout.shards - 1) // layout.shards + sum(each.sent_bytes() for each in job.model.owners)
+    whole = sum(bucket.nbytes for bucket in layout.buckets if bucket.trainable)
+    return in_replica, 2 * whole // layout.shards * (layout.replicas - 1) // layout.replicas
+
+
 def largest_batch(memory: MemoryModel, dry_runs: dict[int, DryRun], budget: int) -> int:
-    """`dry_runs` are by batch size. Between two, each moment's activations follow a line; with one, they scale."""
+    """The most samples that fit. Between two `dry_runs`, by size, activations follow a line; with one they scale."""
     (small, low), (large, high) = [(0, {0: 0}), *((size, _curve(each)) for size, each in sorted(dry_runs.items()))][-2:]
     ends = [(made, _at(low, made), _at(high, made)) for made in sorted(low.keys() | high.keys())]
 
@@ -71,17 +90,14 @@ def _at(curve: dict[int, int], made: int) -> int:
     return curve[made] if made in curve else curve[max(key for key in curve if key < made)]
 
 
-def _gathers(layout: Layout, plan: MemoryPlan, dry_run: DryRun) -> Counter[int]:
-    """By bucket, in one step at stage 3. See csrc/compile/schedule/plan.h."""
+def _gathers(layout: Layout, dry_run: DryRun) -> Counter[int]:
+    """Each bucket's gathers in a micro-batch at stage 3. See csrc/compile/schedule/plan.h."""
     sizes = [bucket.nbytes for bucket in layout.buckets]
     traces = [[2 * layout.slots[slot].bucket for slot in phase] for phase in dry_run.reads]  # needed(bucket)
     forward, backward = (
-        [step.bucket for step in ops.load().make_plan(trace, sizes, plan.prefetch_bytes)] for trace in traces
+        [step.bucket for step in ops.load().make_plan(trace, sizes, layout.usual_bucket_bytes)] for trace in traces
     )
     # Backward keeps the bucket that forward ended on, unless its plan opens with a reduction: see begin_backward().
     if backward and forward[-1:] == backward[:1] and dry_run.early_gradients < len(layout.buckets[backward[0]].slots):
         backward = backward[1:]
-    counts = Counter(forward + backward)
-    for index in plan.resident & counts.keys():
-        counts[index] = int(layout.buckets[index].trainable)
-    return counts
+    return Counter(forward + backward)

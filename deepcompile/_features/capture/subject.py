@@ -48,6 +48,8 @@ class Subject:
     def observing(self, call: observed.Call) -> Iterator[observed.Call]:
         """Adds whatever model or optimizer is used inside."""
         before = {state: state.runtime.entries for state in registry.by_runtime.values()}
+        for state in self.states:
+            state.runtime.sample_waits(False)  # a CUDA graph can hold no timings
         _hooks.observer = call
         try:
             yield call

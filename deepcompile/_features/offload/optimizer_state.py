@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from ..._hooks import Feature, Placement
 from ..._torch import forks
 from ..._zero.kernels import on_device
 from ..._zero.limits import require
-from ..._zero.prepare import Draft
 from ..._zero.state import ModelState
 from ..._zero.step.state import Flats, Work
 from ..._zero.step.update import ShardOptimizer
@@ -22,18 +21,15 @@ STAGED_BUCKETS = 3  # one arriving, one being updated, one leaving
 
 
 class OptimizerOffload(Feature):
-    """Starts a model with all its state on the host. With "auto", the budget's planner then moves some back."""
+    """Puts all of a model's state on the host. With "auto", the budget's planner keeps what fits on the device."""
 
-    def __init__(self, mode: object, zero_stage: int) -> None:
+    def __init__(self, mode: object, zero_stage: object) -> None:
         require("offload_optimizer", mode, mode is True or mode == "auto", 'True, False or "auto"')
         if zero_stage == 0:
             raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
 
-    def draft(self, draft: Draft) -> None:
-        draft.master_only = False  # a gather can't reach a master on the host
-
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        if not state.prepared:
+        if not state.prepared and state.config.shards_state:  # zero_stage="auto" may have chosen stage 0
             state.weights.placement = Offload(state.device)
             state.weights.placement.away = set(range(len(state.layout.buckets)))
 
@@ -50,6 +46,20 @@ class Offload(Placement):
 
     def place(self, tensor: Tensor, bucket: int) -> Tensor:
         return self.empty_on_host(tensor).copy_(tensor) if bucket in self.away else super().place(tensor, bucket)
+
+    def move(self, state: ModelState, away: Collection[int]) -> None:
+        """Makes these the buckets whose state is on the host."""
+        weights, leaving, arriving = state.weights, set(away) - self.away, self.away - set(away)
+        self.away = set(away)
+        for bucket in [*leaving, *arriving]:
+            dtype = state.layout.buckets[bucket].stored_dtype(bucket in leaving)
+            if dtype != weights.flats[bucket].dtype:  # stage 3 keeps a 16-bit shard only while the master is away
+                master = weights.precise_shard(bucket)
+                weights.flats[bucket] = master.to(dtype)
+                state.runtime.set_weights(bucket, weights.flats[bucket])
+                weights.masters.pop(bucket) if bucket in arriving else weights.masters.update({bucket: master})
+            for optimizer in state.optimizers:
+                optimizer.relocate(bucket)
 
     def batches(self, optimizer: ShardOptimizer, work: Work, by_bucket: bool) -> Iterator[Work]:
         order = [bucket for bucket in work if bucket in self.away]

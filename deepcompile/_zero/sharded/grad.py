@@ -79,6 +79,7 @@ class ShardedGrad(ShardedTensor):
         if slot in state.gradients.unused:
             yield self.form.empty(self.device).zero_()
         else:
+            state.runtime.receive(place.bucket)
             reduced = state.runtime.bucket(place.bucket).reduced
             yield place.view(state.gather(reduced, place.bucket, f"a read of {place.name}.grad")).to(self.dtype)
 

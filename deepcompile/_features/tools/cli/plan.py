@@ -1,8 +1,10 @@
-"""Predict each stage's memory and traffic per GPU, with no GPU and no weights."""
+"""Predict each stage's memory, traffic and time per GPU, with no GPU and no weights."""
 
 import argparse
+import contextlib
 import json
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +14,16 @@ from ...._backend.blocks import has_compiled_blocks
 from ...._torch import compat, ops
 from ...._torch.modules import bucketed_parameters
 from ...._zero.config import Config
-from ...._zero.layout import make_layout
+from ...._zero.layout import Layout, make_layout
+from ...._zero.limits import brief
 from ...._zero.specs import specs_of
+from ...budget import stages as choice
+from ...budget.costs import Costs
 from ...budget.dry_run import DryRun
 from ...budget.ledger import Recomputation
+from ...budget.link import Link
 from ...budget.memory import MemoryModel
-from ...budget.optimizers import sized, with_optimizers
+from ...budget.optimizers import sized, stages_for, with_optimizers
 from ...budget.options import BudgetOptions
 from ...budget.prediction import largest_batch, predict
 from ...budget.sizes import format_size, parse_size
@@ -32,6 +38,8 @@ _DTYPES = {
     **dict.fromkeys(["float32", "fp32"], torch.float32),
     **dict.fromkeys(["float64", "fp64"], torch.float64),
 }
+_AUTO_BUDGET = int(0.9 * 78.5 * 2**30)  # of what an 80 GB card has free
+_USUAL_LINK, _LATENCY = 100.0, 20e-6  # GB/s, if none is given; seconds
 _NO_VALUES = "Note that plan runs it on tensors that have shapes but no values."
 
 
@@ -39,10 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
     parser.add_argument("--world-size", type=rank_count, required=True, metavar="N", help="ranks in all")
     parser.add_argument("--shard-size", type=rank_count, metavar="S", help="ranks to shard over; default: all")
-    parser.add_argument("--zero-stage", type=int, choices=range(4), help="default: all four")
+    parser.add_argument("--zero-stage", choices=[*"0123", "auto"], help="default: all four")
     parser.add_argument("--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's")
     parser.add_argument("--memory-budget", type=_size, metavar="B", help="per rank, such as 60GiB")
     parser.add_argument("--recompute", action="store_true", help='as with recompute="auto"')
+    parser.add_argument("--link", type=_bandwidth, metavar="GB_PER_S", help="bus bandwidth; also predicts the time")
+    parser.add_argument("--micro-batches", type=rank_count, default=1, metavar="K", help="in a step; default: 1")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 
@@ -53,34 +63,33 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"must be a number of bytes or a size such as 60GiB, not {text!r}") from None
 
 
+def _bandwidth(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-3 <= float(text) <= 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of GB/s from 0.001 to 1e6, such as 45, not {brief(text)}")
+
+
 def run(options: argparse.Namespace) -> int:
     job, dtype = Job(options.job), _DTYPES.get(options.param_dtype)
     with torch.device("meta"):
         model, batch = job.build(0, _NO_VALUES)
     optimizers = job.optimizers or [torch.optim.AdamW(model.parameters())]
-    params = list(bucketed_parameters(model).values())
-    memories = []
-    for stage in range(4) if options.zero_stage is None else [options.zero_stage]:
-        config = Config(stage, dtype)
-        try:
-            shards = checked_shard_size(options.shard_size or options.world_size, options.world_size)
-        except ValueError as error:
-            raise BadInput(str(error).replace("shard_size=", "--shard-size ")) from error
-        shards = shards if config.shards_state else 1
-        layout = make_layout(specs_of(model, optimizers, config), config, "cuda", shards, options.world_size // shards)
-        with job.running(f"the optimizer at stage {stage}", "Choose another with --zero-stage."):
-            needs = {each: probe(each, config, torch.device("cpu"), options.world_size) for each in optimizers}
-            needs = {each: sized(each, need, torch.device("cpu")) for each, need in needs.items()}
-        memory = MemoryModel(layout, config, BudgetOptions(recompute=options.recompute and "auto"), {}, True)
-        memories.append(with_optimizers(memory, params, needs))
+    is_auto, link = options.zero_stage == "auto", Link(_LATENCY, 1e9 * (options.link or _USUAL_LINK))
+    budget = options.memory_budget or (_AUTO_BUDGET if is_auto else None)
+    costs = Costs(budget or 0, link, link)
+    memories = _memory_models(job, model, optimizers, options, costs)
     try:
         ops.load()
     except (RuntimeError, OSError) as error:
         raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
     dry_run, specs = _dry_run(job, model, batch, memories[0]), [slot.spec for slot in memories[0].layout.slots]
-    stages = [predict(memory, dry_run, options.memory_budget, bool(options.shard_size)) for memory in memories]
-    if options.memory_budget:
-        largest = _largest_batches(job, batch, dry_run, memories, options.memory_budget)
+    shown = {"sent_between_replicas": options.shard_size, "recomputation": memories[0].options.recompute}
+    shown |= {"seconds": options.link, "limit": options.link, "plan": budget}
+    stages = [predict(memory, dry_run, costs, options.micro_batches) for memory in memories]
+    stages = [{key: value for key, value in stage.items() if shown.get(key, True)} for stage in stages]
+    if budget:
+        largest = _largest_batches(job, batch, dry_run, memories, budget)
         stages = [stage | {"largest_batch": size} for stage, size in zip(stages, largest, strict=True)]
     result = {
         "parameters": sum(spec.numel for spec in specs),
@@ -88,11 +97,46 @@ def run(options: argparse.Namespace) -> int:
         "world_size": options.world_size,
         **({"shard_size": options.shard_size} if options.shard_size else {}),
         "param_dtype": dtype and str(dtype).removeprefix("torch."),
-        "memory_budget": options.memory_budget,
+        "memory_budget": budget,
+        **({"micro_batches": options.micro_batches} if options.micro_batches > 1 else {}),
+        **({"link": options.link} if options.link else {}),
         "stages": stages,
     }
     print(json.dumps(result, indent=2) if options.json else _format(result))
     return 0
+
+
+def _memory_models(
+    job: Job, model: nn.Module, optimizers: list[Any], options: argparse.Namespace, costs: Costs
+) -> list[MemoryModel]:
+    """One for each stage that is asked for."""
+    world, cpu, is_auto = options.world_size, torch.device("cpu"), options.zero_stage == "auto"
+    try:
+        shard_size = checked_shard_size(options.shard_size or world, world)
+    except ValueError as error:
+        raise BadInput(str(error).replace("shard_size=", "--shard-size ")) from error
+    plain, params = Config(param_dtype=_DTYPES.get(options.param_dtype)), list(bucketed_parameters(model).values())
+    specs, memories = specs_of(model, optimizers, plain), []
+
+    def layout_of(config: Config) -> Layout:
+        shards = shard_size if config.shards_state else 1
+        return make_layout(specs, config, "cuda", shards, world // shards)
+
+    allowed, may_offload = stages_for(optimizers, False, False) if is_auto else ([], False)
+    for stages in [allowed] if is_auto else [[int(each)] for each in options.zero_stage or "0123"]:
+        config = replace(plain, zero_stage=stages[0])
+        config = choice.choose(config, stages, layout_of, costs, "cuda") if costs.budget else config
+        with job.running(f"the optimizer at stage {config.zero_stage}", "Choose another with --zero-stage."):
+            needs = {each: sized(each, probe(each, config, cpu, world), cpu) for each in optimizers}
+        wanted = BudgetOptions(
+            offload_optimizer="auto" if may_offload and config.shards_state else False,
+            recompute="auto" if options.recompute or is_auto else False,
+        )
+        memory = MemoryModel(layout_of(config), config, wanted, {}, one_pass_step=True)
+        if options.micro_batches > 1:
+            memory = replace(memory, accumulates=True, sums_locally=not config.shards_grads)
+        memories.append(with_optimizers(memory, params, needs))
+    return memories
 
 
 def _dry_run(job: Job, model: nn.Module, batch: Batch, memory: MemoryModel, what: str = "the model") -> DryRun:
@@ -131,6 +175,10 @@ def _format(result: dict[str, Any]) -> str:
     is_mesh = "shard_size" in result
     for key in [*stages[0]["memory"], "peak", "least_budget", "sent_per_step", *["sent_between_replicas"] * is_mesh]:
         rows.append([key.replace("_", " "), *(format_size((each | each["memory"])[key]) for each in stages)])
+    if "link" in result:
+        for key, label in (("compute", "compute"), ("link", "link busy"), ("step", "step")):
+            rows.append([label, *(f"{1e3 * stage['seconds'][key]:,.1f} ms" for stage in stages)])
+        rows.append(["limited by", *(stage["limit"] for stage in stages)])
     if budget:
         sizes = (stage["largest_batch"] for stage in stages)
         rows.append(["largest batch", *("unknown" if size is None else f"{size:,}" for size in sizes)])
@@ -139,6 +187,9 @@ def _format(result: dict[str, Any]) -> str:
     optimizers = " and ".join(result.get("optimizers", ["AdamW"]))
     title = f"{result['parameters']:,} parameters in {dtype}, {optimizers}, world size {result['world_size']:,}"
     title += f", shard size {result['shard_size']:,}" if is_mesh else ""
+    title += f", {result['micro_batches']:,} micro-batches" if "micro_batches" in result else ""
+    title += f", an H100 on a link of {result['link']:g} GB/s" if "link" in result else ""
+    plans = [f"Stage {each['zero_stage']} has {each['plan']}." for each in stages if "plan" in each and each["fits"]]
     recomputing = [each for each in stages if "recomputation" in each]
     notes = [f"Stage {each['zero_stage']} {Recomputation(**each['recomputation'])}." for each in recomputing]
-    return "\n".join([title, table(rows, "<" + ">" * len(stages)), *notes])
+    return "\n".join([title, table(rows, "<" + ">" * len(stages)), *plans, *notes])

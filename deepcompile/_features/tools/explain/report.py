@@ -165,6 +165,8 @@ def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
         ]
     if state.config.shards_weights:
         notes += [f"prefetch: {format_size(plan.prefetch_bytes)}", f"resident buckets: {sorted(plan.resident)}"]
+    if plan.local:
+        notes.append(f"buckets that stay local inside no_sync(): {sorted(plan.local)}")
     if model.options.offload_optimizer:
         notes.append(f"buckets with optimizer state on the host: {sorted(plan.offloaded)}")
     return table(sizes, "<>") + _lines(notes)

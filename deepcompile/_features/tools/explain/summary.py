@@ -8,9 +8,11 @@ from torch import nn
 from ...._backend.records import GraphRecord
 from ...._zero.config import MIB
 from ...._zero.state import ModelState
+from ...budget.planner import planners
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
 from . import facts
+from .link_advice import link_advice
 from .text import table
 
 _WIDTH = 100
@@ -43,9 +45,14 @@ def _rows(state: ModelState, records: Sequence[GraphRecord]) -> Iterator[tuple[s
         most = max(usage, key=usage.__getitem__)
         budget = f", budget {format_size(facts.budget_of(state))}" if facts.budget_of(state) else ""
         yield "memory", f"{format_size(sum(usage.values()))} planned{budget}; {most} {format_size(usage[most])}"
+        if state in planners:
+            yield "plan", planners[state].plan.describe(len(buckets))
         if choice := facts.choice(state):
             yield "recompute", choice
     yield "last step", f"{talk.waited} waits for other hosts, {talk.negotiations} negotiations"
+    if waits := facts.waits(state):
+        parts = ", ".join(f"{1e3 * seconds:,.1f} for {kind}" for kind, seconds in waits.items())
+        yield "link", f"the device waited {1e3 * sum(waits.values()):,.1f} ms in a step: {parts}"
     if outcomes_of(state):
         yield "replays", f"{outcomes_of(state)['replayed']} of {outcomes_of(state).total()} calls"
     yield "eager path", f"{len(facts.eager_slots(state))} of {len(params):,} parameters"
@@ -92,11 +99,7 @@ def _step_advice(state: ModelState) -> Iterator[str]:
     is_one_large = len(trainable) == 1 and trainable[0].slots[1:] and trainable[0].nbytes > _WORTH_OVERLAPPING
     if is_one_large and state.ranks.size > 1:
         yield "All gradients travel in one bucket, so nothing overlaps with backward. Give prepare() a lower bucket_mb."
-    if state.config.shards_weights and state.layout.shards > 1 and not facts.budget_of(state):
-        yield (
-            "Stage 3 gathers the weights for each forward and each backward. With memory to spare, "
-            'memory_budget="auto" keeps some of them gathered.'
-        )
+    yield from link_advice(state)
     plain = [(reason, count) for reason, count in outcomes_of(state).most_common() if reason != "replayed"]
     if plain and plain[0][1] > max(outcomes_of(state)["replayed"], _STEPS_TO_SETTLE + 1):
         yield f"A captured function ran plainly {plain[0][1]} times, because {plain[0][0].rstrip('.')}."

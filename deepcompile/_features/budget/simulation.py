@@ -1,0 +1,190 @@
+"""Simulates the time of one step: a device that computes, and a link that carries one collective at a time.
+
+It is pure, and follows the runtime's rules bucket by bucket. Here each gather starts one bucket ahead:
+
+    device           | A |      | B | B' |     | A' |              | update |
+    link    | gather A | gather B | gather A | reduce B | reduce A |
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .link import Link
+from .memory import MemoryModel, MemoryPlan
+from .speed import Speed
+
+_UPDATE_BYTES = 30  # that Adam's kernel reads and writes for each weight
+_WIDENED_BYTES = 6  # more for each gradient element that is summed in fp32
+_MOST_SIMULATED = 4  # micro-batches; the others are like the last but one
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a step costs, whatever the plan."""
+
+    model: MemoryModel
+    speed: Speed
+    link: Link  # inside a replica
+    far_link: Link  # between replicas
+    forward: float  # seconds of a micro-batch
+    backward: float  # the same, with nothing recomputed
+    reads: Sequence[int]  # by bucket, its gathers in a micro-batch at stage 3: 2 if backward needs it too
+    micro_batches: int = 1
+    no_sync: bool = False  # around all but the last
+
+    @functools.cached_property
+    def order(self) -> list[int]:
+        """The buckets, as forward uses them."""
+        buckets = self.model.layout.buckets
+        return sorted(range(len(buckets)), key=lambda index: min(buckets[index].slots))
+
+    @functools.cached_property
+    def shares(self) -> list[float]:
+        """Each bucket's share of the arithmetic. One that backward doesn't read, such as an embedding, has none."""
+        buckets, sharded = self.model.layout.buckets, self.model.config.shards_weights
+        is_idle = [sharded and reads < 2 and index != self.order[-1] for index, reads in enumerate(self.reads)]
+        sizes = [0 if idle else bucket.numel for bucket, idle in zip(buckets, is_idle, strict=True)]
+        total = sum(sizes)
+        return [size / total for size in sizes]
+
+    @functools.cached_property
+    def handover(self) -> float:
+        """Seconds for which a collective waits until a kernel makes room for it."""
+        matrices = sum(len(slot.spec.size) > 1 for slot in self.model.layout.slots)
+        return self.speed.handover * self.forward / max(matrices, 1)
+
+
+class Times(NamedTuple):
+    """Seconds of a step."""
+
+    step: float
+    link: float  # for which that is busy
+    for_gathers: float  # for which the device waits, like the next two
+    for_reductions: float
+    for_host: float  # offloaded state
+
+    @property
+    def compute(self) -> float:
+        return self.step - self.for_gathers - self.for_reductions - self.for_host
+
+    @property
+    def limit(self) -> str:
+        """What the step waits for most, if that takes a tenth of it."""
+        waits = {"all-gathers": self.for_gathers, "reductions": self.for_reductions, "offloading": self.for_host}
+        name = max(waits, key=waits.__getitem__)
+        return name if sum(waits.values()) > self.step / 10 else "compute"
+
+
+def simulate(job: Job, plan: MemoryPlan, recomputing: float = 0) -> Times:
+    """The times of a steady step. `recomputing` is what each backward takes longer, in seconds."""
+    step, count = _Step(job, plan, job.backward + recomputing), min(job.micro_batches, _MOST_SIMULATED)
+    after = []
+    for number in range(1, count + 1):
+        step.forward()
+        step.backward(syncs=number == count or not job.no_sync)
+        after.append(step.times())
+    step.update()
+    if not (more := job.micro_batches - count):
+        return step.times()
+    return Times(*(end + more * (late - early) for end, early, late in zip(step.times(), *after[-3:-1], strict=True)))
+
+
+class _Step:
+    def __init__(self, job: Job, plan: MemoryPlan, backward_seconds: float) -> None:
+        self._job, self._plan, self._backward_seconds = job, plan, backward_seconds
+        self._layout, self._config = job.model.layout, job.model.config
+        self._now = self._link_free = self._far_link_free = self._link_busy = 0.0
+        self._waited = {"gathers": 0.0, "reductions": 0.0, "host": 0.0}
+        self._resident: set[int] = set()  # and gathered since the last update
+        self._in_flight: deque[float] = deque()  # when each reduction ends
+
+    def times(self) -> Times:
+        return Times(self._now, self._link_busy, *self._waited.values())
+
+    def _compute(self, seconds: float) -> None:
+        beside_link = min(seconds, max(self._link_free - self._now, 0))
+        self._now += seconds + beside_link * self._job.speed.drag
+
+    def _send(self, nbytes: int, ranks: int) -> float:
+        """Queues a collective, and gives the time at which it ends."""
+        if not (seconds := self._job.link.seconds(nbytes, ranks)):
+            return self._now
+        self._link_busy += seconds
+        self._link_free = max(self._link_free, self._now) + self._job.handover + seconds
+        return self._link_free
+
+    def _wait(self, until: float, kind: str) -> None:
+        self._waited[kind] += max(until - self._now, 0)
+        self._now = max(self._now, until)
+
+    def forward(self) -> None:
+        self._pass(self._job.order, self._job.forward, least_reads=1, after=lambda index: None)
+
+    def backward(self, syncs: bool) -> None:
+        self._pass(self._job.order[::-1], self._backward_seconds, 2, lambda index: self._reduce(index, syncs))
+        if not self._plan.runs_on:
+            self._receive(0)
+
+    def _pass(self, order: list[int], seconds: float, least_reads: int, after: Callable[[int], None]) -> None:
+        """Computes bucket by bucket, and prefetches as in csrc/compile/schedule/plan.h."""
+        job, plan, buckets = self._job, self._plan, self._layout.buckets
+        needs = [index for index in order if job.reads[index] >= least_reads and self._config.shards_weights]
+        ahead = deque(index for index in needs if index not in self._resident)
+        arrivals: dict[int, float] = {}  # of the gathers that have started, and aren't needed yet
+        prefetched = 0  # their bytes; a resident bucket has its memory anyway
+        has_plan = least_reads > 1  # a forward's starts with its first gather
+
+        def start_next() -> int:
+            index = ahead.popleft()
+            arrivals[index] = self._send(buckets[index].nbytes, self._layout.shards)
+            return 0 if index in plan.resident else buckets[index].nbytes
+
+        for index in order:
+            if ahead and ahead[0] == index:
+                prefetched, has_plan = prefetched + start_next(), True
+            if (arrival := arrivals.pop(index, None)) is not None and index not in plan.resident:
+                prefetched -= buckets[index].nbytes
+            while has_plan and ahead and prefetched < plan.prefetch_bytes:
+                prefetched += start_next()
+            self._wait(arrival or 0, "gathers")
+            self._compute(seconds * job.shares[index])
+            after(index)
+        self._resident |= plan.resident.intersection(needs)
+
+    def _reduce(self, index: int, syncs: bool) -> None:
+        job, bucket, layout = self._job, self._layout.buckets[index], self._layout
+        if not bucket.trainable:
+            return
+        is_held_back = job.no_sync and (index in self._plan.local or not self._config.shards_grads)
+        if job.micro_batches > 1 and bucket.reduce_dtype.itemsize == 2:
+            summed = bucket.numel * (1 + syncs) if is_held_back else 2 * layout.shard_numel(index)
+            self._compute(summed * _WIDENED_BYTES / job.speed.memory_bytes)
+        if is_held_back and not syncs:
+            return
+        nbytes = bucket.numel * bucket.reduce_dtype.itemsize
+        if not self._config.shards_state:
+            return self._in_flight.append(self._send(2 * nbytes, layout.replicas))
+        self._in_flight.append(ends := self._send(nbytes, layout.shards))
+        if syncs and (merge := job.far_link.seconds(2 * nbytes / layout.shards, layout.replicas)):
+            self._far_link_free = max(self._far_link_free, ends) + merge
+        if self._config.shards_grads:
+            self._receive(self._plan.in_flight)
+
+    def _receive(self, most_in_flight: int) -> None:
+        while len(self._in_flight) > most_in_flight:
+            self._wait(self._in_flight.popleft(), "reductions")
+
+    def update(self) -> None:
+        job, layout = self._job, self._layout
+        self._receive(0)
+        self._wait(self._far_link_free, "reductions")
+        for index in (index for index in job.order if layout.buckets[index].trainable):
+            if index in self._plan.offloaded:  # it comes and goes at the same time
+                self._wait(self._now + job.model.offloaded_bytes(index) / job.speed.host_bytes, "host")
+            self._compute(layout.shard_numel(index) * _UPDATE_BYTES / job.speed.memory_bytes)
+            if not self._config.shards_weights:
+                self._send(layout.buckets[index].nbytes, layout.shards)
+        self._wait(self._link_free, "gathers")

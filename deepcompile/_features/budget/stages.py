@@ -1,0 +1,60 @@
+"""Chooses what can't change after prepare(): the stage and the size of the buckets. It is pure.
+
+No batch has been seen by then, so it simulates a typical one.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from ..._zero.config import MIB, Config
+from ..._zero.layout import Layout
+from .costs import Costs
+from .memory import MemoryModel, MemoryPlan
+from .options import BudgetOptions
+from .simulation import Job, simulate
+
+_TOKENS = 4096  # of a typical micro-batch
+_HOST_SECONDS = 25e-6  # that stage 3 adds to a step for each parameter, where the host can't run ahead
+_BUCKET_SECONDS = 50e-6  # of the host, for each bucket
+_MOST_REPLICATED = 1 / 6  # of the budget, below stage 3: a batch may need the rest, and only stage 3 could give it back
+_MOST_TRANSIENT = 1 / 5  # of the budget, for buckets that are gathered or in flight
+_LEAST_BUCKET = 4 * MIB
+
+
+def choose(
+    config: Config, stages: Collection[int], layout_of: Callable[[Config], Layout], costs: Costs, device_type: str
+) -> Config:
+    """The config with the best of these stages and, unless it has one, the best bucket size."""
+    best, least = config, (math.inf, math.inf)
+    for stage in stages:
+        staged = replace(config, zero_stage=stage)
+        usual = staged.bucket_bytes(device_type, sum(bucket.nbytes for bucket in layout_of(staged).buckets))
+        sizes = [] if config.bucket_mb else [usual >> halvings for halvings in range(1, 7)]
+        for each in [staged, *(replace(staged, bucket_mb=size / MIB) for size in sizes if size >= _LEAST_BUCKET)]:
+            model = MemoryModel(layout_of(each), each, BudgetOptions(), {}, one_pass_step=True)
+            if (score := (_excess(model, costs.budget, stage == max(stages)), _seconds(model, costs))) < least:
+                best, least = each, score
+    return best
+
+
+def _excess(model: MemoryModel, budget: int, is_last_resort: bool) -> float:
+    """By how many bytes the layout takes more than its share of the budget."""
+    buckets, usage = model.layout.buckets, model.usage(model.leanest())
+    trained = sum(bucket.numel for bucket in buckets if bucket.trainable)
+    whole = usage["weights"] + trained * (4 if model.config.shards_state else 16)  # with fp32 sums, and Adam's state
+    if whole > _MOST_REPLICATED * budget and not is_last_resort:
+        return math.inf
+    return max(usage["gathered weights"] + usage["buckets in flight"] - _MOST_TRANSIENT * budget, 0)
+
+
+def _seconds(model: MemoryModel, costs: Costs) -> float:
+    """Of a typical step, with the weights resident if they would fit."""
+    layout, sharded = model.layout, model.config.shards_weights
+    forward = 2 * _TOKENS * sum(bucket.numel for bucket in layout.buckets) / costs.speed.flops
+    job = Job(model, costs.speed, costs.link, costs.far_link, forward, 2 * forward, [2] * len(layout.buckets))
+    fits = sum(bucket.nbytes for bucket in layout.buckets) <= costs.budget / 3
+    plan = MemoryPlan(layout.usual_bucket_bytes, frozenset(job.order if fits else ()))
+    return (
+        simulate(job, plan).step + sharded * _HOST_SECONDS * len(layout.slots) + _BUCKET_SECONDS * len(layout.buckets)
+    )

@@ -22,7 +22,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     model = unwrap(model)
     _paused.append(model)
     for state in states_of(compat.parameters(model)):
-        state.runtime.sync = False
+        state.runtime.sync, state.uses_no_sync = False, True
     try:
         with model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
             yield

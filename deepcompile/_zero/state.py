@@ -36,6 +36,7 @@ class ModelState:
         self.runtime: Any = None  # in C++; see runtime.py
         self.handles: list[Tensor] = []  # by slot
         self.prepared = False  # if not, the backend has found the model by itself
+        self.uses_no_sync = False
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # a ShardOptimizer for each
         self.features: list[_hooks.Feature] = []  # that have a say before each update
         self.passes: tuple[Callable[..., None], ...] = ()  # the user's

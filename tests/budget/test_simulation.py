@@ -111,15 +111,16 @@ def test_memory_goes_to_weights_on_a_slow_link_and_to_activations_on_a_fast_one(
 
 def test_gradients_stay_local_only_inside_no_sync():
     slow = job(8, micro_batches=4)
-    assert Search(slow, calls(), 64 * GIB).best().local == EVERY
+    assert len(Search(slow, calls(), 64 * GIB).best().local) == 11  # the other five hide behind 3 seconds of compute
     assert not Search(replace(slow, no_sync=False), calls(), 64 * GIB).best().local
 
 
-def test_state_is_offloaded_only_where_it_must_be():
+def test_state_is_offloaded_only_where_it_must_be_or_pays():
     fast = job(0.1, speed=Speed(), offload="auto")
-    least = sum(fast.model.least(calls()).values())
-    assert not Search(fast, calls(), 2 * least).best().offloaded
-    assert 0 < len(Search(fast, calls(), least + 2 * GIB).best().offloaded) < BLOCKS
+    least = sum(fast.model.least(small := calls(2**20)).values())
+    assert 0 < len(Search(fast, small, least + 2 * GIB).best().offloaded) < BLOCKS
+    assert not Search(fast, calls(), 40 * GIB).best().offloaded
+    assert Search(replace(fast, micro_batches=8), calls(), 24 * GIB).best().offloaded  # it spares much recomputing
 
 
 def chosen(specs, budget, gb_per_s=100):

@@ -49,7 +49,7 @@ class Planner(_hooks.Feature):
         self._unstepped: deque[list[Entry]] = deque(maxlen=64)  # forwards since the last step
         self._stepped: list[list[Entry]] = []  # those of that step
         self._speed = costs.speed
-        self._micro_batches, self._no_sync = 1, False  # the most in a step so far, and whether any was inside that
+        self._micro_batches, self._no_sync = 1, False  # the most in a step so far, and whether no_sync() held them
         self._usual: LevelChooser | None = None  # for the largest forward so far
         self._chooser: LevelChooser | None = None  # for the one that is running
         self._is_outdated, self._in_own_forward, self._has_fallen_back = True, False, False
@@ -130,7 +130,9 @@ class Planner(_hooks.Feature):
         runtime = self._state.runtime
         buckets = map(runtime.bucket, range(len(self.model.layout.buckets)))
         if runtime.backwards > self._state.backwards_at_step:
-            return self._learn(accumulates=True, sums_locally=self._no_sync and not self.model.config.shards_grads)
+            return self._learn(
+                accumulates=True, sums_locally=self._state.uses_no_sync and not self.model.config.shards_grads
+            )
         if self.job is None and torch.is_autocast_enabled(self._state.device.type):
             self._speed = self._costs.autocast_speed
         if not self._unstepped and self._misses.before_step(self.model, self.plan):
@@ -189,8 +191,6 @@ class Planner(_hooks.Feature):
     def _at_backward(self) -> None:
         entries = self.ledger.waiting
         calls = [entry.call for entry in entries]
-        if not self._state.runtime.sync and not self._no_sync:
-            self._no_sync = self._is_outdated = True
         if any(self.ledger.is_new(place, call) for place, call in enumerate(calls)):
             if self._ran_last:
                 self._check(calls, is_whole=True)
@@ -217,8 +217,9 @@ class Planner(_hooks.Feature):
         if _hooks.is_recording():
             return False
         backwards = self._state.runtime.backwards - self._state.backwards_at_step
-        if backwards > self._micro_batches:
-            self._micro_batches, self._is_outdated = backwards, True
+        if backwards > self._micro_batches or (backwards > 1 and self._state.uses_no_sync > self._no_sync):
+            self._micro_batches, self._no_sync = max(backwards, self._micro_batches), self._state.uses_no_sync
+            self._outdate()
             self._learn(accumulates=True)
         self._stepped = list(self._unstepped)
         self._unstepped.clear()

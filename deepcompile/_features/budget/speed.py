@@ -1,6 +1,5 @@
 """How fast a device is."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,9 +17,8 @@ class Speed(NamedTuple):
     handover: float = 0.4  # how long a collective waits for room on the device, as a share of a typical matmul
 
 
-@functools.cache
 def measure_speed(device: torch.device, dtype: torch.dtype) -> Speed:
-    """Times a matmul and a copy, once."""
+    """Times a matmul and a copy."""
     on_gpu, generator = device.type == "cuda", torch.Generator(device)
     side = 4096 if on_gpu else 128
     left, right = torch.randn(2, side, side, device=device, dtype=dtype, generator=generator)

@@ -1,11 +1,11 @@
 """Each contender's training step, with the same precision, clipping and optimizer for all."""
 
+import contextlib
 import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from models import SHAPES, Batch, Decoder, Model
 from settings import Setting
 from torch import Tensor
 from torch.utils import flop_counter
+from transformers_models import spread
 
 MAX_NORM = 1.0
 _delays = random.Random(os.environ.get("RANK"))  # the same for every contender
@@ -27,6 +28,7 @@ class Trainer:
     warm_up_steps: int = 3
     optimizers: Sequence[torch.optim.Optimizer] = ()  # whose state is measured
     facts: Callable[[], dict[str, float]] = dict  # more columns, once it has warmed up
+    explain: Callable[[], str] = str  # for its log
 
 
 def adamw(model: Model, capturable: bool = False) -> torch.optim.AdamW:
@@ -90,7 +92,10 @@ def replayed(trainer: Trainer, setting: Setting, capture: Callable[[Any], Any]) 
         trainer.update()
         return loss.detach()
 
-    return Trainer(lambda batch, last: step(batch) if last else batch[0], lambda: None, 7, trainer.optimizers)
+    def backward(batch: Batch, last: bool) -> Tensor:
+        return step(batch) if last else batch[0]
+
+    return replace(trainer, backward=backward, update=lambda: None, warm_up_steps=7)
 
 
 def stock_capture(step: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
@@ -125,14 +130,14 @@ def inductor(model: Model, setting: Setting) -> Trainer:
     return Trainer(floor(model, setting).backward, stock_updater(model))
 
 
-def recompute_by_hand(model: Any, checkpoint: bool, share: float) -> None:
-    """Checkpoints every block, or has the partitioner keep this share of each graph's activations."""
+def recompute_by_hand(model: Any, checkpoint: float, share: float) -> None:
+    """Checkpoints this share of the blocks, or has the partitioner keep this share of each graph's activations."""
     torch._functorch.config.activation_memory_budget = share
     if share < 1:  # torch 2.11's partitioner raises on fewer heads of keys than of queries
         count = flop_counter.sdpa_flop_count
         flop_counter.sdpa_flop_count = lambda q, k, v: count(q, (*q[:2], *k[2:]), (*q[:2], *v[2:]))
     if checkpoint:
-        model.checkpoint_blocks()
+        model.checkpoint_blocks(checkpoint)
 
 
 def is_on_meta(model: Model) -> bool:
@@ -144,7 +149,7 @@ def ours(
     setting: Setting,
     capture: bool = False,
     muon: bool = False,
-    checkpoint: bool = False,
+    checkpoint: float = 0,
     share: float = 1.0,
     **options: Any,
 ) -> Trainer:
@@ -155,18 +160,32 @@ def ours(
         options |= {"device": setting.device, "init_fn": model.initialize}
     optimizers = optimizers_for(model, muon)
     deepcompile.prepare(model, optimizers, param_dtype=compute_dtype(setting), **options)
+    if setting.link:
+        delay_exchanges(model, setting.link.exchange_seconds(setting.world_size))
     compiler = None if setting.compiler == "inductor" else {"compiler": "eager"}
     compile = deepcompile.compile_blocks if isinstance(model, Decoder) else torch.compile
     compiled = compile(model, backend="deepcompile", options=compiler)
 
     def backward(batch: Batch, last: bool) -> Tensor:
-        with nullcontext() if last else deepcompile.no_sync(model):
+        with contextlib.nullcontext() if last else deepcompile.no_sync(model):
             return backpropagate(compiled(*batch), setting)
 
     update = updater(optimizers, partial(deepcompile.clip_grad_norm_, model))
-    facts = partial(budgets_of, model) if {"memory_budget", "recompute"} & options.keys() else dict
+    has_budget = {"memory_budget", "recompute"} & options.keys() or options["zero_stage"] == "auto"
+    facts = partial(budgets_of, model) if has_budget else dict
     trainer = Trainer(backward, update, 4 if "recompute" in options else 3, optimizers, facts)
+    trainer.explain = lambda: deepcompile.explain(model).summary()
     return replayed(trainer, setting, deepcompile.capture) if capture else trainer
+
+
+def delay_exchanges(model: Model, seconds: float) -> None:
+    """Makes each exchange between the hosts take this long, which on a fake group would cost nothing."""
+    try:
+        from deepcompile._zero.registry import prepared_state
+
+        prepared_state(model, "a benchmark").ranks.coordinator.channel.delay_seconds = seconds
+    except (ImportError, AttributeError):
+        print("This checkout can't delay the hosts' exchanges: they are free.")
 
 
 def budgets_of(model: Model) -> dict[str, float]:
@@ -192,7 +211,7 @@ def ddp(model: Model, setting: Setting, **options: Any) -> Trainer:
     compiled = stock_compile(wrapped, setting)
 
     def backward(batch: Batch, last: bool) -> Tensor:
-        with nullcontext() if last else wrapped.no_sync():
+        with contextlib.nullcontext() if last else wrapped.no_sync():
             with torch.autocast(setting.device, torch.bfloat16, enabled=mixed):
                 loss = compiled(*batch)
             return backpropagate(loss, setting)
@@ -203,12 +222,17 @@ def ddp(model: Model, setting: Setting, **options: Any) -> Trainer:
 def fsdp2(
     model: Model,
     setting: Setting,
-    reshard: bool = True,
+    reshard: bool | int = True,  # after forward; a number is the ranks to reshard over
+    keep: float = 0,  # the share of the units that stay gathered through a step all the same
+    no_sync: float = 0,  # the share that reduce their gradients only in a step's last backward
+    prefetch: int = 0,  # units that are gathered ahead; 0 leaves it to FSDP2
+    group: int = 1,  # blocks in a unit
+    shard_size: int | None = None,  # HSDP
+    shard_frozen: bool = True,
     offload: bool = False,
-    no_sync: bool = False,
     capture: bool = False,
     muon: bool = False,
-    checkpoint: bool = False,
+    checkpoint: float = 0,
     share: float = 1.0,
 ) -> Trainer:
     from torch.distributed import fsdp
@@ -220,30 +244,42 @@ def fsdp2(
         if isinstance(model, Decoder):
             model.keep_causal_attention()
 
+    sizes = {"replicate": setting.world_size // shard_size} if shard_size else {}
+    sizes["shard"] = shard_size or setting.world_size
     shard = partial(
         fsdp.fully_shard,
-        mesh=dist.device_mesh.init_device_mesh(setting.device, (setting.world_size,)),
+        mesh=dist.device_mesh.init_device_mesh(setting.device, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
         mp_policy=fsdp.MixedPrecisionPolicy(compute_dtype(setting), cast_forward_inputs=False),
         offload_policy=fsdp.CPUOffloadPolicy(setting.device == "cuda") if offload else fsdp.OffloadPolicy(),
+        ignored_params=None if shard_frozen else {each for each in model.parameters() if not each.requires_grad},
     )
     if isinstance(model, Decoder):
         model.compile_by_blocks(partial(stock_compile, setting=setting))
-        units, tail = model.units()
+        front, blocks, tail = model.parts()
     else:
         for module in [*model.blocks, model.head]:  # the head includes the loss
             module.forward = stock_compile(module.forward, setting)
-        units, tail = [model.embedding, *model.blocks], [model.head]
-    for module in units:
-        shard(module, reshard_after_forward=reshard)
-    shard(tail, reshard_after_forward=False)  # backward needs it at once
+        front, blocks, tail = [model.embedding], list(model.blocks), [model.head]
+    groups = [*([each] for each in front), *(blocks[n : n + group] for n in range(0, len(blocks), group)), tail]
+    units: list[Any] = [modules[0] for modules in groups]  # any of its modules stands for a unit
+    kept, unsynced = spread(units, keep if reshard else 1), spread(units, no_sync)
+    for unit, modules in zip(units, groups, strict=True):
+        stays = unit in kept or modules is tail  # which backward needs at once
+        shard(modules, reshard_after_forward=False if stays else reshard)
     root: Any = shard(model)
+    if prefetch:
+        prefetch_by_hand(units, kept, prefetch, has_embedding=bool(front))
     if is_on_meta(model):
         model.to_empty(device=setting.device).apply(model.initialize)
 
     def backward(batch: Batch, last: bool) -> Tensor:
         if setting.micro_batches > 1:
-            root.set_reshard_after_backward(reshard or last)
-            root.set_requires_gradient_sync(last or not no_sync)
+            for unit in kept:
+                unit.set_reshard_after_backward(last, recurse=False)
+            for unit in unsynced:
+                unit.set_requires_gradient_sync(last, recurse=False)
+            if shard_size:
+                root.set_requires_all_reduce(last)
             root.set_is_last_backward(last)
         return backpropagate(root(*batch), setting)
 
@@ -251,6 +287,15 @@ def fsdp2(
     optimizers = optimizers_for(model, muon, capturable=captures)
     trainer = Trainer(backward, stock_updater(model, optimizers), optimizers=optimizers)
     return replayed(trainer, setting, stock_capture) if captures else trainer
+
+
+def prefetch_by_hand(units: list[Any], kept: list[Any], depth: int, has_embedding: bool) -> None:
+    """Has each of FSDP2's units start the next gathers. An embedding's backward needs no weight, and gets none."""
+    if has_embedding:
+        units[0].set_unshard_in_backward(False)
+    for index, unit in enumerate(units):
+        unit.set_modules_to_forward_prefetch(units[index + 1 : index + 1 + depth])
+        unit.set_modules_to_backward_prefetch([each for each in reversed(units[:index]) if each not in kept][:depth])
 
 
 def simple_fsdp(model: Model, setting: Setting) -> Trainer:
@@ -339,6 +384,7 @@ class Contender:
 CONTENDERS = {
     "floor": Contender(floor, 4, 0),
     "inductor": Contender(inductor, 8, 0),
+    "auto": Contender(partial(ours, zero_stage="auto"), 4, 17),
     "stage0": Contender(partial(ours, zero_stage=0), 19, 0),
     "stage1": Contender(partial(ours, zero_stage=1), 4, 15),
     "stage2": Contender(partial(ours, zero_stage=2), 3, 16),

@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+import link
 import models
 import torch
 from contenders import CONTENDERS
@@ -29,6 +30,7 @@ GIB = 2**30
 CORES = len(os.sched_getaffinity(0))
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}  # as in launch/gloo.sh
 Row = dict[str, Any]
+OF_LAST_ROUND = "each_ms", "peak_mib", "reserved_mib", "retries", "loss", "collectives", "sent_gb", "wire_ms"
 COLUMNS = {
     "step_ms": ".1f",
     "x_floor": ".3f",
@@ -69,7 +71,7 @@ class Group:
                     start_new_session=True,
                 )
                 theirs.close()
-                ours.send(("start", job, rank, f"{self.scratch.name}/store"))
+                ours.send(("load", job, rank, f"{self.scratch.name}/store"))
                 self.processes.append(process)
                 self.pipes.append(ours)
 
@@ -79,8 +81,9 @@ class Group:
         return {
             "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
             "OMP_NUM_THREADS": str(1 if setting.device == "cpu" else max(1, CORES // setting.processes)),
-            **(MALLOC if setting.device == "cpu" else {}),
-            **os.environ,
+            **(MALLOC if setting.device == "cpu" and setting.tunes_malloc else {}),
+            **{key: value for key, value in os.environ.items() if setting.tunes_malloc or key not in MALLOC},
+            **({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if self.job.expandable else {}),
             "PYTHONPATH": paths,
             **dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] * self.cold, self.scratch.name),
             "RANK": str(rank),
@@ -112,15 +115,15 @@ class Group:
         else:
             self.replies[pipe] = reply
 
-    def send(self, method: str, steps: int) -> None:
+    def send(self, method: str, *args: Any) -> None:
         self.replies.clear()
         for pipe in self.unanswered():
             with contextlib.suppress(OSError):  # a dead process shows when its reply is read
-                pipe.send((method, steps))
+                pipe.send((method, *args))
 
-    def call(self, method: str, steps: int, deadline: float) -> Row | None:
+    def call(self, method: str, *args: Any, deadline: float) -> Row | None:
         """Rank 0's reply, once all ranks have answered."""
-        self.send(method, steps)
+        self.send(method, *args)
         collect([self], deadline)
         return None if self.failed else self.replies[self.pipes[0]]
 
@@ -206,9 +209,7 @@ class Driver:
             print_table(measured, columns)
             self.save()
         if waiting:
-            print("No time was left for:", *(job.contender for job in waiting))
-            self.rows += [{"contender": job.contender, "error": "no time left"} for job in waiting]
-            self.save()
+            self.give_up(waiting)
         return rows
 
     def next_wave(self, floors: list[Job], waiting: list[Job]) -> list[Job]:
@@ -219,12 +220,87 @@ class Driver:
                 waiting.remove(job)
         return wave
 
+    def launch(self, jobs: Sequence[Job], stack: contextlib.ExitStack) -> list[Group]:
+        """Starts the jobs' processes, which import what they need and then wait. They end with the stack."""
+        compile_threads = max(1, CORES // sum(job.setting.processes for job in jobs))
+        starting = (Group(job, self.args.out, compile_threads, self.args.cold) for job in jobs)
+        return [stack.enter_context(contextlib.closing(group)) for group in starting]
+
+    def run_in_turns(self, waves: list[list[Job]], columns: dict[str, str]) -> None:
+        """Measures jobs that each need the whole GPU.
+
+        A wave compiles at once on stubs of its model, and then takes turns. Meanwhile the next one imports. Only one
+        wave is on the GPU, since even an idle process holds half a GiB there.
+        """
+        with contextlib.ExitStack() as stack:
+            coming = self.launch(waves[0], stack)
+            self.build_kernels([job for wave in waves for job in wave])
+            for index, wave in enumerate(waves):
+                if time.monotonic() >= self.end:
+                    self.give_up(wave)
+                    continue
+                groups, coming = coming, self.launch(waves[index + 1], stack) if waves[index + 1 :] else []
+                room = self.rehearse(groups)
+                for group in groups:
+                    self.take_turn(group, min(room, group.job.memory_cap or room))
+                    self.rows.append(group.row)
+                    self.save()
+                    print_table([group.row], columns)
+                print(f"\n{wave[0].setting.name}:")
+                print_table([group.row for group in groups], columns)
+
+    def build_kernels(self, jobs: Sequence[Job]) -> None:
+        """Once for all workers, while they import."""
+        if any(job.setting.link and job.setting.device == "cuda" for job in jobs):
+            link.build_kernel()
+        if any(job.kind.startswith(("auto", "stage")) and not job.checkout for job in jobs):
+            from deepcompile._torch import build
+
+            build.load()
+
+    def rehearse(self, groups: list[Group]) -> float:
+        """Has all compile, and gives the bytes of GPU memory that each can then have."""
+        print(f"\n{groups[0].job.setting.name}: compiling", *(group.job.contender for group in groups), flush=True)
+        began = time.monotonic()
+        for group in groups:
+            group.send("rehearse")
+        collect(groups, self.deadline(self.args.timeout))
+        print(f"compiled in {time.monotonic() - began:.0f} s", flush=True)
+        rooms = []
+        for group in groups:
+            group.row |= {} if group.failed else group.replies[group.pipes[0]]
+            if reply := group.call("room", deadline=self.deadline(10)):
+                rooms.append(reply["room"])
+        return min(rooms, default=float("inf")) - 0.25 * GIB  # for kernels and libraries that load later
+
+    def take_turn(self, group: Group, memory_cap: float) -> None:
+        """Builds, warms up, times and profiles one job, and ends its process, which frees the GPU."""
+        began, setting, row = time.monotonic(), group.job.setting, group.row
+        row |= group.call("start", memory_cap, deadline=self.deadline(self.args.timeout)) or {}
+        for _ in range(setting.rounds):
+            if reply := group.call("time", setting.steps, deadline=self.deadline(120)):
+                row["rounds"].append(reply)
+        row |= group.call("explain", deadline=self.deadline(30)) or {}
+        group.call("profile", 1, self.args.profile, deadline=self.deadline(60))
+        row |= group.call("read_profile", 1, self.args.profile, deadline=self.deadline(60)) or {}
+        group.close()
+        summarize([row])
+        row |= {"cap_gib": memory_cap / GIB, "turn_s": time.monotonic() - began}
+        with self.path.with_suffix(".log").open("a") as file:
+            log = group.log.read_text(errors="replace")
+            print(f"=== {group.log.stem}", log, row.pop("tables", ""), sep="\n", file=file)
+
+    def give_up(self, jobs: Sequence[Job]) -> None:
+        print("No time was left for:", *(job.contender for job in jobs))
+        self.rows += [{"contender": job.contender, "error": "no time left"} for job in jobs]
+        self.save()
+
     def run_wave(self, jobs: list[Job], profile: bool) -> list[Row]:
         print(f"\n{jobs[0].setting.name}: compiling", *(job.contender for job in jobs), flush=True)
-        compile_threads = max(1, CORES // sum(job.setting.processes for job in jobs))
         with contextlib.ExitStack() as stack:
-            starting = (Group(job, self.args.out, compile_threads, self.args.cold) for job in jobs)
-            groups = [stack.enter_context(contextlib.closing(group)) for group in starting]
+            groups = self.launch(jobs, stack)
+            for group in groups:
+                group.send("start", group.job.memory_cap)
             collect(groups, self.deadline(self.args.timeout))
             for group in groups:
                 if not group.failed:
@@ -233,7 +309,7 @@ class Driver:
             for turn in range(jobs[0].setting.rounds):
                 # A GPU slows down as it warms, so nobody always runs first.
                 for group in random.Random(turn).sample(groups, len(groups)):
-                    if reply := group.call("time", group.job.setting.steps, self.deadline(60)):
+                    if reply := group.call("time", group.job.setting.steps, deadline=self.deadline(60)):
                         group.row["rounds"].append(reply)
             self.compare_with_matmuls([group for group in groups if not group.failed])
             if profile:
@@ -241,7 +317,7 @@ class Driver:
         return summarize([group.row for group in groups])
 
     def compare_with_matmuls(self, groups: list[Group]) -> None:
-        if groups and (reply := groups[0].call("matmul_rate", 20, self.deadline(60))):
+        if groups and (reply := groups[0].call("matmul_rate", 20, deadline=self.deadline(60))):
             setting = groups[0].job.setting
             flops = models.matmul_flops(setting.model, setting.tokens * setting.micro_batches)
             for group in groups:
@@ -249,7 +325,7 @@ class Driver:
 
     def profile(self, groups: list[Group]) -> None:
         for group in groups:
-            group.call("profile", group.job.profiled_steps, self.deadline(60))
+            group.call("profile", group.job.profiled_steps, deadline=self.deadline(60))
         for group in groups:  # reading is slow and needs no GPU, so all do it at once
             group.send("read_profile", group.job.profiled_steps)
         collect(groups, self.deadline(120))
@@ -277,7 +353,7 @@ def summarize(rows: list[Row]) -> list[Row]:
     for row in timed:
         row["step_ms"] = median(result["step_ms"] for result in row["rounds"])
         row["host_ms"] = median(result["host_ms"] for result in row["rounds"])
-        row |= {key: row["rounds"][-1][key] for key in ("peak_mib", "reserved_mib")}
+        row |= {key: row["rounds"][-1][key] for key in OF_LAST_ROUND}
         if "matmul_ms" in row:
             row["of_matmul_rate"] = row["matmul_ms"] / row["step_ms"]
         if state := row["rounds"][-1]["state_mib"]:
@@ -288,12 +364,17 @@ def summarize(rows: list[Row]) -> list[Row]:
     return rows
 
 
+def cell(value: Any, spec: str) -> str:
+    """A list shows its first few values."""
+    return "/".join(format(each, spec) for each in (value[:4] if isinstance(value, list) else [value]))
+
+
 def print_table(rows: list[Row], columns: dict[str, str]) -> None:
     if not columns:
         return
     lines = [["contender", *columns]]
     for row in rows:
-        cells = [format(row[key], spec) if key in row else "-" for key, spec in columns.items()]
+        cells = [cell(row[key], spec) if key in row else "-" for key, spec in columns.items()]
         lines.append([row["contender"] + " (failed)" * ("error" in row), *cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *cells in lines:

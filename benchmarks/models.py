@@ -18,6 +18,7 @@ SHAPES = {
     "deep": Shape(width=64, layers=23, heads=2, feed_forward=128, vocabulary=256, context=32),
     "narrow": Shape(width=256, layers=2, heads=4, feed_forward=704, vocabulary=2048, context=64),
     "small": Shape(width=512, layers=6, heads=8, feed_forward=1408, vocabulary=8192, context=256),
+    "medium": Shape(width=1024, layers=4, heads=8, feed_forward=2816, vocabulary=32000, context=256),
     "large": Shape(width=2048, layers=8, heads=16, feed_forward=5632, vocabulary=32000, context=2048),
     "70b": Shape(8192, 80, 64, 28672, 128256, context=4096, key_value_heads=8),
     **transformers_models.SHAPES,
@@ -36,10 +37,11 @@ def build(name: str, tokens: int, rank: int) -> tuple[Model, Batch]:
     shape = SHAPES[name]
     torch.manual_seed(0)
     # The 8B model would take 32 GB before it is sharded.
-    with torch.device("meta") if name.endswith("8b") else contextlib.nullcontext():
+    with torch.device("meta") if name.endswith(("8b", "llama70b", "moe")) else contextlib.nullcontext():
         model = construct(name)
     torch.manual_seed(1 + rank)
-    text = torch.randint(shape.vocabulary, (tokens // shape.context, shape.context + 1))
+    context = min(tokens, shape.context)
+    text = torch.randint(shape.vocabulary, (tokens // context, context + 1))
     return model, (text[:, :-1].contiguous(), text[:, 1:].contiguous())
 
 

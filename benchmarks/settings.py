@@ -1,10 +1,13 @@
 """What is measured: a setting says where and on what, and a job adds the contender."""
 
 import ast
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from link import Link
+
 STAGES = ("stage0", "stage1", "stage2", "stage3")
+CARD_GIB = 78.5  # what an 80 GB card has free
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Setting:
     steps: int = 12  # per round
     compiler: str = "inductor"
     delay_ms: float = 0  # the mean of a random pause before each forward, backward and update
+    link: Link | None = None  # emulated, under a fake group
+    reads_loss: bool = False  # at each step, so the host can't run ahead
+    tunes_malloc: bool = True  # on a CPU, as launch/gloo.sh does and plain torchrun doesn't
 
     @property
     def processes(self) -> int:
@@ -40,12 +46,17 @@ class Job:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {key: value for key, value in self._pairs().items() if key != "checkout"}
+        return {key: value for key, value in self._pairs().items() if key not in ("checkout", "expandable")}
 
     @property
     def checkout(self) -> str | None:
         """Another version of deepcompile to run, for comparing two in one run."""
         return self._pairs().get("checkout")
+
+    @property
+    def expandable(self) -> bool:
+        """Whether the CUDA allocator uses expandable segments, which waste less of a full card."""
+        return self._pairs().get("expandable", False)
 
     @property
     def profiled_steps(self) -> int:
@@ -89,3 +100,4 @@ SETTINGS = {
         Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=15, steps=1),
     ]
 }
+SETTINGS["gloo2-plain"] = replace(SETTINGS["gloo2"], name="gloo2-plain", contenders=PAIRED[:4], tunes_malloc=False)

@@ -17,12 +17,11 @@ from pathlib import Path
 import driver
 import models
 from driver import GIB, Driver, Row, print_table
-from settings import SETTINGS, STAGES, Job, Setting
+from settings import CARD_GIB, SETTINGS, STAGES, Job, Setting
 
 from deepcompile._torch import build
 
 MIB = 2**20
-CARD_GIB = 78.5  # what an 80 GB card has free
 
 
 def jobs(setting: Setting) -> list[Job]:

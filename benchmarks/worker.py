@@ -1,6 +1,8 @@
 """One rank of one contender. The driver starts it and calls the methods of `Rank` through a pipe."""
 
+import collections
 import gc
+import itertools
 import json
 import os
 import resource
@@ -10,75 +12,168 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import link
 import models
 import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, pause
 from settings import Job
 from torch import Tensor
+from traces import gpu_times, kernel_table
 
 MIB = 2**20
 
 
 class Rank:
-    def start(self, job: Job, rank: int, store: str) -> dict[str, Any]:
-        """Build the contender and warm it up."""
-        self.setting = setting = job.setting
-        self.cuda = setting.device == "cuda"
+    emulator: link.Emulator | None = None
+    traffic = link.Traffic()  # of the last step that launched any, which a replayed one doesn't
+
+    def load(self, job: Job, rank: int, store: str) -> None:
+        """Takes the job and imports what it needs, without touching the GPU."""
+        self.job, self.setting, self.rank, self.store = job, job.setting, rank, store
+        self.cuda = job.setting.device == "cuda"
+        torch.compile(torch.sin)  # imports the compiler before the clock starts
+        if (stub := f"stub-{job.setting.model}") in models.SHAPES:
+            with torch.device("meta"):
+                models.construct(stub)
+
+    def join(self) -> None:
         if self.cuda:
             torch.cuda.set_device(0)
-        if self.cuda and job.memory_cap:
-            torch.cuda.set_per_process_memory_fraction(job.memory_cap / torch.cuda.mem_get_info()[1])
-        join_group(job, rank, store)
-        with torch.device(setting.device):
-            model, self.batch = models.build(setting.model, setting.tokens, rank)
-        torch.compile(torch.sin)  # imports the compiler before the clock starts
+        if not dist.is_initialized():
+            join_group(self.job, self.rank, self.store)
+        if self.setting.link and not self.emulator:
+            self.emulator = link.Emulator(self.setting.link, self.setting.device)
+
+    def build(self, name: str) -> models.Model:
+        with torch.device(self.setting.device):
+            model, self.batch = models.build(name, self.setting.tokens, self.rank)
+        return model
+
+    def rehearse(self) -> dict[str, float]:
+        """Compiles the blocks by training a stub of the model, and frees that. Only under a fake group."""
+        self.join()
+        options = {key: value for key, value in self.job.options.items() if key != "capture"}
+        brief = replace(self.setting, micro_batches=min(self.setting.micro_batches, 2))
+        try:
+            trainer = CONTENDERS[self.job.kind].build(self.build(f"stub-{brief.model}"), brief, **options)
+            for _ in range(2):
+                for left in reversed(range(brief.micro_batches)):
+                    trainer.backward(self.batch, left == 0)
+                trainer.update()
+        except Exception:  # such as a lack of memory, which the others share for now
+            traceback.print_exc()
+        trainer = None
+        self.synchronize()
+        for _ in range(2):  # finalizers free more
+            gc.collect()
+        if "deepcompile" in sys.modules:  # it would keep the link as it measured it on a shared GPU
+            dist.destroy_process_group()
+        torch._dynamo.pgo.reset_code_state()  # or the real vocabulary would count as a dynamic size
+        torch.cuda.empty_cache()
+        return {"left_by_stub_mib": self.held_mib()}
+
+    def room(self) -> dict[str, float]:
+        """The bytes that this process could have, beside the others' CUDA contexts."""
+        return {"room": torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() if self.cuda else float("inf")}
+
+    def start(self, memory_cap: float | None) -> dict[str, Any]:
+        """Builds the contender and warms it up."""
+        self.join()
+        if self.cuda and memory_cap:
+            torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap / torch.cuda.mem_get_info()[1]))
+        if self.cuda:
+            torch.cuda.reset_peak_memory_stats()
+        model = self.build(self.setting.model)
         self.synchronize()
 
         began = time.perf_counter()
-        self.trainer = CONTENDERS[job.kind].build(model, setting, **job.options)
-        held, losses, finished = [self.held_mib()], [], []
+        self.trainer = CONTENDERS[self.job.kind].build(model, self.setting, **self.job.options)
+        self.synchronize()
+        held, losses, finished = [self.held_mib()], [], [time.perf_counter() - began]
         for _ in range(self.trainer.warm_up_steps):
-            losses.append(self.backward().item())
-            held.append(self.held_mib())
-            self.trainer.update()
+            self.step(lambda: held.append(self.held_mib()))
             self.synchronize()
+            losses.append(self.loss.item())
             finished.append(time.perf_counter() - began)
-            if len(finished) == 1:
+            print(f"warm-up step {len(losses)} ended after {finished[-1]:.2f} s, with a loss of {losses[-1]:.4f}")
+            if len(losses) == 1:
                 gc.collect()
                 torch.cuda.empty_cache()  # leave what set-up reserved to the other contenders
         result = {
-            "first_step_s": finished[0],
+            "set_up_s": finished[0],
+            "first_step_s": finished[1],
             "warm_up_s": finished[-1],
+            "warm_up_ms": [1e3 * (end - start) for start, end in itertools.pairwise(finished)],
             "warm_up_peak_mib": self.peak_mib(),
             "held_mib": held[:3],  # after set-up, after the first backward and after the second
             "losses": losses[:3],
-            **self.trainer.facts(),
+            **({} if self.job.checkout else optional(self.trainer.facts) or {}),
         }
         if self.cuda:
             torch.cuda.reset_peak_memory_stats()
         return result
 
-    def time(self, steps: int) -> dict[str, float]:
+    def time(self, steps: int) -> dict[str, Any]:
         self.synchronize()
+        retries, marks = self.allocator_retries(), [self.mark()]
         began = time.perf_counter()
-        self.step()
-        host = time.perf_counter() - began  # later steps would be held up by a full launch queue
-        for _ in range(steps - 1):
+        for index in range(steps):
             self.step()
+            if index == 0:
+                host = time.perf_counter() - began  # later steps would be held up by a full launch queue
+            marks.append(self.mark())
         self.synchronize()
         return {
             "step_ms": (time.perf_counter() - began) / steps * 1e3,
+            "each_ms": [a.elapsed_time(b) if self.cuda else 1e3 * (b - a) for a, b in itertools.pairwise(marks)],
             "host_ms": host * 1e3,
             "peak_mib": self.peak_mib(),
             "reserved_mib": torch.cuda.max_memory_reserved() / MIB,
             "idle_mib": self.held_mib(),
             "state_mib": self.state_mib(),
+            "retries": self.allocator_retries() - retries,
+            "loss": self.loss.item(),
+            "collectives": self.traffic.collectives,
+            "sent_gb": self.traffic.nbytes / 1e9,
+            "wire_ms": self.traffic.seconds * 1e3,
         }
+
+    def explain(self) -> dict[str, str]:
+        print(text := optional(self.trainer.explain) or "")
+        return {"explanation": text}
+
+    def relink(self, changed: link.Link) -> dict[str, Any]:
+        assert self.emulator
+        self.emulator.link = changed
+        return {}
+
+    def time_collectives(self, sizes: list[int]) -> dict[str, list[float]]:
+        """The ms that each kind takes, for whole tensors of these bytes: the median of three runs of four."""
+        times = collections.defaultdict(list)
+        for nbytes in sizes:
+            whole = torch.zeros(nbytes // 2, dtype=torch.bfloat16, device=self.setting.device)
+            shard = whole.chunk(self.setting.world_size)[0].clone()
+            for kind, collective, tensors in [
+                ("all-gather", dist.all_gather_into_tensor, (whole, shard)),
+                ("reduce-scatter", dist.reduce_scatter_tensor, (shard, whole)),
+                ("all-reduce", dist.all_reduce, (whole,)),
+            ]:
+                runs = []
+                for _ in range(3):
+                    self.synchronize()
+                    began = time.perf_counter()
+                    for _ in range(4):
+                        collective(*tensors)
+                    torch.get_device_module(self.setting.device).synchronize()
+                    runs.append((time.perf_counter() - began) / 4 * 1e3)
+                times[kind].append(sorted(runs)[1])
+        return dict(times)
 
     def matmul_rate(self, steps: int) -> dict[str, float]:
         """The best that the device reaches on large square matrices."""
@@ -93,43 +188,48 @@ class Rank:
             seconds.append(time.perf_counter() - began)
         return {"flops_a_second": steps * 2 * width**3 / min(seconds)}
 
-    def profile(self, steps: int) -> dict[str, Any]:
+    def profile(self, steps: int, with_host: bool = True) -> dict[str, Any]:
+        """Recording the host's operators slows it down, and so changes how long the GPU waits."""
         self.synchronize()
-        with torch.profiler.profile() as self.profiler:
+        activities = None if with_host or not self.cuda else [torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=activities) as self.profiler:
             for _ in range(steps):
                 self.step()
             self.synchronize()
         return {}
 
-    def read_profile(self, steps: int) -> dict[str, Any]:
-        """Tables by kernel and by host op, and how long NCCL's kernels ran beside the others."""
+    def read_profile(self, steps: int, with_host: bool = True) -> dict[str, Any]:
+        """Tables by kernel and by host op, and how long the link's kernels ran beside the others."""
         with tempfile.TemporaryDirectory() as folder:
             self.profiler.export_chrome_trace(f"{folder}/trace.json")
             events = json.loads(Path(folder, "trace.json").read_text(errors="replace"))["traceEvents"]
-        kernels = [event for event in events if event.get("cat") == "kernel"]
-        communication = busy_ms([kernel for kernel in kernels if "nccl" in kernel["name"].lower()]) / steps
-        compute = busy_ms([kernel for kernel in kernels if "nccl" not in kernel["name"].lower()]) / steps
-        orders = ["self_device_time_total"] * self.cuda + ["self_cpu_time_total"]
-        averages = self.profiler.key_averages()
-        tables = [averages.table(sort_by=order, row_limit=45, max_name_column_width=80) for order in orders]
-        return {
-            "tables": f"Totals over {steps} steps\n" + "\n".join(tables),
-            "communication_ms": communication,
-            "compute_ms": compute,
-            "copies_ms": busy_ms([each for each in events if each.get("cat") in ("gpu_memcpy", "gpu_memset")]) / steps,
-            "hidden_ms": communication + compute - busy_ms(kernels) / steps,
-        }
+        tables = [kernel_table(events)]
+        if with_host:
+            tables.append(self.profiler.key_averages().table("self_cpu_time_total", 45, max_name_column_width=80))
+        times = {key: value / steps for key, value in gpu_times(events).items()}
+        return {"tables": f"Totals over {steps} steps\n" + "\n".join(tables), **times}
 
-    def backward(self) -> Tensor:
+    def step(self, before_update: Callable[[], object] = lambda: None) -> None:
         for left in reversed(range(self.setting.micro_batches)):
             pause(self.setting)
-            loss = self.trainer.backward(self.batch, left == 0)
-        return loss
-
-    def step(self) -> None:
-        self.backward()
+            self.loss = self.trainer.backward(self.batch, left == 0).detach()
+        before_update()
         pause(self.setting)
         self.trainer.update()
+        if self.setting.reads_loss:
+            self.loss.item()
+        if self.emulator and self.emulator.traffic.collectives:
+            self.traffic, self.emulator.traffic = self.emulator.traffic, link.Traffic()
+
+    def mark(self) -> Any:
+        """The moment at which the device gets here."""
+        if not self.cuda:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def allocator_retries(self) -> int:
+        """How often the allocator had to wait for the GPU and give its cache back."""
+        return torch.cuda.memory_stats()["num_alloc_retries"] if self.cuda else 0
 
     def synchronize(self) -> None:
         if self.cuda:
@@ -167,13 +267,12 @@ def join_group(job: Job, rank: int, store: str) -> None:
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world_size)
 
 
-def busy_ms(kernels: list[dict[str, Any]]) -> float:
-    """The time during which at least one of these trace events was running."""
-    total, covered_until = 0.0, float("-inf")
-    for start, end in sorted((kernel["ts"], kernel["ts"] + kernel["dur"]) for kernel in kernels):
-        total += max(0.0, end - max(start, covered_until))
-        covered_until = max(covered_until, end)
-    return total / 1e3
+def optional(read: Callable[[], Any]) -> Any:
+    """What it gives, or None with the error in the log. A timing is worth more than what is said about it."""
+    try:
+        return read()
+    except Exception:
+        return traceback.print_exc()
 
 
 def serve(pipe: Connection) -> None:
@@ -183,7 +282,8 @@ def serve(pipe: Connection) -> None:
         while True:
             name, *args = pipe.recv()
             method: Callable[..., object] = getattr(rank, name)
-            pipe.send(method(*args))
+            if (reply := method(*args)) is not None:
+                pipe.send(reply)
     except EOFError:  # the driver is gone
         pass
     except Exception as error:

@@ -1,0 +1,53 @@
+"""Reads what a GPU did from the events of torch.profiler's trace."""
+
+from collections import Counter
+from typing import Any
+
+import link
+
+Events = list[dict[str, Any]]
+
+
+def gpu_times(events: Events) -> dict[str, float]:
+    """In ms. From its first work to its last, the GPU only computes or copies, only sends, does both, or neither."""
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    copies = [event for event in events if event.get("cat") in ("gpu_memcpy", "gpu_memset")]
+    sends, computes = [each for each in kernels if is_link(each)], [each for each in kernels if not is_link(each)]
+    if not (work := kernels + copies):
+        return dict.fromkeys(["communication_ms", "compute_ms", "copies_ms", "hidden_ms"], 0)
+    span = (max(event["ts"] + event["dur"] for event in work) - min(event["ts"] for event in work)) / 1e3
+    sending, working, busy = busy_ms(sends), busy_ms(computes + copies), busy_ms(work)
+    return {
+        "communication_ms": sending,
+        "compute_ms": busy_ms(computes),
+        "copies_ms": busy_ms(copies),
+        "hidden_ms": sending + busy_ms(computes) - busy_ms(kernels),
+        "kernels_ms": sum(event["dur"] for event in computes) / 1e3,
+        "computes_ms": busy - sending,
+        "sends_ms": busy - working,
+        "both_ms": sending + working - busy,
+        "neither_ms": span - busy,
+    }
+
+
+def is_link(kernel: dict[str, Any]) -> bool:
+    return "nccl" in kernel["name"].lower() or link.KERNEL in kernel["name"]
+
+
+def busy_ms(events: Events) -> float:
+    """The time during which at least one of these events was running."""
+    total, covered_until = 0.0, float("-inf")
+    for start, end in sorted((event["ts"], event["ts"] + event["dur"]) for event in events):
+        total += max(0.0, end - max(start, covered_until))
+        covered_until = max(covered_until, end)
+    return total / 1e3
+
+
+def kernel_table(events: Events) -> str:
+    """The kernels and copies that took longest in all."""
+    calls, microseconds = Counter[str](), Counter[str]()
+    for event in events:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            calls[event["name"]] += 1
+            microseconds[event["name"]] += event["dur"]
+    return "\n".join(f"{us / 1e3:9.2f} ms {calls[name]:6} x {name[:140]}" for name, us in microseconds.most_common(45))

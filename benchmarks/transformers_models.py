@@ -90,10 +90,13 @@ class Decoder(nn.Module):
 
     @torch.no_grad()
     def initialize(self, module: nn.Module) -> None:
-        """One module of a model that was built on meta, for a peer too."""
+        """One module of a model that was built on meta, for a peer too.
+
+        An emulated gather scrambles a bucket, so norms and matrices get one distribution. Their products are as usual.
+        """
         for parameter in module.parameters(recurse=False):
             own = parameter.to_local() if hasattr(parameter, "device_mesh") else parameter
-            own.normal_(std=0.02) if own.dim() > 1 else own.fill_(1)
+            own.normal_(std=math.sqrt(0.02))
         if list(module.buffers(recurse=False)):
             self.inner._init_weights(module)
 

@@ -95,21 +95,22 @@ class Rank:
         began = time.perf_counter()
         self.trainer = CONTENDERS[self.job.kind].build(model, self.setting, **self.job.options)
         self.synchronize()
-        held, losses, finished = [self.held_mib()], [], [time.perf_counter() - began]
-        for _ in range(self.trainer.warm_up_steps):
+        held, losses, set_up, seconds = [self.held_mib()], [], time.perf_counter() - began, []
+        for number in range(1, self.trainer.warm_up_steps + 1):
+            began = time.perf_counter()
             self.step(lambda: held.append(self.held_mib()))
             self.synchronize()
+            seconds.append(time.perf_counter() - began)
             losses.append(self.loss.item())
-            finished.append(time.perf_counter() - began)
-            print(f"warm-up step {len(losses)} ended after {finished[-1]:.2f} s, with a loss of {losses[-1]:.4f}")
-            if len(losses) == 1:
+            print(f"step {number}: {seconds[-1]:.3f} s, loss {losses[-1]:.4f}, peak {self.peak_mib():,.0f} MiB")
+            if number == 1:
                 gc.collect()
                 torch.cuda.empty_cache()  # leave what set-up reserved to the other contenders
         result = {
-            "set_up_s": finished[0],
-            "first_step_s": finished[1],
-            "warm_up_s": finished[-1],
-            "warm_up_ms": [1e3 * (end - start) for start, end in itertools.pairwise(finished)],
+            "set_up_s": set_up,
+            "first_step_s": set_up + seconds[0],
+            "warm_up_s": set_up + sum(seconds),
+            "warm_up_ms": [1e3 * each for each in seconds],
             "warm_up_peak_mib": self.peak_mib(),
             "held_mib": held[:3],  # after set-up, after the first backward and after the second
             "losses": losses[:3],

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -180,11 +181,11 @@ def ours(
 
 def delay_exchanges(model: Model, seconds: float) -> None:
     """Makes each exchange between the hosts take this long, which on a fake group would cost nothing."""
-    try:
-        from deepcompile._zero.registry import prepared_state
-
-        prepared_state(model, "a benchmark").ranks.coordinator.channel.delay_seconds = seconds
-    except (ImportError, AttributeError):
+    registry = sys.modules.get("deepcompile._zero.registry")  # an import could find it in another checkout
+    channel = registry and registry.prepared_state(model, "a benchmark").ranks.coordinator.channel
+    if hasattr(channel, "delay_seconds"):
+        channel.delay_seconds = seconds
+    else:
         print("This checkout can't delay the hosts' exchanges: they are free.")
 
 

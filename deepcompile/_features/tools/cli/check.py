@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -115,18 +116,23 @@ def _replay(job: Job, runs: list[dict[str, Any]]) -> dict[str, float]:
         for rank, each in enumerate(runs):
             _seed(step, rank)
             (loss_of(torch.func.functional_call(model, buffers[rank], *each["batch"])) / len(runs)).backward()
-        scales = {name: _largest(_dense(param.grad)) for name, param in params.items()}
-        # A gradient that is zero on paper is rounding noise, whose size the others set.
-        floor = max(max(scales.values()) / 100, sys.float_info.min)
+        errors = relative_errors(reduced, {name: param.grad for name, param in params.items()})
         for name, param in params.items():
-            difference = _largest(_dense(reduced[name]) - _dense(param.grad))
-            error = difference / max(scales[name], floor)
-            worst[name] = max(worst[name], math.inf if math.isnan(error) else error)
+            worst[name] = max(worst[name], errors[name])
             # AdamW turns such noise into a full step, so both sides step with the same gradients.
             param.grad = None if reduced[name] is None else reduced[name].to(param.dtype)
         optimizer.step()
         optimizer.zero_grad()
     return worst
+
+
+def relative_errors(got: Mapping[str, Tensor | None], expected: Mapping[str, Tensor | None]) -> dict[str, float]:
+    """Each tensor's largest difference over its largest expected value. None counts as zeros, and NaN as infinite."""
+    scales = {name: _largest(_dense(tensor)) for name, tensor in expected.items()}
+    # A tensor that is zero on paper is rounding noise, whose size the others set.
+    floor = max(max(scales.values()) / 100, sys.float_info.min)
+    errors = {name: _largest(_dense(got[name]) - _dense(expected[name])) / max(scales[name], floor) for name in scales}
+    return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
 
 
 def _seed(step: int, rank: int) -> None:

@@ -1,4 +1,4 @@
-"""Build the C++ runtime, and report what this machine has and lacks."""
+"""Build the C++ runtime, and report what this machine has and lacks. Under torchrun, also try the ranks."""
 
 import argparse
 import importlib
@@ -6,12 +6,20 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
 
 from ...._torch import build, compat, ops
+from ...._zero.ranks.peers import Peers
+from ...._zero.ranks.ranks import ranks_of
+from ...._zero.ranks.start import init_distributed
 from ..explain.text import table
+from .doctor_link import link_rows
+from .doctor_stages import stage_rows
+
+Row = tuple[str, str, str]  # what was probed, the verdict, and the finding or the remedy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +27,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    rows = _machine_rows()
+    if not (dist.is_available() and dist.is_torchelastic_launched()):
+        print(table(rows, "<<<"))
+        return int(_has_fault(rows))
+    try:
+        device = init_distributed()
+    except (RuntimeError, ValueError) as error:  # there is no rank 0 to tell
+        print(table([*rows, ("ranks", "MISSING", str(error))], "<<<"))
+        return 1
+    peers = Peers(dist.group.WORLD, device)
+    try:
+        rows.extend(_job_rows(peers, rows.copy()))
+    finally:  # what was found before an error helps to explain it
+        if peers.rank == 0:
+            print(table(rows, "<<<"), flush=True)
+    status = max(peers.gather(int(_has_fault(rows))))  # after printing: torchrun ends all ranks when one fails
+    dist.destroy_process_group()
+    return status
+
+
+def _has_fault(rows: Iterable[Row]) -> bool:
+    return any(verdict in ("MISSING", "MISMATCH") for _, verdict, _ in rows)
+
+
+def _job_rows(peers: Peers, own: list[Row]) -> Iterator[Row]:
+    """What other machines lack, or if none lacks anything, the link and the stages. Collective."""
+    machines = peers.gather(own)
+    lacks = {row: rank for rank, rows in reversed(list(enumerate(machines))) for row in rows if _has_fault([row])}
+    yield from ((name, verdict, f"on rank {rank}: {text}") for (name, verdict, text), rank in lacks.items() if rank)
+    if not lacks:
+        ranks = ranks_of(None, peers.device)
+        yield "ranks", "ok", f"{ranks.size}, over {ranks.backend}"
+        yield from link_rows(ranks)
+        yield from stage_rows(ranks)
+
+
+def _machine_rows() -> list[Row]:
     has_gpu = torch.cuda.is_available()
     # Each probe returns what it found, or raises an error that gives the remedy.
     probes = [
@@ -36,8 +81,7 @@ def run(options: argparse.Namespace) -> int:
             rows.append((name, "ok", probe()))
         except RuntimeError as error:
             rows.append((name, "MISSING" if required else "note", str(error)))
-    print(table(rows, "<<<"))
-    return int(any(status == "MISSING" for _, status, _ in rows))
+    return rows
 
 
 def _torch() -> str:

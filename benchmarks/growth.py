@@ -23,10 +23,12 @@ from settings import SETTINGS
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from deepcompile._backend import rewriter
-from deepcompile._features.budget.calls import Speed
+from deepcompile._features.budget.link import Link
 from deepcompile._features.budget.memory import MemoryModel
-from deepcompile._features.budget.spending import GatherCost, Purchases
-from deepcompile._torch import ops
+from deepcompile._features.budget.options import BudgetOptions
+from deepcompile._features.budget.search import Search
+from deepcompile._features.budget.simulation import Job
+from deepcompile._features.budget.speed import Speed
 from deepcompile._zero.config import Config
 from deepcompile._zero.layout import make_layout
 from deepcompile._zero.specs import specs_of
@@ -48,7 +50,7 @@ def timing_passes() -> Iterator[list[float]]:
 
         return call
 
-    names = ("run_passes", "gather_again_in_backward", "estimate")
+    names = ("run_passes", "gather_again_in_backward")
     with mock.patch.multiple(rewriter, **{name: timed(getattr(rewriter, name)) for name in names}):
         yield seconds
 
@@ -87,12 +89,10 @@ def plan(ranks: int) -> None:
 
     def make() -> None:
         layout = make_layout(specs, config, "cuda", ranks)
-        memory, order = MemoryModel(layout, config, [2], True), range(len(layout.buckets))
-        budget = sum(memory.least(()).values()) + 20 * 2**30
-        purchases = Purchases(memory, dict.fromkeys(order, 2), GatherCost())
-        chosen = purchases.plan(purchases.affordable(budget, memory.calls(()), Speed.of("cuda")))
-        sizes = [bucket.nbytes for bucket in layout.buckets]
-        ops.load().make_plan([2 * bucket for bucket in order], sizes, chosen.prefetch_bytes)
+        count, link = len(layout.buckets), Link(20e-6, 200e9)
+        memory = MemoryModel(layout, config, BudgetOptions(), dict.fromkeys(range(count), 2), True)
+        job = Job(memory, Speed(), link, link, 0.5, 1.0, [2] * count)
+        Search(job, (), sum(memory.least(()).values()) + 20 * 2**30).best()
 
     seconds = min(timeit.repeat(make, timer=time.process_time, number=1))
     print(f"layout and plans of a 70B model for {ranks} ranks: {seconds * 1e3:.0f} ms")

@@ -17,7 +17,6 @@ retries      times that the allocator ran into the cap in a round, and had to wa
 loss         of the last timed step. It only shows that the values are sane: zeros and NaNs make matmuls faster
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +34,7 @@ COLUMNS = {
 }
 
 
-def row(name: str, model: str, link: Link, *contenders: str, world_size: int = 8, **changes: Any) -> Setting:
+def row(name: str, model: str, link: Link | None, *contenders: str, world_size: int = 8, **changes: Any) -> Setting:
     return Setting(name, contenders, "fake", world_size, model, link=link, **{"rounds": 1, "steps": 2} | changes)
 
 
@@ -85,7 +84,7 @@ ROWS = {
         row(
             "lora",
             "lora",
-            Link(Level(math.inf, latency_us=0)),  # a bare fake group would leave garbage in the gradients
+            None,  # the link is Python code with side effects, which capture() would not replay
             "auto:capture=True",
             "stage2:capture=True",
             "fsdp2-keep:capture=True",
@@ -126,7 +125,7 @@ CAPS_GIB = {"40gb": 38.5}
 
 def at_speed(setting: Setting, gb_per_s: float) -> Setting:
     """The setting with its slowest level at this bandwidth."""
-    link: Any = setting.link
+    link = setting.link or NVLINK
     level = "between" if link.between else "inside"
     link = replace(link, **{level: replace(getattr(link, level), gb_per_s=gb_per_s)})
     return replace(setting, name=f"{setting.name}@{gb_per_s:g}", link=link if gb_per_s else None)

@@ -104,7 +104,7 @@ def _features_for(keywords: Keywords, optimizers: list[Optimizer], elementwise: 
         stages, may_offload = stages_for(optimizers, elementwise, must_offload=offload is True)
         budget, recompute = "auto" if budget is None else budget, "auto" if recompute is None else recompute
         offload = "auto" if offload is None and may_offload else offload
-    offload, recompute = False if offload is None else offload, False if recompute is None else recompute
+    offload, recompute = (False if offload is None else offload), cast(Any, False if recompute is None else recompute)
     if keywords["shard_size"] is not None:
         from ._features.mesh.replicas import Replicas
 

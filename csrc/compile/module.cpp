@@ -118,6 +118,8 @@ static void bind_runtime(py::module_& module) {
       .def("apply_scale", guarded([](Runtime& self) { self.gradients.apply_scale(); }))
       .def("shard_changed",
            guarded<int>([](Runtime& self, int bucket) { check_turn(*self.model.ranks), self.shard_changed(bucket); }))
+      .def("gather_if_resident",
+           guarded<int>([](Runtime& self, int bucket) { self.scheduler.gather_if_resident(bucket); }))
       .def("wait_allgather", guarded<int>([](Runtime& self, int bucket) { self.weights.wait(bucket); }))
       .def("hold", guarded<int>([](Runtime& self, int bucket) {
              check_turn(*self.model.ranks);

@@ -1,7 +1,7 @@
 """What the package keeps for one model."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class ModelState:
         self.handles: list[Tensor] = []  # by slot
         self.prepared = False  # if not, the backend has found the model by itself
         self.uses_no_sync = False
+        self.gathers_early: Collection[int] = ()  # resident buckets whose gather starts inside step(); all ranks agree
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # a ShardOptimizer for each
         self.features: list[_hooks.Feature] = []  # that have a say before each update
         self.passes: tuple[Callable[..., None], ...] = ()  # the user's

@@ -254,6 +254,7 @@ static void train(World& world, const Job& job, int rank, Outcome& outcome) {
       for (int bucket = 0; bucket < job.buckets; ++bucket) {
         require(models[index]->own[bucket].reduced == expected[{index, bucket}], "a gradient was lost or doubled");
         models[index]->scheduler.drop(bucket);
+        if (job.gathers && seed % 2) models[index]->scheduler.gather_if_resident(bucket);
       }
       if (job.resident && job.odd > 0) models[index]->scheduler.set_memory_plan(200, chosen, chosen);
     }

@@ -258,6 +258,10 @@ void Scheduler::take_leaner_plan(int64_t prefetch_bytes, const std::function<boo
   }
 }
 
+void Scheduler::gather_if_resident(int index) {
+  if (buckets_[index].resident) launch_gather(index);
+}
+
 void Scheduler::hold(int index) {
   launch_gather(index);
   ++buckets_[index].holds;

@@ -73,12 +73,13 @@ class Scheduler {
   // Collective: reduces whatever any rank has not sent yet, but for what no_sync() holds back on all ranks.
   Message flush(const std::string& purpose, Message message);
 
-  // Whole weights. Before the last four, the caller has met the other ranks.
+  // Whole weights. Before all but the first two, the caller has met the other ranks.
   void acquire(int bucket);
   void release(int bucket);
   void hold(int bucket);
   void unhold(int bucket);
   void drop(int bucket);
+  void gather_if_resident(int bucket);  // ahead of the forward that will need it
   void set_memory_plan(int64_t prefetch_bytes, const std::vector<int>& resident, const std::vector<int>& local);
   void drop_all();
   // One rank may call it alone: all ranks prefetch only so much from now on, and keep nothing resident or local.

@@ -1,14 +1,17 @@
 """What the ranks find out about their machines at prepare()."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
 from ..._zero.prepare import Draft
 from . import allocator
-from .link import Link, measure
+from .link import Link, keep_busy, measure
 from .sizes import parse_size
-from .speed import Speed, measure_speed
+from .speed import Speed, measure_speed, under_load
+
+_LARGE, _ROOM = 10**9, 2**32  # the weights for which a longer measurement pays, and the bytes that make room for it
 
 
 class Costs(NamedTuple):
@@ -22,18 +25,21 @@ class Costs(NamedTuple):
 
 
 def measure_costs(draft: Draft, budget: int | str) -> Costs:
-    """Collective."""
+    """Measures the links and the device, and agrees on the budget. Collective."""
     ranks, device = draft.ranks, draft.ranks.device
     own = allocator.usable(device) if budget == "auto" else parse_size(budget)
-    dtype = max(draft.specs, key=lambda spec: spec.numel * spec.dtype.is_floating_point).dtype
-    dtype = dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
-    speed, narrow = (measure_speed(device, each) for each in (dtype, torch.get_autocast_dtype(device.type)))
-    figures = [own, speed.flops, narrow.flops, speed.memory_bytes, speed.host_bytes]
-    least, flops, narrow_flops, *rates = (
-        -each for each in ranks.maximum([-int(each) for each in figures], "the costs")
-    )
-    speed = speed._replace(flops=flops, memory_bytes=rates[0], host_bytes=rates[1])
+    least = -ranks.maximum([-own], "the memory budget")[0]
     near, far = draft.groups or (ranks.collectives, ranks.alone)
     shards = draft.shards if draft.groups else ranks.size
     links = measure(near, ranks, shards), measure(far, ranks, ranks.size // shards)
+
+    dtype = max(draft.specs, key=lambda spec: spec.numel * spec.dtype.is_floating_point).dtype
+    dtype = dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
+    speed, narrow = (measure_speed(device, each) for each in (dtype, torch.get_autocast_dtype(device.type)))
+    gain = narrow.flops / speed.flops
+    if device.type == "cuda" and sum(spec.numel for spec in draft.specs) >= _LARGE and least >= _ROOM:
+        speed = under_load(speed, device, dtype, functools.partial(keep_busy, near, ranks, shards))
+    figures = [-speed.flops, -gain * speed.flops, -speed.memory_bytes, -speed.host_bytes, 1e3 * speed.drag]
+    flops, narrow_flops, memory_bytes, host_bytes, drag = map(abs, ranks.maximum(list(map(int, figures)), "the speed"))
+    speed = Speed(flops, memory_bytes, host_bytes, drag / 1e3, speed.handover)
     return Costs(least, *links, speed, speed._replace(flops=narrow_flops))

@@ -1,5 +1,6 @@
 """What a collective costs, and how that is measured."""
 
+import math
 import time
 import weakref
 from typing import Any, NamedTuple
@@ -44,3 +45,12 @@ def _time(collectives: Any, device: torch.device, shard_bytes: int, size: int) -
         collectives.all_gather(whole, shard, "a timing")
     synchronize(device)
     return (time.perf_counter_ns() - started) // _IN_A_ROW
+
+
+def keep_busy(collectives: Any, ranks: Ranks, size: int, seconds: float) -> None:
+    """Queues all-gathers that take about so long. Collective."""
+    link = measure(collectives, ranks, size)
+    whole = torch.empty(size, 2**29 // size // 16 * 16, dtype=torch.uint8, device=ranks.device)
+    shard, each = whole[0].clone(), link.seconds(whole.nbytes, size)
+    for _ in range(math.ceil(seconds / each) if each else 0):
+        collectives.all_gather(whole.view(-1), shard, "a timing")

@@ -131,6 +131,7 @@ class MemoryModel:
         buckets = self.layout.buckets
         sent = sorted((each.numel * each.reduce_dtype.itemsize for each in buckets if each.trainable), reverse=True)
         local = sum(buckets[index].numel * max(buckets[index].reduce_dtype.itemsize, 4) for index in plan.local)
+        local -= sum(4 * self.layout.shard_numel(index) for index in plan.local)  # no shard is summed beside them
         return local + sum(sent[: plan.in_flight] if plan.runs_on else sent[3 : plan.in_flight + 1])
 
     def owners_workspace(self, plan: MemoryPlan) -> int:

@@ -40,7 +40,7 @@ class Search:
         def spared(index: int) -> int:
             return job.reads[index] * job.micro_batches - layout.buckets[index].trainable
 
-        gathered = [index for index in job.order if config.shards_weights and spared(index) > 0]
+        gathered = [index for index in job.order if config.shards_weights and job.reads[index]]
         self._residents = sorted(gathered, key=lambda index: (-spared(index), spread[index]))
         sends_shards = config.shards_grads and layout.shards > 1
         self._locals = sorted(trainable, key=spread.__getitem__) if job.no_sync and sends_shards else []

@@ -7,6 +7,7 @@ It is pure, and follows the runtime's rules bucket by bucket. Here each gather s
 """
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ class Job:
         matrices = sum(len(slot.spec.size) > 1 for slot in self.model.layout.slots)
         return self.speed.handover * self.forward / max(matrices, 1)
 
+    def gathered_early(self, plan: MemoryPlan) -> frozenset[int]:
+        """The resident buckets that forward starts with. Later ones would hold up the gathers before theirs."""
+        return frozenset(itertools.takewhile(plan.resident.__contains__, filter(self.reads.__getitem__, self.order)))
+
 
 class Times(NamedTuple):
     """Seconds of a step."""
@@ -81,12 +86,13 @@ class Times(NamedTuple):
 def simulate(job: Job, plan: MemoryPlan, recomputing: float = 0) -> Times:
     """The times of a steady step. `recomputing` is what each backward takes longer, in seconds."""
     step, count = _Step(job, plan, job.backward + recomputing), min(job.micro_batches, _MOST_SIMULATED)
+    step.update()  # that of the step before, since gathers may start in it
     after = []
     for number in range(1, count + 1):
         step.forward()
         step.backward(syncs=number == count or not job.no_sync)
         after.append(step.times())
-    step.update()
+    step.finish_reductions()
     if not (more := job.micro_batches - count):
         return step.times()
     return Times(*(end + more * (late - early) for end, early, late in zip(step.times(), *after[-3:-1], strict=True)))
@@ -98,15 +104,15 @@ class _Step:
         self._layout, self._config = job.model.layout, job.model.config
         self._now = self._link_free = self._far_link_free = self._link_busy = 0.0
         self._waited = {"gathers": 0.0, "reductions": 0.0, "host": 0.0}
-        self._resident: set[int] = set()  # and gathered since the last update
+        self._resident: dict[int, float] = {}  # when each arrives, if it has been gathered since the update
         self._in_flight: deque[float] = deque()  # when each reduction ends
 
     def times(self) -> Times:
         return Times(self._now, self._link_busy, *self._waited.values())
 
     def _compute(self, seconds: float) -> None:
-        beside_link = min(seconds, max(self._link_free - self._now, 0))
-        self._now += seconds + beside_link * self._job.speed.drag
+        drag = self._job.speed.drag
+        self._now += seconds + drag * min(seconds, max(self._link_free - self._now, 0) / (1 + drag))
 
     def _send(self, nbytes: int, ranks: int) -> float:
         """Queues a collective, and gives the time at which it ends."""
@@ -149,10 +155,11 @@ class _Step:
                 prefetched -= buckets[index].nbytes
             while has_plan and ahead and prefetched < plan.prefetch_bytes:
                 prefetched += start_next()
-            self._wait(arrival or 0, "gathers")
+            if arrival is not None and index in plan.resident:
+                self._resident[index] = arrival
+            self._wait(arrival or self._resident.get(index, 0), "gathers")
             self._compute(seconds * job.shares[index])
             after(index)
-        self._resident |= plan.resident.intersection(needs)
 
     def _reduce(self, index: int, syncs: bool) -> None:
         job, bucket, layout = self._job, self._layout.buckets[index], self._layout
@@ -177,14 +184,19 @@ class _Step:
         while len(self._in_flight) > most_in_flight:
             self._wait(self._in_flight.popleft(), "reductions")
 
-    def update(self) -> None:
-        job, layout = self._job, self._layout
+    def finish_reductions(self) -> None:
         self._receive(0)
         self._wait(self._far_link_free, "reductions")
+
+    def update(self) -> None:
+        job, layout, early = self._job, self._layout, self._job.gathered_early(self._plan)
+        # Frozen weights don't change, so resident ones are still there.
+        self._resident = {index: 0 for index in self._plan.resident if not layout.buckets[index].trainable}
         for index in (index for index in job.order if layout.buckets[index].trainable):
             if index in self._plan.offloaded:  # it comes and goes at the same time
                 self._wait(self._now + job.model.offloaded_bytes(index) / job.speed.host_bytes, "host")
             self._compute(layout.shard_numel(index) * _UPDATE_BYTES / job.speed.memory_bytes)
-            if not self._config.shards_weights:
-                self._send(layout.buckets[index].nbytes, layout.shards)
-        self._wait(self._link_free, "gathers")
+            if index in early or not self._config.shards_weights:
+                self._resident[index] = self._send(layout.buckets[index].nbytes, layout.shards)
+        if not self._config.shards_weights:
+            self._wait(self._link_free, "gathers")

@@ -50,6 +50,7 @@ class Subject:
         before = {state: state.runtime.entries for state in registry.by_runtime.values()}
         for state in self.states:
             state.runtime.sample_waits(False)  # a CUDA graph can hold no timings
+            state.gathers_early = ()  # their memory would lie elsewhere at each call
         _hooks.observer = call
         try:
             yield call

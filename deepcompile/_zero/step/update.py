@@ -81,14 +81,15 @@ class ShardOptimizer(OptimizerState):
         for batch in state.weights.placement.batches(self, work, by_bucket):
             update(batch)
             for bucket in batch:
-                # Stages 1 and 2 start the bucket's all-gather here. Stage 3 gathers when a forward needs it.
-                state.runtime.shard_changed(bucket)
+                state.runtime.shard_changed(bucket)  # stages 1 and 2 start its all-gather here
+                if bucket in state.gathers_early:  # stage 3 otherwise gathers when a forward needs it
+                    state.runtime.gather_if_resident(bucket)
         self.finish(work)
 
     def finish(self, work: Work) -> None:
-        """Waits for the all-gathers, so that every later read of a weight sees its new value."""
+        """Makes every later read of a weight see its new value. A plain tensor can't wait for its gather by itself."""
         state = self.state
-        for bucket in work:
+        for bucket in () if state.config.shards_weights else work:
             state.runtime.wait_allgather(bucket)
         updated = [slot for slots in work.values() for slot, _ in slots]
         state.weights.homes.copy_out(updated)

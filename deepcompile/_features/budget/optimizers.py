@@ -14,7 +14,7 @@ from ..._zero.state import ModelState
 from ..._zero.step.fused_adam import has_kernel, is_plain_adam
 from ..._zero.step.optimizers import is_elementwise, parameters_of
 from ..optimizers.choice import needs_of, owners_for
-from ..optimizers.probe import Needs, probe, state_size
+from ..optimizers.probe import Needs, probe
 from .memory import MemoryModel
 from .options import BudgetOptions
 
@@ -25,12 +25,7 @@ def memory_model(state: ModelState, options: BudgetOptions, optimizers: Sequence
     needs = {
         each: needs_of.get(each) or probe(each, state.config, state.device, state.ranks.size) for each in optimizers
     }
-    return with_optimizers(model, state.params, {each: sized(each, need, state.device) for each, need in needs.items()})
-
-
-def sized(optimizer: Optimizer, needs: Needs, device: torch.device) -> Needs:
-    """The needs with the size of the state, which takes a trial if they lack it."""
-    return replace(needs, state_size=state_size(optimizer, device)) if needs.state_size is None else needs
+    return with_optimizers(model, state.params, needs)
 
 
 def with_optimizers(model: MemoryModel, params: Sequence[Tensor], needs: Mapping[Optimizer, Needs]) -> MemoryModel:

@@ -23,7 +23,7 @@ from ...budget.dry_run import DryRun
 from ...budget.ledger import Recomputation
 from ...budget.link import Link
 from ...budget.memory import MemoryModel
-from ...budget.optimizers import sized, stages_for, with_optimizers
+from ...budget.optimizers import stages_for, with_optimizers
 from ...budget.options import BudgetOptions
 from ...budget.prediction import largest_batch, predict
 from ...budget.sizes import format_size, parse_size
@@ -127,7 +127,7 @@ def _memory_models(
         config = replace(plain, zero_stage=stages[0])
         config = choice.choose(config, stages, layout_of, costs, "cuda") if costs.budget else config
         with job.running(f"the optimizer at stage {config.zero_stage}", "Choose another with --zero-stage."):
-            needs = {each: sized(each, probe(each, config, cpu, world), cpu) for each in optimizers}
+            needs = {each: probe(each, config, cpu, world) for each in optimizers}
         wanted = BudgetOptions(
             offload_optimizer="auto" if may_offload and config.shards_state else False,
             recompute="auto" if options.recompute or is_auto else False,

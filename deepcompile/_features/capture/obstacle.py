@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-_PACKAGES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
+_PACKAGES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 _PYTHON = f"{Path(traceback.__file__).parent}/"
 
 
 class Obstacle(Exception):
-    """Its text completes the sentence "The function runs plainly, because ...", and gives a remedy."""
+    """Keeps a call from being replayed. Its text completes "The function runs plainly, because", with a remedy."""
 
 
 def place_in(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -3,6 +3,7 @@
 import array
 import contextvars
 import functools
+import gc
 import inspect
 import itertools
 import re
@@ -19,11 +20,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._torch import compat, extras, ops
-from .facts import PLAIN, Facts
-from .reading import Reading, is_watched
+from .facts import PLAIN, Arrays, Facts
+from .reading import NamesRead, is_watched
 
 _MOST_ITEMS = 100_000  # in all containers together, and a hundred more for each module
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, MappingProxyType
+_KEYS = type({}.keys())
 _ARRAYS = Tensor, numpy.ndarray, bytearray, array.array, memoryview
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
 # Their code is not watched and may run compiled, so it may read any attribute of their objects.
@@ -42,16 +44,17 @@ _PARTS: dict[type, tuple[str, ...]] = {  # attributes that take effect though no
 class Walk:
     """Opens all of a container, and of any other object the attributes that the code may read."""
 
-    def __init__(self, roots: list[tuple[str, Any]], reading: Reading, opens_modules: bool) -> None:
+    def __init__(self, roots: list[tuple[str, Any]], reading: NamesRead, opens_modules: bool) -> None:
         self.facts = Facts()
-        self.arrays: dict[str, Any] = {}  # and tensors. They change in place, so each call describes them anew
+        self.arrays = Arrays()
         self.objects: dict[str, Any] = {}
         self.counters: dict[str, Hashable] = {}  # numbers and logs that the code at most adds to, which are no facts
-        self.unopened: list[nn.Module] = []
+        self.unopened_modules: list[nn.Module] = []
         self.too_large: str | None = None
         self._roots, self._reading, self._size = [value for _, value in roots], reading, reading.size
-        self._opens_modules, self._room = opens_modules, _MOST_ITEMS
-        self._places: list[Any] = []  # and what they held, as holds_same() takes them
+        self._opens_modules, self._items_left = opens_modules, _MOST_ITEMS
+        self._places: list[Any] = []  # see csrc/compile/features/places.h for these three
+        self._tables: list[Any] = []
         self._held: list[Any] = []
         self._repeats = Counter[str]()
         self._seen: dict[Hashable, Hashable] = {}
@@ -60,24 +63,28 @@ class Walk:
             self._add(label, "", value)
         for each in self._pending:
             self._open(*each)
+        self._checker = ops.load().PlaceChecker(self._places, self._tables)
 
     def is_current(self, roots: list[tuple[str, Any]]) -> bool:
         is_same = [id(value) for _, value in roots] == list(map(id, self._roots))
-        return is_same and self._size == self._reading.size and ops.load().holds_same(self._places, self._held)
+        return is_same and self._size == self._reading.size and self._checker.holds_same(self._places, self._held)
 
     def _get(self, *call: Any) -> Any:
-        """Calls a getter with its arguments, now and in each check."""
+        """Calls a getter with its arguments, and has each check call it again."""
         try:
             value = call[0](*call[1:])
         except Exception:  # nothing is assigned there
             value = None
         self._places.append(call)
+        self._tables.append(_dict_behind(call[0]))
         self._held += value, call
         return value
 
     def _watch(self, collection: Any) -> None:
+        """Has each check compare the items."""
         if type(collection) is not tuple:
             self._places.append(collection)
+            self._tables.append(collection if isinstance(collection, dict) else _dict_behind(collection))
             self._held += itertools.chain(*dict.items(collection)) if isinstance(collection, dict) else collection
             self._held.append(collection)
 
@@ -128,11 +135,11 @@ class Walk:
             self._open_object(path, where, value, is_inspected)
 
     def _open_container(self, path: str, where: str, container: Any, is_inspected: bool) -> None:
-        if len(container) > self._room:
-            self._get(lambda room: len(container) > room, self._room)
+        if len(container) > self._items_left:
+            self._get(lambda room: len(container) > room, self._items_left)
             self.too_large = path + where
             return
-        self._room -= len(container)
+        self._items_left -= len(container)
         is_mapping = isinstance(container, dict | MappingProxyType)
         keys, values = (list(container), list(container.values())) if is_mapping else ([], list(container))
         has_views = is_mapping and (isinstance(container, OrderedDict) or not isinstance(container, dict))
@@ -166,7 +173,7 @@ class Walk:
             self._add(name, where, get(sys.modules.get, f"{parent}.{name}".strip(".")))
 
     def _open_namespace(self, path: str, where: str, namespace: Any, is_inspected: bool) -> None:
-        """A class or a Python module. A library's is opened only to find its functions, which may be replaced."""
+        """Opens a class or a Python module: a library's only to find its functions, which may be replaced."""
         reading, table, is_class = self._reading, vars(namespace), isinstance(namespace, type)
         is_library = not is_watched(str(namespace.__module__ if is_class else table.get("__name__")))
         is_whole = not is_library and (is_inspected or namespace in reading.inspected)
@@ -190,7 +197,7 @@ class Walk:
         if is_inspected:
             reading.inspected.add(kind)
         if issubclass(kind, nn.Module) and not self._opens_modules:
-            return self.unopened.append(value)
+            return self.unopened_modules.append(value)
         is_inspected = reading.inspects(kind) and not is_closed
         is_whole = is_inspected or _has_library_code(kind)
         if not issubclass(kind, Tensor | FunctionType):
@@ -208,15 +215,15 @@ class Walk:
             getters |= dict.fromkeys(table, (table.get,))
         for name, getter in getters.items():
             if issubclass(kind, Optimizer) and name in ("param_groups", "state"):
-                continue  # Subject.situation() knows which of these a replay follows
+                continue  # Workload.situation() knows which of these a replay follows
             if is_inspected and hasattr(kind, "__dataclass_fields__"):  # asdict() goes on into its fields
                 self._add(f"{path}.{name}", where, self._get(*getter, name), True)
             elif name in reading.attributes or name in theirs or is_whole:
                 self._add_named(f"{path}.{name}", where, name, self._get(*getter, name), is_whole or name in theirs)
 
     def _open_module(self, path: str, module: nn.Module, is_whole: bool) -> None:
-        """All its attributes count, but one that no code may read is not opened."""
-        self._room += 100
+        """Watches all of a module's attributes and hooks, and opens those that some code may read."""
+        self._items_left += 100
         self._reading.packages.update(base.__module__.partition(".")[0] for base in type(module).__mro__)
         members, hooks = extras.member_tables(module), compat.hook_tables(module)
         for table in (vars(module), *members, *hooks):
@@ -231,6 +238,14 @@ class Walk:
                     self._add(f"{path}.{name}", "", value, name in self._reading.inspected)
                 else:
                     self._note(f"{path}.{name}", self.facts.of(value))
+
+
+def _dict_behind(reader: Any) -> Any:
+    """The plain dict whose get() or keys() this is, also through a class's proxy. Only an edit changes its answer."""
+    is_get = type(reader) is BuiltinMethodType and reader.__name__ == "get"
+    table = reader.__self__ if is_get else gc.get_referents(reader)[0] if type(reader) is _KEYS else None
+    table = gc.get_referents(table)[0] if type(table) is MappingProxyType else table
+    return table if type(table) is dict else None
 
 
 @functools.cache

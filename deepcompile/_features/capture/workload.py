@@ -1,12 +1,10 @@
 """A captured function, with the models and optimizers that its calls have been seen to use."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,7 +13,7 @@ from ..._torch import ops
 from ..._zero import registry
 from ..._zero.state import ModelState
 from . import facts, observed
-from .adam import form_of, fused_adam_of
+from .adam import facts_of, fused_adam_of
 from .facts import Facts
 from .nested import Nested
 from .variables import Variables
@@ -23,15 +21,20 @@ from .variables import Variables
 
 @dataclass
 class Situation:
-    """One call, before it runs."""
+    """The arguments and the state with which one call begins."""
 
     arguments: Nested  # of (args, kwargs)
     snapshots: list[Any]  # by model; see csrc/compile/features/capture.cpp
     facts: Facts
-    obstacle: str | None  # that is known beforehand
+    obstacle: str | None  # one that takes no rehearsal to find; it may hold on this rank alone
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no model has work pending that only a plain run would handle."""
+        return all(snapshot.is_plain for snapshot in self.snapshots)
 
 
-class Subject:
+class Workload:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.states: list[ModelState] = []  # the one with the most ranks comes first
@@ -45,15 +48,15 @@ class Subject:
         return list(dict.fromkeys(state.ranks.coordinator for state in self.states))
 
     @contextlib.contextmanager
-    def observing(self, call: observed.Call) -> Iterator[observed.Call]:
-        """Adds whatever model or optimizer is used inside."""
+    def observing(self, call: observed.CallObserver) -> Iterator[None]:
+        """Installs the observer, and afterwards adds the models and optimizers that were used inside."""
         before = {state: state.runtime.entries for state in registry.by_runtime.values()}
         for state in self.states:
             state.runtime.sample_waits(False)  # a CUDA graph can hold no timings
             state.gathers_early = ()  # their memory would lie elsewhere at each call
         _hooks.observer = call
         try:
-            yield call
+            yield
         finally:
             _hooks.observer = None
         for state in list(registry.by_runtime.values()):
@@ -64,9 +67,9 @@ class Subject:
 
     def situation(self, arguments: Nested) -> Situation:
         found, snapshots = Facts(), [ops.load().snapshot(state.runtime) for state in self.states]
-        found["the shape of an argument"] = arguments.form, *map(_kind_of, arguments.tensors)
+        found["the shape of an argument"] = *arguments.form, *map(_form_of, arguments.tensors)
         found["the grad, autocast or precision mode"] = facts.of_modes()
-        found["an environment variable"] = frozenset(os.environ.items())
+        found["an environment variable"] = facts.of_environment()
         classes = [each for each in arguments.form if isinstance(each, type) and each.__module__ != "builtins"]
         self.variables.update(arguments.others + classes, [*self._models, *self.optimizers])
         too_large = self.variables.add_facts(found)
@@ -75,7 +78,7 @@ class Subject:
             groups = tuple(tuple(map(id, group["params"])) for group in optimizer.param_groups)
             found[f"a group of optimizer {number}"] = groups
             if adam := fused_adam_of(optimizer):
-                found[f"the state of optimizer {number}"], found[_step_counts_of(number)] = form_of(adam)
+                found[f"the state of optimizer {number}"], found[_step_counts_of(number)] = facts_of(adam)
             else:
                 found[f"the state of optimizer {number}"] = facts.of_optimizer(optimizer)
             if "param_groups" in self.variables.reading.attributes:  # the function may read or set them itself
@@ -89,7 +92,7 @@ class Subject:
         return Situation(arguments, snapshots, found, obstacle)
 
     def replayed_facts(self) -> set[str]:
-        """The function may change these, because a replay changes them in the same way."""
+        """Names the facts that the function may change, because a replay changes them in the same way."""
         return {*map(_gradients_of, range(len(self.states))), *map(_step_counts_of, range(len(self.optimizers)))}
 
 
@@ -101,10 +104,6 @@ def _step_counts_of(optimizer: int) -> str:
     return f"which parameters of optimizer {optimizer} have had equally many steps"
 
 
-def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
-    strides = tensor.stride() if is_dense(tensor) else None
+def _form_of(tensor: Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if facts.is_dense(tensor) else None
     return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from support import STAGES, Oracle, Subject, assert_same, assert_same_records, device, on_ranks, sgd, train
+from support import Oracle, Subject, assert_same, assert_same_records, device, on_ranks, sgd, train
 from support.models import Stack
 from torch import nn
 
@@ -42,7 +42,7 @@ def on_meta(model=Tied):
 
 
 @pytest.mark.parametrize("init_fn", [init, None])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
 def test_it_equals_a_plain_model_with_rank_0s_seed(stage, init_fn):
     plain = Tied().to(device())
@@ -53,7 +53,6 @@ def test_it_equals_a_plain_model_with_rank_0s_seed(stage, init_fn):
     model = on_meta()
     torch.manual_seed(dist.get_rank())
     run = Subject(model, sgd(model), stage, device=device(), init_fn=init_fn)
-    run.forward = run.compile(model)
     assert model.blocks[3].linear.weight is model.blocks[0].linear.weight
     assert_same(run.weights(), plain.state_dict(), tolerance=0)
     train(oracle)

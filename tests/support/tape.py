@@ -1,4 +1,4 @@
-"""Stands in for CUDA graphs on a CPU, so that all of capture() but _replay/cuda.py runs over gloo.
+"""Stands in for CUDA graphs on a CPU, so that all of capture() but its cuda.py runs over gloo.
 
 Like a CUDA graph, a tape changes no memory while it is recorded, and replays on the very tensors that it saw.
 """

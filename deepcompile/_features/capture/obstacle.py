@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-_PACKAGES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
+_PACKAGES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 _PYTHON = f"{Path(traceback.__file__).parent}/"
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from captured import calls, check_captured, replays, whole_step
 from support import device, on_ranks, sgd
-from support.models import Stack
 from support.optimizers import Preconditioned
 
 import deepcompile
@@ -226,14 +225,3 @@ def test_an_iterator_inside():
 def test_debug_mode_runs_plainly():
     run = check_captured(3, lambda run, capture: calls(run, capture(whole_step(run))), debug=True)
     assert replays(run.model) == 0 and "because debug mode is on" in str(deepcompile.explain(run.model))
-
-
-@on_ranks(world=1)
-def test_reduce_overhead_points_here():
-    with pytest.raises(Exception, match=r"deepcompile\.capture\(\)"):
-        torch.compile(Stack(), backend="deepcompile", mode="reduce-overhead")(torch.ones(2, 6))
-
-
-def test_only_functions_are_taken():
-    with pytest.raises(TypeError, match="takes a function"):
-        deepcompile.capture(torch.ones(1))

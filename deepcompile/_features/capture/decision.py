@@ -40,8 +40,6 @@ def capture(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     `fn` holds a whole step, or one forward and backward. Its other Python code doesn't run on a replay.
     """
-    if not callable(fn):
-        raise TypeError(f"capture() takes a function, as in capture(step), not a {type(fn).__name__}.")
     captured = Captured(fn)
 
     @functools.wraps(fn, updated=())
@@ -89,13 +87,14 @@ class Captured:
             return self._run(args, kwargs, reason)
         assert self._recorder
         situation = subject.situation(Nested((args, kwargs)))
+        situation.obstacle = self._recorder.obstacle or situation.obstacle
         known, reason = self._recall(situation)
         index, reason = self._choose(situation, known, reason)
         if index is not None:
             return self._replay(index, situation)
         # A function that changes its own facts never meets them again. Two rehearsals in a row then give the warning.
         is_due = known.wants_rehearsal or (known.calls == 1 and self._plain_in_a_row in (4, 5))
-        if not is_due or self._obstacle_to(situation) or not all(snapshot.is_plain for snapshot in situation.snapshots):
+        if not is_due or situation.obstacle or not situation.is_plain:
             del situation  # it holds gradients that the function may free
             return self._run(args, kwargs, reason)
         for snapshot in situation.snapshots:
@@ -103,18 +102,16 @@ class Captured:
         rehearsal = Rehearsal(subject, situation, self._recorder)
         with rehearsal.tracing_calls():
             result = self._run(args, kwargs, reason, rehearsal.call)
+        known.reason = wait = rehearsal.reason_to_wait()
+        known.launches = sum(len(group["params"]) for each in rehearsal.call.optimizers for group in each.param_groups)
         try:
-            known.reason = rehearsal.reason_to_wait()
-            known.launches = sum(
-                len(group["params"]) for each in rehearsal.call.optimizers for group in each.param_groups
-            )
             rehearsal.check(result)
             self._obstacle = None
         except Obstacle as obstacle:
             if str(obstacle) == self._obstacle and not any(self._recordings):  # one that is seen once may pass
                 self._warn(str(obstacle))
             known.reason = self._obstacle = str(obstacle)
-        if subject.variables.learn(rehearsal.calls) and not rehearsal.reason_to_wait():
+        if subject.variables.learn(rehearsal.calls) and not wait:
             self._lookalikes = 2  # micro-batches with and without gradients take turns
         return result
 
@@ -130,11 +127,6 @@ class Captured:
         self._recorder = self._recorder or cuda.recorder_for(states[0].device)
         return None if self._recorder else "the model is not on a GPU"
 
-    def _obstacle_to(self, situation: Situation) -> str | None:
-        """One that takes no rehearsal to find. It may hold on this rank alone."""
-        assert self._recorder
-        return self._recorder.obstacle or situation.obstacle
-
     def _recall(self, situation: Situation) -> tuple[_History, str | None]:
         """Counts the call. Returns the history of its facts, and any reason why this rank can't record it."""
         latest = next(reversed(self._known), None)
@@ -146,9 +138,9 @@ class Captured:
         self._lookalikes = max(self._lookalikes - 1, 0)
         if len(self._known) > _MOST_SITUATIONS:
             del self._known[next(iter(self._known))]
-        if obstacle := self._obstacle_to(situation):
-            self._warn(obstacle)
-            return known, obstacle
+        if situation.obstacle:
+            self._warn(situation.obstacle)
+            return known, situation.obstacle
         if len(self._failures) >= _MOST_FAILURES:
             return known, self._failures[-1]
         if known.calls == 1 and latest is not None:
@@ -164,8 +156,7 @@ class Captured:
 
     def _choose(self, situation: Situation, known: _History, reason: str | None) -> tuple[int | None, str]:
         """The graph to replay, or else the reason for a plain run."""
-        is_plain = all(snapshot.is_plain for snapshot in situation.snapshots)
-        if not is_plain:
+        if not (is_plain := situation.is_plain):
             reason = "it was called inside gathered() or a backward, or after .grad was assigned or unevenly edited"
         misfits = [not (is_plain and each and each.facts == situation.facts) for each in self._recordings]
         # Ranks with different rates run plainly, and the step then names the mismatch.
@@ -194,8 +185,9 @@ class Captured:
     def _record(self, index: int, situation: Situation, known: _History) -> str | None:
         """Tells why, if any rank has failed."""
         assert self._recorder
-        self._discard(index)
-        _end_with_process_groups(self)
+        self.discard(index)
+        _with_graphs.add(self)
+        extras.before_groups_end(_discard_all)
         failure, recording = None, None
         try:
             self._recordings[index] = recording = Recording(self._subject, situation, self._recorder, known.launches)
@@ -208,7 +200,7 @@ class Captured:
             if names := ", ".join(sorted(self._subject.counters)):
                 self._warn_once(f"replays of a captured function won't change {names}. Count outside it.")
             return None
-        self._discard(index)
+        self.discard(index)
         return failure or "another rank could not record it, or takes another path through the model"
 
     def _replay(self, index: int, situation: Situation) -> Any:
@@ -240,14 +232,10 @@ class Captured:
         name = getattr(self._subject.function, "__qualname__", "a function")
         return list(map(bool, self._subject.coordinators[0].vote(f"capture({name}): {purpose}", objections)))
 
-    def _discard(self, index: int) -> None:
+    def discard(self, index: int) -> None:
         recording, self._recordings[index] = self._recordings[index], None
         if recording and self._recorder:
             self._recorder.discard(recording.graph)
-
-    def close(self) -> None:
-        for index in range(MOST_GRAPHS):
-            self._discard(index)
 
     def _warn(self, reason: str) -> None:
         self._reasons_told.add(reason)
@@ -263,13 +251,8 @@ _graph_numbers: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyD
 _with_graphs: weakref.WeakSet[Captured] = weakref.WeakSet()
 
 
-def _end_with_process_groups(captured: Captured) -> None:
-    """NCCL can't shut down while a graph holds one of its collectives."""
-    _with_graphs.add(captured)
-    extras.before_groups_end(_close_all)
-
-
 @atexit.register
-def _close_all() -> None:
-    for captured in list(_with_graphs):
-        captured.close()
+def _discard_all() -> None:
+    """Ends every graph. NCCL can't shut down while one holds a collective of its own."""
+    for captured, index in itertools.product(_with_graphs, range(MOST_GRAPHS)):
+        captured.discard(index)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._torch import compat
 from ..._zero.registry import state_of
 
 PLAIN = {bool, int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device, torch.Size}
@@ -54,6 +55,15 @@ class Facts(dict[str, Hashable]):
                 yield name
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts in-place edits. An inference tensor has no such count."""
+    return 0 if tensor.is_inference() else compat.version_of(tensor)
+
+
 def of_array(array: Any) -> Hashable:
     """A graph reads a tensor by its address, but a kernel gets numbers from the host by value."""
     if not isinstance(array, Tensor):
@@ -62,7 +72,7 @@ def of_array(array: Any) -> Hashable:
     training: Hashable = array.requires_grad
     if training and not state_of(array) and array.is_leaf and array.grad is not None:
         training = of_array(array.grad)
-    if type(array) not in (Tensor, nn.Parameter) or array.layout != torch.strided or array.is_nested:
+    if not is_dense(array):
         return id(array), training
     is_on_host = array.is_cpu and torch.cuda.is_initialized()
     if is_on_host and array.numel() > _MOST_ELEMENTS:

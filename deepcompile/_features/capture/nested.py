@@ -17,20 +17,15 @@ class Nested:
     def __init__(self, value: Any) -> None:
         self.tensors: list[Tensor] = []  # each once
         self.others: list[Any] = []
-        self._form: list[Any] = []
+        self.form: list[Any] = []  # all but the leaves, to compare
         self.value, self._build = value, self._open(value)
-
-    @property
-    def form(self) -> tuple[Any, ...]:
-        """All but the leaves, to compare."""
-        return tuple(self._form)
 
     def holding(self, tensors: list[Tensor]) -> Any:
         return self._build(tensors)
 
     def _open(self, value: Any) -> Callable[[list[Tensor]], Any]:
         leaves, tree = extras.tree_flatten(value)
-        self._form.append(repr(tree))
+        self.form.append(repr(tree))
         builders = list(map(self._open_leaf, leaves))
         return lambda tensors: tree.unflatten([build(tensors) for build in builders])
 
@@ -38,9 +33,9 @@ class Nested:
         if isinstance(leaf, Tensor):
             index = next((index for index, known in enumerate(self.tensors) if known is leaf), len(self.tensors))
             self.tensors[index : index + 1] = [leaf]
-            self._form.append(index)
+            self.form.append(index)
             return lambda tensors: tensors[index]
-        self._form.append(type(leaf))
+        self.form.append(type(leaf))
         is_record = isinstance(leaf, UserDict | SimpleNamespace) or dataclasses.is_dataclass(type(leaf))
         if not is_record or not hasattr(leaf, "__dict__"):
             self.others.append(leaf)

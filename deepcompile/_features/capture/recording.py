@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import compat, ops
+from ..._torch import ops
 from ..._zero.state import ModelState
 from . import adam, observed
-from .adam import fused_adam_of
 from .cuda import Recorder
+from .facts import version_of
 from .nested import Nested
 from .obstacle import Obstacle, place_in
 from .subject import Situation, Subject
@@ -32,19 +32,18 @@ class Recording:
         self._call = observed.Call(table=table)
         watched = [each for _, each in subject.variables.all("arrays") if isinstance(each, Tensor)]
         watched += [each for state in subject.states for each in state.handles]
-        watched = [tensor for tensor in watched if not tensor.is_inference()]
-        versions = list(map(compat.version_of, watched))
+        versions = list(map(version_of, watched))
         try:
             with _without_talking(subject.coordinators) as unsent, contextlib.ExitStack() as stack:
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
-                for each in filter(None, map(fused_adam_of, subject.optimizers)):
+                for each in filter(None, map(adam.fused_adam_of, subject.optimizers)):
                     stack.enter_context(adam.recording(each, self._call))
                 self.graph = recorder.record(lambda: self._run(subject, situation.arguments))
         except Exception as error:
             raise _as_obstacle(error) from None
         self.unsent_digest = hash(tuple(unsent))
         self.number = 0  # once all ranks have recorded it, it is the same on all and unique among their graphs
-        self._changed = [each for each, old in zip(watched, versions, strict=True) if compat.version_of(each) != old]
+        self._changed = [each for each, old in zip(watched, versions, strict=True) if version_of(each) != old]
 
     def _run(self, subject: Subject, arguments: Nested) -> None:
         in_use: list[Tensor] = []  # until the last kernel is recorded
@@ -66,11 +65,11 @@ class Recording:
             if len(subject.states) != len(self._models):
                 raise Obstacle("it used a model that its plain runs had not. Let every call use the same ones.")
             self._inputs = list(map(borrow, inputs))
-            self._edited = [not each.is_inference() and compat.version_of(each) > 0 for each in inputs]
-            self._outputs = [(borrow(each.detach().resolve_conj()), each.requires_grad) for each in results.tensors]
+            self._edited = [version_of(each) > 0 for each in inputs]
+            self._outputs = [borrow(each.detach().resolve_conj()) for each in results.tensors]
+            self._requires_grad = [each.requires_grad for each in results.tensors]
+            results.tensors, results.value = [], None  # only its structure is kept
             self._results = results
-            results.tensors.clear()
-            results.value = None
 
     def replay(self, situation: Situation) -> Any:
         arguments = situation.arguments.tensors
@@ -83,7 +82,7 @@ class Recording:
                 assert self._call.table is not None
                 self._recorder.upload(rows, self._call.table[: len(rows)])
             self.graph.replay()
-            outputs = [output.clone() for output, _ in self._outputs]
+            outputs = [output.clone() for output in self._outputs]
             for tensor, source, is_edited in zip(arguments, self._inputs, self._edited, strict=True):
                 if is_edited:
                     _copy(tensor, source)
@@ -92,13 +91,8 @@ class Recording:
         for optimizer in self._call.optimizers:
             vars(optimizer)["_opt_called"] = True  # for schedulers
         torch.autograd.graph.increment_version(self._changed)
-        needs_grad = [flag for _, flag in self._outputs]
-        return self._results.holding(
-            [
-                _Spent.apply(each.requires_grad_()) if flag else each
-                for each, flag in zip(outputs, needs_grad, strict=True)
-            ]
-        )
+        flagged = zip(outputs, self._requires_grad, strict=True)
+        return self._results.holding([_Spent.apply(each.requires_grad_()) if flag else each for each, flag in flagged])
 
 
 class _ModelEffects:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import pickle
 import random
 import sys
@@ -19,9 +20,10 @@ from ..._torch import compat, extras
 from . import facts, observed
 from .adam import fused_adam_of
 from .cuda import Recorder
+from .facts import is_dense, version_of
 from .nested import Nested
 from .obstacle import Obstacle, place_in
-from .subject import Situation, Subject, is_dense
+from .subject import Situation, Subject
 from .variables import Calls
 
 STEP_OUTSIDE = "Call optimizer.step() after the function, not inside it."
@@ -34,7 +36,7 @@ class Rehearsal:
         self._subject, self._before, self._recorder = subject, before, recorder
         self.call = observed.Call(is_rehearsal=True)
         self._settings = list(map(facts.of_settings, subject.optimizers))
-        self._arguments = [(each.clone(), _version_of(each)) for each in before.arguments.tensors if is_dense(each)]
+        self._arguments = [(each.clone(), version_of(each)) for each in before.arguments.tensors if is_dense(each)]
         self._generators = [each for _, each in subject.variables.all("objects") if _is_host_generator(each)]
         self._random, self._addresses = _random_states(self._generators), recorder.live_addresses()
         self._backwards, self._negotiations = self._count("backwards"), self._count("negotiations")
@@ -84,9 +86,9 @@ class Rehearsal:
             raise Obstacle(f"it calls {self.calls.unforeseeable}. Do that before or after the function.")
         if _random_states(self._generators) != self._random:
             raise Obstacle("it draws random numbers on the host. Draw them on the GPU, or pass them as arguments.")
-        expected = [*results.tensors, *(each for rest in after.snapshots for each in rest.tensors if each is not None)]
-        known = {tensor.untyped_storage().data_ptr() for tensor in expected} | self._addresses
-        known.update(*(rest.addresses for rest in after.snapshots))
+        expected = itertools.chain(results.tensors, *(snapshot.tensors for snapshot in after.snapshots))
+        known = {tensor.untyped_storage().data_ptr() for tensor in expected if tensor is not None}
+        known.update(self._addresses, *(snapshot.addresses for snapshot in after.snapshots))
         if self._recorder.live_addresses() - known:
             gc.collect()
         if self._recorder.live_addresses() - known:
@@ -110,7 +112,7 @@ class Rehearsal:
             raise Obstacle("an argument requires grad. detach() it, or compute it inside the function.")
         replaced = set(map(id, Nested(self._before.arguments.value).tensors)) - set(map(id, arguments))
         if replaced or any(
-            _version_of(new) == version and not torch.allclose(new, old, rtol=0, atol=0, equal_nan=True)
+            version_of(new) == version and not torch.allclose(new, old, rtol=0, atol=0, equal_nan=True)
             for new, (old, version) in zip(arguments, self._arguments, strict=True)
         ):
             raise Obstacle("it replaces a tensor in an argument, or edits its .data. Edit the tensor in place.")
@@ -150,10 +152,6 @@ class Rehearsal:
                 step = self._step_of(subject.optimizers[-1])
                 raise Obstacle(f"{step} isn't capturable: it keeps {name} on the host, or replaces it. {STEP_OUTSIDE}")
             raise Obstacle(f"it changes {name}. Do that between calls, or keep it local to the function.")
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else compat.version_of(tensor)
 
 
 def _is_host_generator(value: Any) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -28,7 +27,12 @@ class Situation:
     arguments: Nested  # of (args, kwargs)
     snapshots: list[Any]  # by model; see csrc/compile/features/capture.cpp
     facts: Facts
-    obstacle: str | None  # that is known beforehand
+    obstacle: str | None  # one that takes no rehearsal to find; it may hold on this rank alone
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no model has work pending that only a plain run would handle."""
+        return all(snapshot.is_plain for snapshot in self.snapshots)
 
 
 class Subject:
@@ -45,12 +49,12 @@ class Subject:
         return list(dict.fromkeys(state.ranks.coordinator for state in self.states))
 
     @contextlib.contextmanager
-    def observing(self, call: observed.Call) -> Iterator[observed.Call]:
+    def observing(self, call: observed.Call) -> Iterator[None]:
         """Adds whatever model or optimizer is used inside."""
         before = {state: state.runtime.entries for state in registry.by_runtime.values()}
         _hooks.observer = call
         try:
-            yield call
+            yield
         finally:
             _hooks.observer = None
         for state in list(registry.by_runtime.values()):
@@ -61,7 +65,7 @@ class Subject:
 
     def situation(self, arguments: Nested) -> Situation:
         found, snapshots = Facts(), [ops.load().snapshot(state.runtime) for state in self.states]
-        found["the shape of an argument"] = arguments.form, *map(_kind_of, arguments.tensors)
+        found["the shape of an argument"] = *arguments.form, *map(_kind_of, arguments.tensors)
         found["the grad, autocast or precision mode"] = facts.of_modes()
         found["an environment variable"] = frozenset(os.environ.items())
         classes = [each for each in arguments.form if isinstance(each, type) and each.__module__ != "builtins"]
@@ -99,9 +103,5 @@ def _step_counts_of(optimizer: int) -> str:
 
 
 def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
-    strides = tensor.stride() if is_dense(tensor) else None
+    strides = tensor.stride() if facts.is_dense(tensor) else None
     return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from ..._zero import kernels
 from ..._zero.step.fused_adam import FusedAdam, has_kernel, is_plain_adam
-from .observed import Call
+from .observed import CallObserver
 
-NUMBERS = 7  # that a launch takes from the host
+ROW_LENGTH = 7  # the numbers that a launch takes from the host
 
 
 def fused_adam_of(optimizer: Optimizer) -> FusedAdam | None:
@@ -24,18 +24,18 @@ def fused_adam_of(optimizer: Optimizer) -> FusedAdam | None:
     return held.adam if is_plain_adam(optimizer) and kernels.available(state.device) and has_kernels else None
 
 
-def form_of(adam: FusedAdam) -> tuple[Hashable, Hashable]:
-    """What a recorded update takes for granted: where the state is, and which step counts are equal."""
+def facts_of(adam: FusedAdam) -> tuple[Hashable, Hashable]:
+    """Returns what a recorded update takes for granted: where the state is, and which step counts are equal."""
     entries = adam.held.optimizer.state.values()
     addresses = (value.data_ptr() if type(value) is Tensor else None for each in entries for value in each.values())
-    return tuple(addresses), _classes(adam).numpy().tobytes()
+    return tuple(addresses), _count_positions(adam).numpy().tobytes()
 
 
 @contextlib.contextmanager
-def recording(adam: FusedAdam, call: Call) -> Iterator[None]:
-    """Inside, updates are recorded. Counts that differ stay far apart, so no launch joins slots by chance."""
+def recording(adam: FusedAdam, call: CallObserver) -> Iterator[None]:
+    """Records the updates made inside. Step counts that differ are set far apart, so no launch joins them by chance."""
     counts, held = adam.counters.clone(), adam.held
-    adam.counters.copy_(_classes(adam) * 1024)
+    adam.counters.copy_(_count_positions(adam) * 1024)
     held.adam = _RecordedAdam(adam, call)
     try:
         yield
@@ -44,14 +44,15 @@ def recording(adam: FusedAdam, call: Call) -> Iterator[None]:
         adam.counters.copy_(counts)
 
 
-def _classes(adam: FusedAdam) -> Tensor:
+def _count_positions(adam: FusedAdam) -> Tensor:
+    """By slot, the position of its step count among the distinct ones."""
     return adam.counters.unique(return_inverse=True)[1]
 
 
 class _RecordedAdam(FusedAdam):
     """Has each launch read its numbers from the next row of the call's table."""
 
-    def __init__(self, plain: FusedAdam, call: Call) -> None:
+    def __init__(self, plain: FusedAdam, call: CallObserver) -> None:
         vars(self).update(vars(plain))
         self._plain, self._call = plain, call
 

@@ -15,17 +15,17 @@ from ..._torch import extras, forks
 
 
 class Recorder:
-    """Its graphs share one pool of memory, in which nothing outlives a replay. So they can run in any order."""
+    """Records CUDA graphs into one pool of memory. Nothing in it outlives a replay, so they can run in any order."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._stream = device, torch.cuda.Stream(device)
         self._pool: Any = None
         self._graphs: set[torch.cuda.CUDAGraph] = set()
-        self.obstacle = get_ready()
+        self.obstacle = configure_process()
         forks.keep_in_children(self)
 
     def record(self, body: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Runs the body's host code, and none of its kernels. Raises if it waits for the device."""
+        """Records the body's kernels without running them. Raises if it waits for the device."""
         if not self._graphs:  # a pool ends with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
@@ -73,7 +73,7 @@ class Recorder:
         return {block["address"] for block in blocks if block["state"] == "active_allocated"}
 
 
-def get_ready() -> str | None:
+def configure_process() -> str | None:
     """Readies this process for recordings, or tells why it can make none."""
     if (allocator := torch.cuda.get_allocator_backend()) != "native":
         return (
@@ -93,7 +93,7 @@ def get_ready() -> str | None:
 
 
 def _nccl_setting(name: str) -> str | None:
-    """NCCL copies nccl.conf into the C library's environment, which os.environ doesn't follow."""
+    """Reads a variable from the C library's environment. NCCL copies nccl.conf there, unseen by os.environ."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p
     return (getenv(f"NCCL_{name}".encode()) or b"").decode().strip() or None
@@ -105,7 +105,7 @@ def recorder_for(device: torch.device) -> Recorder | None:
 
 @contextlib.contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """Torch then raises before it makes the call that would spoil the recording."""
+    """Makes torch raise in place of waiting for the device, which would spoil the recording."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

@@ -19,10 +19,10 @@ _MOST_ELEMENTS = 1 << 16  # of an array on the host, which is compared before ea
 
 
 class Facts(dict[str, Hashable]):
-    """Each under the words that name it to the user. Complete before it is first hashed."""
+    """Values to compare, each under the words that name it to the user. Complete it before it is first hashed."""
 
     def __init__(self) -> None:
-        self._kept: list[object] = []  # or their ids could come to mean others
+        self._kept: list[object] = []  # the objects whose ids are facts, so that no other gets the same id
 
     def __hash__(self) -> int:  # type: ignore[override]
         return self._hash
@@ -32,6 +32,7 @@ class Facts(dict[str, Hashable]):
         return hash(tuple(self.values()))
 
     def of(self, value: Any) -> Hashable:
+        """Describes a plain value by itself, and any other by its identity."""
         if type(value) in PLAIN:
             return type(value).__name__, value
         return of_array(value) if issubclass(type(value), numpy.generic) else self.of_identity(value)
@@ -41,7 +42,7 @@ class Facts(dict[str, Hashable]):
         return id(value)
 
     def of_items(self, value: Any) -> Hashable:
-        """For the values of an optimizer."""
+        """Describes a setting or state of an optimizer, with all that it contains."""
         if isinstance(value, list | tuple | dict):
             return tuple(map(self.of_items, value.items() if isinstance(value, dict) else value))
         return of_array(value) if isinstance(value, Tensor | numpy.ndarray) else self.of(value)
@@ -65,7 +66,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def of_array(array: Any) -> Hashable:
-    """A graph reads a tensor by its address, but a kernel gets numbers from the host by value."""
+    """Describes a tensor on the device by its address, and an array on the host by its values, as kernels get them."""
     if not isinstance(array, Tensor):
         array = numpy.asarray(array)
         return TOO_LARGE if array.size > _MOST_ELEMENTS else (array.shape, array.dtype, array.tobytes())
@@ -101,7 +102,7 @@ def of_settings(optimizer: Optimizer) -> Facts:
 
 
 def of_optimizer(optimizer: Optimizer) -> Facts:
-    """For one whose own code is recorded, with all its numbers."""
+    """Describes an optimizer whose own code is recorded, which fixes all its numbers in the graph."""
     facts = of_settings(optimizer)
     for name, value in vars(optimizer).items():
         if isinstance(value, int | float) and not name.startswith("_"):

@@ -12,7 +12,7 @@ from ..._torch import extras
 
 
 class Nested:
-    """Opens what torch's pytrees do, and also dataclasses, namespaces and UserDicts such as a tokenizer's output."""
+    """A value split into leaves and form. Beyond torch's pytrees it opens dataclasses, namespaces and UserDicts."""
 
     def __init__(self, value: Any) -> None:
         self.tensors: list[Tensor] = []  # each once
@@ -20,7 +20,7 @@ class Nested:
         self.form: list[Any] = []  # all but the leaves, to compare
         self.value, self._build = value, self._open(value)
 
-    def holding(self, tensors: list[Tensor]) -> Any:
+    def with_tensors(self, tensors: list[Tensor]) -> Any:
         return self._build(tensors)
 
     def _open(self, value: Any) -> Callable[[list[Tensor]], Any]:

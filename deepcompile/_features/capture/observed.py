@@ -15,15 +15,15 @@ _outcomes: weakref.WeakKeyDictionary[ModelState, Counter[str]] = weakref.WeakKey
 
 
 @dataclass
-class Call:
-    """The core's observer, while the function runs."""
+class CallObserver:
+    """Serves as _hooks.observer during one call of the function, and notes its optimizer steps."""
 
     is_rehearsal: bool = False
     optimizers: list[Optimizer] = field(default_factory=list)  # one entry for each step
 
     # Only while the call is recorded, and so runs no kernel:
     table: Tensor | None = None  # each launch of Adam's kernel reads its numbers from a row
-    rows: int = 0  # that are taken
+    rows_taken: int = 0
     steps: list[Callable[[], list[Any]]] = field(default_factory=list)  # each counts a replayed update, and gives rows
 
     @property
@@ -35,8 +35,8 @@ class Call:
 
     def next_row(self) -> Tensor:
         assert self.table is not None
-        self.rows += 1
-        return self.table[self.rows - 1]
+        self.rows_taken += 1
+        return self.table[self.rows_taken - 1]
 
 
 def outcomes_of(state: ModelState) -> Counter[str]:

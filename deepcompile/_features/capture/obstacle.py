@@ -11,7 +11,7 @@ _PYTHON = f"{Path(traceback.__file__).parent}/"
 
 
 class Obstacle(Exception):
-    """Its text completes the sentence "The function runs plainly, because ...", and gives a remedy."""
+    """Keeps a call from being replayed. Its text completes "The function runs plainly, because", with a remedy."""
 
 
 def place_in(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -1,4 +1,4 @@
-"""Which names a captured function's code reads. The bytecode tells, of the code that is found or was seen to run."""
+"""Finds the names that a captured function's code reads, in the bytecode of all that is found or was seen to run."""
 
 import dis
 import functools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .obstacle import is_library
 
-# Their counters, caches and unused branches would keep every call from being like the last.
+# Packages whose code isn't watched. Their counters, caches and unused branches would make every call look new.
 _TRUSTED = {"torch", "deepcompile", "transformers", "accelerate", "peft", "triton", "numpy", *sys.builtin_module_names}
 _IMPLIED = "forward", "backward", "__call__", "__getattr__", "__getitem__", "__iter__", "__enter__", "__wrapped__"
 _LOOKUPS = {"getattr", "hasattr", "vars", "asdict", "astuple"}  # these read the attributes of their first argument
@@ -32,8 +32,8 @@ class Names(NamedTuple):
     functions: set[Place]
 
 
-class Reading:
-    """All that the code may read. It only grows, and an attribute's name counts on whichever object has it."""
+class NamesRead:
+    """Collects all names that the code may read. An attribute's name counts on whichever object has it."""
 
     def __init__(self, function: Any) -> None:
         self._root = getattr(function, "__code__", None) if not hasattr(function, "__wrapped__") else None
@@ -48,10 +48,11 @@ class Reading:
 
     @property
     def size(self) -> int:
+        """Grows with each name that is added. None is ever removed."""
         return self._runs + sum(map(len, (self.attributes, self.read, self.methods, self.inspected, self.packages)))
 
     def note_run(self, code: CodeType, package: str) -> bool:
-        """Tells whether the code is watched. If not, it counts only for the attributes of its own class."""
+        """Notes code that ran, and returns whether it is watched. If not, its names count only for its own class."""
         if is_watched(package) or code is self._root:
             self._runs += code not in self.ran[place_of(code)]
             self.ran[place_of(code)].add(code)
@@ -70,7 +71,7 @@ class Reading:
         return set[str]().union(*(self.by_class.get(base.__qualname__, ()) for base in kind.__mro__))
 
     def may_run(self, name: str, method: FunctionType) -> bool:
-        """`optimizer.step()` names every method of that name, but a trace would have seen the others run."""
+        """Whether a method ran or may run unseen. Its name isn't enough: `optimizer.step()` names every step()."""
         return name in self.methods or place_of(method.__code__) in self.ran
 
     def add(self, function: FunctionType) -> Names | None:
@@ -89,7 +90,7 @@ class Reading:
 
 
 def place_of(code: CodeType) -> Place:
-    """Is the same for the code that Dynamo makes of it."""
+    """Identifies code by where it is defined, which is the same for the code that Dynamo makes of it."""
     return code.co_filename, code.co_firstlineno, code.co_name
 
 

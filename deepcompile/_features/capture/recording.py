@@ -18,38 +18,38 @@ from .cuda import Recorder
 from .facts import version_of
 from .nested import Nested
 from .obstacle import Obstacle, place_in
-from .subject import Situation, Subject
+from .workload import Situation, Workload
 
 
 class Recording:
-    def __init__(self, subject: Subject, situation: Situation, recorder: Recorder, launches: int) -> None:
+    def __init__(self, workload: Workload, situation: Situation, recorder: Recorder, launches: int) -> None:
         """Records a call, which launches Adam's kernel at most `launches` times. Never communicates."""
         self._recorder, self.facts = recorder, situation.facts
         self._models = [
-            _ModelEffects(state, snapshot) for state, snapshot in zip(subject.states, situation.snapshots, strict=True)
+            _ModelEffects(state, snapshot) for state, snapshot in zip(workload.states, situation.snapshots, strict=True)
         ]
-        table = torch.zeros(launches, adam.NUMBERS, dtype=torch.float32, device=recorder.device)
-        self._call = observed.Call(table=table)
-        watched = [each for _, each in subject.variables.all("arrays") if isinstance(each, Tensor)]
-        watched += [each for state in subject.states for each in state.handles]
+        table = torch.zeros(launches, adam.ROW_LENGTH, dtype=torch.float32, device=recorder.device)
+        self._call = observed.CallObserver(table=table)
+        watched = [each for _, each in workload.variables.all("arrays") if isinstance(each, Tensor)]
+        watched += [each for state in workload.states for each in state.handles]
         versions = list(map(version_of, watched))
         try:
-            with _without_talking(subject.coordinators) as unsent, contextlib.ExitStack() as stack:
+            with _holding_back_messages(workload.coordinators) as unsent, contextlib.ExitStack() as stack:
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
-                for each in filter(None, map(adam.fused_adam_of, subject.optimizers)):
+                for each in filter(None, map(adam.fused_adam_of, workload.optimizers)):
                     stack.enter_context(adam.recording(each, self._call))
-                self.graph = recorder.record(lambda: self._run(subject, situation.arguments))
+                self.graph = recorder.record(lambda: self._run(workload, situation.arguments))
         except Exception as error:
             raise _as_obstacle(error) from None
         self.unsent_digest = hash(tuple(unsent))
         self.number = 0  # once all ranks have recorded it, it is the same on all and unique among their graphs
         self._changed = [each for each, old in zip(watched, versions, strict=True) if version_of(each) != old]
 
-    def _run(self, subject: Subject, arguments: Nested) -> None:
+    def _run(self, workload: Workload, arguments: Nested) -> None:
         in_use: list[Tensor] = []  # until the last kernel is recorded
 
         def borrow(tensor: Tensor) -> Tensor:
-            """Reaches the tensor just before or after a replay, and otherwise leaves its memory to other graphs."""
+            """An alias that doesn't own the memory, so other graphs can use it. Valid just around a replay."""
             in_use.append(tensor)
             return ops.load().borrow(tensor)
 
@@ -59,15 +59,15 @@ class Recording:
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()  # its casts would be made once, or not at all
             inputs = [_empty_like(tensor) for tensor in arguments.tensors]
-            args, kwargs = arguments.holding(inputs)
-            with subject.observing(self._call):
-                results = Nested(subject.function(*args, **kwargs))
-            if len(subject.states) != len(self._models):
+            args, kwargs = arguments.with_tensors(inputs)
+            with workload.observing(self._call):
+                results = Nested(workload.function(*args, **kwargs))
+            if len(workload.states) != len(self._models):
                 raise Obstacle("it used a model that its plain runs had not. Let every call use the same ones.")
             self._inputs = list(map(borrow, inputs))
             self._edited = [version_of(each) > 0 for each in inputs]
             self._outputs = [borrow(each.detach().resolve_conj()) for each in results.tensors]
-            self._requires_grad = [each.requires_grad for each in results.tensors]
+            self._needing_grad = [index for index, each in enumerate(results.tensors) if each.requires_grad]
             results.tensors, results.value = [], None  # only its structure is kept
             self._results = results
 
@@ -91,18 +91,20 @@ class Recording:
         for optimizer in self._call.optimizers:
             vars(optimizer)["_opt_called"] = True  # for schedulers
         torch.autograd.graph.increment_version(self._changed)
-        flagged = zip(outputs, self._requires_grad, strict=True)
-        return self._results.holding([_Spent.apply(each.requires_grad_()) if flag else each for each, flag in flagged])
+        for index in self._needing_grad:
+            outputs[index] = _RefusesBackward.apply(outputs[index].requires_grad_())
+        return self._results.with_tensors(outputs)
 
 
 class _ModelEffects:
-    """Gradients are the graph's arguments and results like any others: copied in before it, and out after it."""
+    """Repeats what the call did to a model's runtime. Gradients are copied in before the graph, and out after it."""
 
     def __init__(self, state: ModelState, entry: Any) -> None:
         self._state, self._entry = state, entry
 
     @contextlib.contextmanager
     def recording(self, borrow: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Notes what the call inside does to the runtime, and then undoes it."""
         state, runtime, entry = self._state, self._state.runtime, self._entry
         gradients, steps, backwards, at_step = state.gradients, state.steps, runtime.backwards, state.backwards_at_step
         tokens, unused, undo = dict(gradients.tokens), set(gradients.unused), ops.load().begin_recording(runtime)
@@ -158,8 +160,8 @@ class _ModelEffects:
             state.end_step()
 
 
-class _Spent(torch.autograd.Function):
-    """A result such as the loss, which requires grad but whose backward has run."""
+class _RefusesBackward(torch.autograd.Function):
+    """Lets a result such as the loss require grad, as in a plain run, and raises if a backward reaches it."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
@@ -171,8 +173,8 @@ class _Spent(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def _without_talking(coordinators: list[Any]) -> Iterator[list[int]]:
-    """Yields a list that will hold what this rank would have told the others. So no rank waits for one that failed."""
+def _holding_back_messages(coordinators: list[Any]) -> Iterator[list[int]]:
+    """Collects this rank's messages in a list instead of sending them, so that no rank waits for one that failed."""
     unsent: list[int] = []
     undos = [coordinator.undo() for coordinator in coordinators]
     for coordinator in coordinators:
@@ -187,6 +189,7 @@ def _without_talking(coordinators: list[Any]) -> Iterator[list[int]]:
 
 
 def _as_obstacle(error: Exception) -> Obstacle:
+    """Says why a recording failed, with the user's line and a remedy."""
     if isinstance(error, Obstacle):
         return Obstacle(str(error))
     place, text = place_in(traceback.extract_tb(error.__traceback__)), " ".join(str(error).split())
@@ -201,12 +204,12 @@ def _as_obstacle(error: Exception) -> Obstacle:
 
 
 def _empty_like(tensor: Tensor) -> Tensor:
-    """With the very strides, which compiled graphs check."""
+    """An empty tensor with the very same strides, which compiled graphs check."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
-    """Also between expanded tensors, which copy_() refuses."""
+    """Copies a tensor, also into an expanded one, which copy_() refuses."""
     if 0 in target.stride():
         once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
         target, source = target[once], source[once]

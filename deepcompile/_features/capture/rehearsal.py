@@ -23,31 +23,31 @@ from .cuda import Recorder
 from .facts import is_dense, version_of
 from .nested import Nested
 from .obstacle import Obstacle, place_in
-from .subject import Situation, Subject
-from .variables import Calls
+from .variables import TracedCode
+from .workload import Situation, Workload
 
 STEP_OUTSIDE = "Call optimizer.step() after the function, not inside it."
 
 
 class Rehearsal:
-    """Make it just before the run, which goes inside tracing_calls(), and call check() just after."""
+    """Compares the state before a plain run with that after. The run goes in tracing_calls(), and check() follows."""
 
-    def __init__(self, subject: Subject, before: Situation, recorder: Recorder) -> None:
-        self._subject, self._before, self._recorder = subject, before, recorder
-        self.call = observed.Call(is_rehearsal=True)
-        self._settings = list(map(facts.of_settings, subject.optimizers))
+    def __init__(self, workload: Workload, before: Situation, recorder: Recorder) -> None:
+        self._workload, self._before, self._recorder = workload, before, recorder
+        self.call = observed.CallObserver(is_rehearsal=True)
+        self._settings = list(map(facts.of_settings, workload.optimizers))
         self._arguments = [(each.clone(), version_of(each)) for each in before.arguments.tensors if is_dense(each)]
-        self._generators = [each for _, each in subject.variables.all("objects") if _is_host_generator(each)]
+        self._generators = [each for _, each in workload.variables.all("objects") if _is_host_generator(each)]
         self._random, self._addresses = _random_states(self._generators), recorder.live_addresses()
         self._backwards, self._negotiations = self._count("backwards"), self._count("negotiations")
         self._state_entries = self._count_state_entries()
         self._steps: dict[type, str] = {}  # by the class whose step() was called, where that was
-        self.calls, self._counters = Calls(), dict(subject.variables.all("counters"))
+        self.calls, self._counters = TracedCode(), dict(workload.variables.all("counters"))
         self._is_traced = sys.getprofile() is None
 
     @contextlib.contextmanager
     def tracing_calls(self) -> Iterator[None]:
-        """Finds the code that runs. A scheduler may leave the rate alone for long, so only its call gives it away."""
+        """Notes the code that runs inside, and each step(). A scheduler may leave the rate alone for long."""
 
         def on_event(frame: FrameType, event: str, builtin: Any) -> None:
             if not extras.is_inside_compiler():
@@ -76,9 +76,10 @@ class Rehearsal:
         return None
 
     def check(self, result: Any) -> None:
+        """Raises an Obstacle if the run did something that a replay would not."""
         if self._count_state_entries() > self._state_entries:
             return  # a parameter's first update changes facts and keeps tensors, but its later ones don't
-        after, results = self._subject.situation(self._before.arguments), Nested(result)
+        after, results = self._workload.situation(self._before.arguments), Nested(result)
         self._check_tensors(results)
         self._check_optimizers()
         self._check_changes(after)
@@ -95,10 +96,10 @@ class Rehearsal:
             raise Obstacle("it keeps a tensor that it made. Return that, or copy_() it into one that exists already.")
 
     def _count(self, name: str) -> int:
-        return sum(getattr(state.runtime, name) for state in self._subject.states)
+        return sum(getattr(state.runtime, name) for state in self._workload.states)
 
     def _count_state_entries(self) -> int:
-        return sum(len(entry) for optimizer in self._subject.optimizers for entry in optimizer.state.values())
+        return sum(len(entry) for optimizer in self._workload.optimizers for entry in optimizer.state.values())
 
     def _check_tensors(self, results: Nested) -> None:
         arguments, device = self._before.arguments.tensors, self._recorder.device
@@ -123,7 +124,7 @@ class Rehearsal:
         for kind, place in self._steps.items():
             if issubclass(kind, LRScheduler) or "scheduler" in f"{kind.__module__}.{kind.__name__}".lower():
                 raise Obstacle(f"it steps a scheduler, at {place}. Step that after the function.")
-        for optimizer, settings in zip(self._subject.optimizers, self._settings, strict=False):
+        for optimizer, settings in zip(self._workload.optimizers, self._settings, strict=False):
             held = getattr(optimizer, "_deepcompile", None)
             if changed := next(settings.differences(facts.of_settings(optimizer)), None):
                 raise Obstacle(
@@ -139,17 +140,17 @@ class Rehearsal:
         return f"{type(optimizer).__name__}.step(), at {self._steps.get(type(optimizer), 'an unknown line')},"
 
     def _check_changes(self, after: Situation) -> None:
-        subject, before = self._subject, self._before
-        if iterators := [name for name, each in subject.variables.all("objects") if issubclass(type(each), Iterator)]:
+        workload, before = self._workload, self._before
+        if iterators := [name for name, each in workload.variables.all("objects") if issubclass(type(each), Iterator)]:
             raise Obstacle(f"it reads the iterator {iterators[0]}. Pass what that yields as an argument.")
-        counters = subject.variables.all("counters")
-        subject.counters.update(name for name, value in counters if value != self._counters.get(name, value))
+        counters = workload.variables.all("counters")
+        workload.counters.update(name for name, value in counters if value != self._counters.get(name, value))
         newly_found = after.facts.keys() ^ before.facts.keys()
         for name in before.facts.differences(after.facts):
-            if name in newly_found or name in subject.replayed_facts():
+            if name in newly_found or name in workload.replayed_facts():
                 continue
             if name.startswith("the optimizer's"):
-                step = self._step_of(subject.optimizers[-1])
+                step = self._step_of(workload.optimizers[-1])
                 raise Obstacle(f"{step} isn't capturable: it keeps {name} on the host, or replaces it. {STEP_OUTSIDE}")
             raise Obstacle(f"it changes {name}. Do that between calls, or keep it local to the function.")
 
@@ -160,7 +161,7 @@ def _is_host_generator(value: Any) -> bool:
 
 
 def _random_states(generators: list[Any]) -> list[object]:
-    """Those of the default generators come first."""
+    """The states of the host's default generators and of these, to compare."""
 
     def state_of(generator: Any) -> object:
         if isinstance(generator, torch.Generator):

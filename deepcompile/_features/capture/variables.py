@@ -1,4 +1,4 @@
-"""What a captured function's code can reach, from call to call."""
+"""Watches the variables that a captured function's code can reach, from call to call."""
 
 import gc
 import re
@@ -14,14 +14,14 @@ from torch import nn
 from ..._torch import compat
 from .facts import TOO_LARGE, Facts, of_array
 from .obstacle import is_library, place_in
-from .reading import Reading, is_watched, names_in, package_of, place_of
+from .reading import NamesRead, is_watched, names_in, package_of, place_of
 from .walk import Walk
 
 # Built-in functions whose results no fact foretells.
 _UNFORESEEABLE = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|today|urandom|open")
 
 
-class Calls:
+class TracedCode:
     """The Python code that one run was seen to call."""
 
     def __init__(self) -> None:
@@ -47,16 +47,16 @@ class Calls:
 
 
 class Variables:
-    """Keeps three walks, so that a new argument or variable costs no walk through a large model."""
+    """Walks arguments, variables and modules apart, so that a new argument costs no walk through a large model."""
 
     def __init__(self, function: Any) -> None:
-        self.reading = Reading(function)
+        self.reading = NamesRead(function)
         self._roots = [("the function", function), ("the global hooks", compat.global_hook_tables())]
         self._walks: dict[str, Walk] = {}
 
     def update(self, arguments: list[Any], used: list[Any]) -> None:
-        """`used` are the models and optimizers that the function was seen to use."""
-        self._given, size = (arguments, used), None
+        """Repeats each walk that is out of date. `used` are the models and optimizers that the function has used."""
+        self._last_update, size = (arguments, used), None
         while size != self.reading.size:  # code that a walk finds may name more of what it has passed
             size = self.reading.size
             found = used + self._walk(
@@ -70,10 +70,10 @@ class Variables:
             self._walks[name] = new = Walk(roots, self.reading, opens_modules=name == "modules")
             if old and old.facts == new.facts:
                 new.facts = old.facts  # which compares at once with those of the recordings
-        return self._walks[name].unopened
+        return self._walks[name].unopened_modules
 
     def add_facts(self, facts: Facts) -> str | None:
-        """Returns the name of anything that is too large to watch."""
+        """Adds the facts of all walks. Returns the name of anything that is too large to watch."""
         too_large = None
         for name, walk in self._walks.items():
             arrays = Facts()
@@ -86,12 +86,12 @@ class Variables:
         """The arrays, objects or counters of all walks, each under its name."""
         return (each for walk in self._walks.values() for each in getattr(walk, part).items())
 
-    def learn(self, calls: Calls) -> bool:
+    def learn(self, calls: TracedCode) -> bool:
         """Takes in the code that ran, and tells whether any is new. What no walk leads to becomes a root."""
         reading, size = self.reading, self.reading.size
         reading.inspected |= calls.inspected
         watched = [code for code, globals_ in calls.globals.items() if reading.note_run(code, package_of(globals_))]
-        self.update(*self._given)
+        self.update(*self._last_update)
         unreached = [code for code in watched if place_of(code) not in reading.functions]
         # A frame doesn't tell its function, and only that leads to the closure.
         closures = [code for code in unreached if code.co_freevars]

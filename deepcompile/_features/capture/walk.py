@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from ..._torch import compat, extras, ops
 from .facts import PLAIN, Facts
-from .reading import Reading, is_watched
+from .reading import NamesRead, is_watched
 
 _MOST_ITEMS = 100_000  # in all containers together, and a hundred more for each module
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, MappingProxyType
@@ -42,15 +42,15 @@ _PARTS: dict[type, tuple[str, ...]] = {  # attributes that take effect though no
 class Walk:
     """Opens all of a container, and of any other object the attributes that the code may read."""
 
-    def __init__(self, roots: list[tuple[str, Any]], reading: Reading, opens_modules: bool) -> None:
+    def __init__(self, roots: list[tuple[str, Any]], reading: NamesRead, opens_modules: bool) -> None:
         self.facts = Facts()
         self.arrays: dict[str, Any] = {}  # and tensors. They change in place, so each call describes them anew
         self.objects: dict[str, Any] = {}
         self.counters: dict[str, Hashable] = {}  # numbers and logs that the code at most adds to, which are no facts
-        self.unopened: list[nn.Module] = []
+        self.unopened_modules: list[nn.Module] = []
         self.too_large: str | None = None
         self._roots, self._reading, self._size = [value for _, value in roots], reading, reading.size
-        self._opens_modules, self._room = opens_modules, _MOST_ITEMS
+        self._opens_modules, self._items_left = opens_modules, _MOST_ITEMS
         self._places: list[Any] = []  # and what they held, as holds_same() takes them
         self._held: list[Any] = []
         self._repeats = Counter[str]()
@@ -66,7 +66,7 @@ class Walk:
         return is_same and self._size == self._reading.size and ops.load().holds_same(self._places, self._held)
 
     def _get(self, *call: Any) -> Any:
-        """Calls a getter with its arguments, now and in each check."""
+        """Calls a getter with its arguments, and has each check call it again."""
         try:
             value = call[0](*call[1:])
         except Exception:  # nothing is assigned there
@@ -128,11 +128,11 @@ class Walk:
             self._open_object(path, where, value, is_inspected)
 
     def _open_container(self, path: str, where: str, container: Any, is_inspected: bool) -> None:
-        if len(container) > self._room:
-            self._get(lambda room: len(container) > room, self._room)
+        if len(container) > self._items_left:
+            self._get(lambda room: len(container) > room, self._items_left)
             self.too_large = path + where
             return
-        self._room -= len(container)
+        self._items_left -= len(container)
         is_mapping = isinstance(container, dict | MappingProxyType)
         keys, values = (list(container), list(container.values())) if is_mapping else ([], list(container))
         has_views = is_mapping and (isinstance(container, OrderedDict) or not isinstance(container, dict))
@@ -166,7 +166,7 @@ class Walk:
             self._add(name, where, get(sys.modules.get, f"{parent}.{name}".strip(".")))
 
     def _open_namespace(self, path: str, where: str, namespace: Any, is_inspected: bool) -> None:
-        """A class or a Python module. A library's is opened only to find its functions, which may be replaced."""
+        """Opens a class or a Python module: a library's only to find its functions, which may be replaced."""
         reading, table, is_class = self._reading, vars(namespace), isinstance(namespace, type)
         is_library = not is_watched(str(namespace.__module__ if is_class else table.get("__name__")))
         is_whole = not is_library and (is_inspected or namespace in reading.inspected)
@@ -190,7 +190,7 @@ class Walk:
         if is_inspected:
             reading.inspected.add(kind)
         if issubclass(kind, nn.Module) and not self._opens_modules:
-            return self.unopened.append(value)
+            return self.unopened_modules.append(value)
         is_inspected = reading.inspects(kind) and not is_closed
         is_whole = is_inspected or _has_library_code(kind)
         if not issubclass(kind, Tensor | FunctionType):
@@ -208,15 +208,15 @@ class Walk:
             getters |= dict.fromkeys(table, (table.get,))
         for name, getter in getters.items():
             if issubclass(kind, Optimizer) and name in ("param_groups", "state"):
-                continue  # Subject.situation() knows which of these a replay follows
+                continue  # Workload.situation() knows which of these a replay follows
             if is_inspected and hasattr(kind, "__dataclass_fields__"):  # asdict() goes on into its fields
                 self._add(f"{path}.{name}", where, self._get(*getter, name), True)
             elif name in reading.attributes or name in theirs or is_whole:
                 self._add_named(f"{path}.{name}", where, name, self._get(*getter, name), is_whole or name in theirs)
 
     def _open_module(self, path: str, module: nn.Module, is_whole: bool) -> None:
-        """All its attributes count, but one that no code may read is not opened."""
-        self._room += 100
+        """Watches all of a module's attributes and hooks, and opens those that some code may read."""
+        self._items_left += 100
         self._reading.packages.update(base.__module__.partition(".")[0] for base in type(module).__mro__)
         members, hooks = extras.member_tables(module), compat.hook_tables(module)
         for table in (vars(module), *members, *hooks):

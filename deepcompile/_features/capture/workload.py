@@ -14,7 +14,7 @@ from ..._torch import ops
 from ..._zero import registry
 from ..._zero.state import ModelState
 from . import facts, observed
-from .adam import form_of, fused_adam_of
+from .adam import facts_of, fused_adam_of
 from .facts import Facts
 from .nested import Nested
 from .variables import Variables
@@ -22,7 +22,7 @@ from .variables import Variables
 
 @dataclass
 class Situation:
-    """One call, before it runs."""
+    """The arguments and the state with which one call begins."""
 
     arguments: Nested  # of (args, kwargs)
     snapshots: list[Any]  # by model; see csrc/compile/features/capture.cpp
@@ -35,7 +35,7 @@ class Situation:
         return all(snapshot.is_plain for snapshot in self.snapshots)
 
 
-class Subject:
+class Workload:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.states: list[ModelState] = []  # the one with the most ranks comes first
@@ -49,8 +49,8 @@ class Subject:
         return list(dict.fromkeys(state.ranks.coordinator for state in self.states))
 
     @contextlib.contextmanager
-    def observing(self, call: observed.Call) -> Iterator[None]:
-        """Adds whatever model or optimizer is used inside."""
+    def observing(self, call: observed.CallObserver) -> Iterator[None]:
+        """Installs the observer, and afterwards adds the models and optimizers that were used inside."""
         before = {state: state.runtime.entries for state in registry.by_runtime.values()}
         _hooks.observer = call
         try:
@@ -65,7 +65,7 @@ class Subject:
 
     def situation(self, arguments: Nested) -> Situation:
         found, snapshots = Facts(), [ops.load().snapshot(state.runtime) for state in self.states]
-        found["the shape of an argument"] = *arguments.form, *map(_kind_of, arguments.tensors)
+        found["the shape of an argument"] = *arguments.form, *map(_form_of, arguments.tensors)
         found["the grad, autocast or precision mode"] = facts.of_modes()
         found["an environment variable"] = frozenset(os.environ.items())
         classes = [each for each in arguments.form if isinstance(each, type) and each.__module__ != "builtins"]
@@ -76,7 +76,7 @@ class Subject:
             groups = tuple(tuple(map(id, group["params"])) for group in optimizer.param_groups)
             found[f"a group of optimizer {number}"] = groups
             if adam := fused_adam_of(optimizer):
-                found[f"the state of optimizer {number}"], found[_step_counts_of(number)] = form_of(adam)
+                found[f"the state of optimizer {number}"], found[_step_counts_of(number)] = facts_of(adam)
             else:
                 found[f"the state of optimizer {number}"] = facts.of_optimizer(optimizer)
             if "param_groups" in self.variables.reading.attributes:  # the function may read or set them itself
@@ -90,7 +90,7 @@ class Subject:
         return Situation(arguments, snapshots, found, obstacle)
 
     def replayed_facts(self) -> set[str]:
-        """The function may change these, because a replay changes them in the same way."""
+        """Names the facts that the function may change, because a replay changes them in the same way."""
         return {*map(_gradients_of, range(len(self.states))), *map(_step_counts_of, range(len(self.optimizers)))}
 
 
@@ -102,6 +102,6 @@ def _step_counts_of(optimizer: int) -> str:
     return f"which parameters of optimizer {optimizer} have had equally many steps"
 
 
-def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
+def _form_of(tensor: Tensor) -> tuple[Any, ...]:
     strides = tensor.stride() if facts.is_dense(tensor) else None
     return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad

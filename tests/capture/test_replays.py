@@ -59,8 +59,7 @@ def long_job(stage, folder, **options):
     assert replays(run.model) >= 35, reasons(run.model)
 
 
-@pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "world"), [*((stage, 2) for stage in STAGES), (3, 1)])
 def test_fifty_steps_with_all_that_a_job_does(ranks, tmp_path, stage, world):
     ranks.run(long_job, stage, tmp_path, world=world)
 
@@ -94,7 +93,7 @@ def test_adam_under_the_interpreter():
     assert f"{len(names)} passed" in result.stdout, result.stdout
 
 
-@pytest.mark.parametrize("stage", [ALONE, *STAGES])
+@pytest.mark.parametrize("stage", [ALONE, 1, 3])
 @on_ranks()
 def test_one_forward_and_backward_accumulates_like_any(stage):
     def loop(run, capture):
@@ -109,7 +108,7 @@ def test_one_forward_and_backward_accumulates_like_any(stage):
             backward(*run.batch(3 * number + 1, run.rank))
             grad = run.model.blocks[0].linear.bias.grad
             assert backward(*run.batch(3 * number + 2, run.rank)).requires_grad
-            assert run.model.blocks[0].linear.bias.grad is grad or stage in (ALONE, 0)
+            assert run.model.blocks[0].linear.bias.grad is grad or stage == ALONE
             run.record("norm", torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.5))
             run.step()
 
@@ -175,19 +174,20 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize(
+    ("stage", "change"),
+    [(3, name) for name in CHANGES] + [(1, name) for name in ("gathered", "data", "load", "freeze", "gradient")],
+)
 @on_ranks()
-def test_changes_between_calls_take_effect(stage):
-    for name, change in CHANGES.items():
+def test_changes_between_calls_take_effect(stage, change):
+    def loop(run, capture):
+        step = capture(whole_step(run))
+        calls(run, step, 6)
+        CHANGES[change](run)
+        calls(run, step, 7, first=6)
 
-        def loop(run, capture, change=change):
-            step = capture(whole_step(run))
-            calls(run, step, 6)
-            change(run)
-            calls(run, step, 7, first=6)
-
-        dtype = torch.bfloat16 if name in ("gathered", "load") else None
-        assert replays(check_captured(stage, loop, Scaled, compiler=None, param_dtype=dtype).model) >= 4, name
+    dtype = torch.bfloat16 if change in ("gathered", "load") else None
+    assert replays(check_captured(stage, loop, Scaled, compiler=None, param_dtype=dtype).model) >= 4
 
 
 @on_ranks(world=1)

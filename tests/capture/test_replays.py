@@ -167,6 +167,7 @@ CHANGES = {
     "mode": lambda run: run.model.eval(),
     "attribute": lambda run: setattr(run.model, "factor", 2.0),
     "buffer": lambda run: setattr(run.model, "shift", torch.ones(WIDTH, device=device())),
+    "buffer's data": lambda run: setattr(run.model.shift, "data", torch.ones(WIDTH, device=device())),
     "hook": lambda run: run.model.blocks[0].register_forward_hook(lambda module, args, out: 2 * out),
     "tensor hook": lambda run: run.model.blocks[0].linear.bias.register_hook(lambda grad: 3 * grad),
     "state": lambda run: run.optimizer.state.clear(),

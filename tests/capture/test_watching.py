@@ -292,6 +292,18 @@ def test_what_the_code_does_not_read_may_change():
     assert replays(check_captured(0, loop, WithTable, compiler=None).model) >= 5
 
 
+@on_ranks(world=1)
+def test_edits_that_are_taken_back_keep_the_graph_and_hide_no_later_one():
+    def loop(run, capture):
+        step = capture(whole_step(run))
+        for number in range(12):
+            run.model.eval().train()
+            run.model.table["weights"] = [2.0] if number == 8 else run.model.table["weights"]
+            calls(run, step, 1, number)
+
+    assert replays(check_captured(0, loop, WithTable, compiler=None).model) >= 7
+
+
 @pytest.mark.parametrize("kind", [list, numpy.array])
 @on_ranks(world=1)
 def test_too_much_to_watch_runs_plainly_until_only_what_is_needed_is_passed(kind):

@@ -1,7 +1,9 @@
-// What deepcompile.capture() needs in C++: a runtime's state as data that it can set again, and a quick comparison.
+// What deepcompile.capture() needs in C++: a runtime's state as data that it can set again, and quick comparisons.
 #include <c10/core/StreamGuard.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings.h"
+#include "features/places.h"
 
 namespace dc {
 
@@ -89,34 +91,53 @@ struct RuntimeSnapshot {
   }
 };
 
-// Whether the places hold these very objects, with each place after its own. A large model has tens of thousands.
-// A tuple is a getter with its arguments, whose error reads as None. A dict holds keys and values in turn.
-static bool holds_same(const py::list& places, const py::list& objects) {
-  Py_ssize_t next = 0, count = py::len(objects);
-  const auto is_next = [&](PyObject* object) {
-    return next < count && PyList_GET_ITEM(objects.ptr(), next++) == object;
-  };
-  for (Py_ssize_t at = 0, last = py::len(places) - 1; at <= last; ++at) {
-    __builtin_prefetch(PyList_GET_ITEM(places.ptr(), std::min(at + 16, last)));  // the time goes to cache misses
-    PyObject *place = PyList_GET_ITEM(places.ptr(), at), *key = nullptr, *value = nullptr;
-    if (PyTuple_CheckExact(place)) {
-      PyObject** call = PySequence_Fast_ITEMS(place);
-      const auto got =
-          py::reinterpret_steal<py::object>(PyObject_Vectorcall(*call, call + 1, Py_SIZE(place) - 1, nullptr));
-      if (!got) PyErr_Clear();
-      if (!is_next(got ? got.ptr() : Py_None)) return false;
-    } else if (PyDict_Check(place)) {
-      for (Py_ssize_t index = 0; PyDict_GET_SIZE(place) && PyDict_Next(place, &index, &key, &value);) {
-        if (!is_next(key) || !is_next(value)) return false;
-      }
-    } else {
-      for (const py::handle item : py::handle(place)) {
-        if (!is_next(item.ptr())) return false;
-      }
-    }
-    if (!is_next(place)) return false;
+static bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
+
+// The word that changes whenever a place does, if there is one. `table` is the dict that the place reads, or None.
+static const void* stamp_of(PyObject* place, PyObject* table) {
+  if (PyDict_Check(table)) return edit_count_of(table);
+  if (!PyTuple_CheckExact(place) || Py_SIZE(place) < 2) return nullptr;
+  PyObject** call = PySequence_Fast_ITEMS(place);
+  if (call[0] == reinterpret_cast<PyObject*>(&PyType_Type)) return &call[1]->ob_type;
+  if (Py_SIZE(place) != 3 || !is_tensor(call[1]) || !PyUnicode_Check(call[2])) return nullptr;
+  const auto* tensor = reinterpret_cast<THPVariable*>(call[1]);
+  const auto gets = [&](const char* name) { return PyUnicode_CompareWithASCIIString(call[2], name) == 0; };
+  if (gets("_backward_hooks")) return &tensor->backward_hooks;
+  return gets("_post_accumulate_grad_hooks") ? &tensor->post_accumulate_grad_hooks : nullptr;
+}
+
+static PlaceChecker checker_of(const py::list& places, const py::list& tables) {
+  std::vector<const void*> stamps;
+  for (const size_t index : c10::irange(places.size()))
+    stamps.push_back(stamp_of(places[index].ptr(), tables[index].ptr()));
+  return PlaceChecker(stamps);
+}
+
+// Appends the class, address and form of each tensor in the dict, and in dicts down to `depth` below it.
+static void describe(PyObject* dict, int depth, std::vector<int64_t>& words) {
+  words.push_back(PyDict_GET_SIZE(dict));
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, nullptr, &value);) {
+    if (depth > 0 && PyDict_Check(value)) describe(value, depth - 1, words);
+    if (!is_tensor(value)) continue;
+    const Tensor& tensor = THPVariable_Unpack(value);
+    words.push_back(reinterpret_cast<intptr_t>(Py_TYPE(value)) + tensor.requires_grad());  // the address is even
+    if (!THPVariable_CheckExact(value) || tensor.layout() != at::kStrided || tensor.is_nested()) continue;
+    words.push_back(reinterpret_cast<intptr_t>(tensor.const_data_ptr()));
+    words.push_back(tensor.dim() << 16 | static_cast<int>(tensor.scalar_type()) << 8 | tensor.is_cpu());
+    for (const int64_t size : tensor.sizes()) words.push_back(size);
+    for (const int64_t stride : tensor.strides()) words.push_back(stride);
   }
-  return true;
+}
+
+// All that a graph takes for granted of the tensors in a dict, or in a dict of dicts, as bytes to compare.
+static py::bytes describe_tensors(const py::dict& tensors) {
+  std::vector<int64_t> words;
+  words.reserve(16 * tensors.size());
+  describe(tensors.ptr(), 1, words);
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)};
 }
 
 // The same memory, without keeping it allocated.
@@ -139,7 +160,10 @@ static const MoreBindings capture_bindings([](py::module_& module) {
   module.def("restore",
              guarded<const Self&, const std::vector<std::optional<Tensor>>&, const std::vector<bool>&>(&Self::restore));
   module.def("begin_recording", &Self::begin_recording);
-  module.def("holds_same", &holds_same);
+  py::class_<PlaceChecker>(module, "PlaceChecker")
+      .def(py::init(&checker_of))
+      .def("holds_same", &PlaceChecker::holds_same);
+  module.def("describe_tensors", &describe_tensors);
   module.def("borrow", &borrow);
 });
 

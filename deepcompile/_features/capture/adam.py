@@ -5,9 +5,11 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._torch import ops
 from ..._zero import kernels
 from ..._zero.step.fused_adam import FusedAdam, has_kernel, is_plain_adam
 from .observed import CallObserver
@@ -26,16 +28,14 @@ def fused_adam_of(optimizer: Optimizer) -> FusedAdam | None:
 
 def facts_of(adam: FusedAdam) -> tuple[Hashable, Hashable]:
     """Returns what a recorded update takes for granted: where the state is, and which step counts are equal."""
-    entries = adam.held.optimizer.state.values()
-    addresses = (value.data_ptr() if type(value) is Tensor else None for each in entries for value in each.values())
-    return tuple(addresses), _count_positions(adam).numpy().tobytes()
+    return ops.load().describe_tensors(adam.held.optimizer.state), _count_positions(adam).tobytes()
 
 
 @contextlib.contextmanager
 def recording(adam: FusedAdam, call: CallObserver) -> Iterator[None]:
     """Records the updates made inside. Step counts that differ are set far apart, so no launch joins them by chance."""
     counts, held = adam.counters.clone(), adam.held
-    adam.counters.copy_(_count_positions(adam) * 1024)
+    adam.counters.numpy()[:] = _count_positions(adam) * 1024
     held.adam = _RecordedAdam(adam, call)
     try:
         yield
@@ -44,9 +44,9 @@ def recording(adam: FusedAdam, call: CallObserver) -> Iterator[None]:
         adam.counters.copy_(counts)
 
 
-def _count_positions(adam: FusedAdam) -> Tensor:
+def _count_positions(adam: FusedAdam) -> numpy.ndarray:
     """By slot, the position of its step count among the distinct ones."""
-    return adam.counters.unique(return_inverse=True)[1]
+    return numpy.unique(adam.counts).searchsorted(adam.counts)
 
 
 class _RecordedAdam(FusedAdam):
@@ -59,14 +59,15 @@ class _RecordedAdam(FusedAdam):
     def update_bucket(self, bucket: int, slots: list[tuple[int, int]]) -> None:
         self._launches: list[tuple[int, int]] = []  # each one's group and first slot
         super().update_bucket(bucket, slots)
-        self._call.steps.append(functools.partial(_replay, self._plain, [slot for slot, _ in slots], self._launches))
+        updated = numpy.array([slot for slot, _ in slots])
+        self._call.steps.append(functools.partial(_replay, self._plain, updated, self._launches))
 
     def numbers(self, group: int, slot: int) -> Tensor:
         self._launches.append((group, slot))
         return self._call.next_row()
 
 
-def _replay(adam: FusedAdam, slots: list[int], launches: list[tuple[int, int]]) -> list[Any]:
+def _replay(adam: FusedAdam, slots: numpy.ndarray, launches: list[tuple[int, int]]) -> list[Any]:
     """Counts a replayed update, and gives its rows."""
     adam.counters.numpy()[slots] += 1
     return [adam.numbers(group, slot) for group, slot in launches]

@@ -160,7 +160,7 @@ class CapturedFunction:
         """Agrees with the other ranks on a graph to replay, recording it if need be, or gives the reason for none."""
         if not (is_plain := situation.is_plain):
             reason = "it was called inside gathered() or a backward, or after .grad was assigned or unevenly edited"
-        unfit = [not (is_plain and each and each.facts == situation.facts) for each in self._recordings]
+        unfit = [not (is_plain and each and each.facts.equals(situation.facts)) for each in self._recordings]
         # Ranks with different rates run plainly, and the step then names the mismatch.
         rates = [step_purpose(optimizer) for optimizer in self._workload.optimizers]
         # Ranks may be in different functions, whose graphs were never recorded together.

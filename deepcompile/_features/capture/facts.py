@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._torch import compat
+from ..._torch import compat, ops
 from ..._zero.registry import state_of
 
 PLAIN = {bool, int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device, torch.Size}
@@ -29,7 +30,11 @@ class Facts(dict[str, Hashable]):
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash(tuple(self.values()))
+        return hash(tuple(each for each in self.values() if type(each) is not bytes))  # those may be long
+
+    def equals(self, other: "Facts") -> bool:
+        """Like ==, but quick to find a difference, since the facts of a walk keep their hash."""
+        return hash(self) == hash(other) and self == other
 
     def of(self, value: Any) -> Hashable:
         """Describes a plain value by itself, and any other by its identity."""
@@ -56,6 +61,38 @@ class Facts(dict[str, Hashable]):
                 yield name
 
 
+class Arrays(dict[str, Any]):
+    """Tensors and arrays by name. They change in place, so each call needs their facts anew."""
+
+    _description: object = None
+
+    def facts(self) -> tuple[Facts, Facts]:
+        """The facts of the tensors that C++ can vouch for, kept while it sees no change, and those of the rest."""
+        description = ops.load().describe_tensors(self), torch.cuda.is_initialized()
+        if description != self._description:
+            self._description, self._steady = description, Facts()
+            self._others = [name for name, each in self.items() if _has_more_than_a_form(each)]
+            self._steady.update(
+                (name, of_array(each)) for name, each in self.items() if not _has_more_than_a_form(each)
+            )
+        others = Facts()
+        others.update((name, of_array(self[name])) for name in self._others)
+        return self._steady, others
+
+
+def _has_more_than_a_form(array: Any) -> bool:
+    """Whether of_array() also reads its values or its gradient."""
+    return not isinstance(array, Tensor) or _is_on_host(array) or _keeps_own_grad(array)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.is_cpu and torch.cuda.is_initialized()
+
+
+def _keeps_own_grad(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not state_of(tensor)
+
+
 def is_dense(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -71,15 +108,18 @@ def of_array(array: Any) -> Hashable:
         array = numpy.asarray(array)
         return TOO_LARGE if array.size > _MOST_ELEMENTS else (array.shape, array.dtype, array.tobytes())
     training: Hashable = array.requires_grad
-    if training and not state_of(array) and array.is_leaf and array.grad is not None:
+    if _keeps_own_grad(array) and array.is_leaf and array.grad is not None:
         training = of_array(array.grad)
     if not is_dense(array):
         return id(array), training
-    is_on_host = array.is_cpu and torch.cuda.is_initialized()
-    if is_on_host and array.numel() > _MOST_ELEMENTS:
+    if (is_on_host := _is_on_host(array)) and array.numel() > _MOST_ELEMENTS:
         return TOO_LARGE
     values = tuple(array.flatten().tolist()) if is_on_host else None
     return array.data_ptr(), array.shape, array.stride(), array.dtype, training, values
+
+
+def of_environment() -> Hashable:
+    return frozenset(getattr(os.environ, "_data", os.environ).items())  # items() itself decodes each, in Python
 
 
 def of_modes() -> Hashable:

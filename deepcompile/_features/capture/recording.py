@@ -73,6 +73,7 @@ class Recording:
 
     def replay(self, situation: Situation) -> Any:
         arguments = situation.arguments.tensors
+        self.facts = situation.facts  # equal, but made of the very objects that the next call's will be
         with torch.no_grad():
             for target, tensor in zip(self._inputs, arguments, strict=True):
                 _copy(target, tensor)

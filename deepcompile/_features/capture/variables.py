@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..._torch import compat
-from .facts import TOO_LARGE, Facts, of_array
+from .facts import TOO_LARGE, Facts
 from .obstacle import is_library, place_in
 from .reading import NamesRead, is_watched, names_in, package_of, place_of
 from .walk import Walk
@@ -76,9 +76,8 @@ class Variables:
         """Adds the facts of all walks. Returns the name of anything that is too large to watch."""
         too_large = None
         for name, walk in self._walks.items():
-            arrays = Facts()
-            arrays.update(zip(walk.arrays, map(of_array, walk.arrays.values()), strict=True))
-            facts[name], facts[f"the tensors in {name}"] = walk.facts, arrays
+            tensors, arrays = walk.arrays.facts()
+            facts.update({name: walk.facts, f"the tensors in {name}": tensors, f"the arrays in {name}": arrays})
             too_large = next((label for label in arrays if arrays[label] is TOO_LARGE), walk.too_large or too_large)
         return too_large
 

@@ -3,6 +3,7 @@
 import array
 import contextvars
 import functools
+import gc
 import inspect
 import itertools
 import re
@@ -19,11 +20,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._torch import compat, extras, ops
-from .facts import PLAIN, Facts
+from .facts import PLAIN, Arrays, Facts
 from .reading import NamesRead, is_watched
 
 _MOST_ITEMS = 100_000  # in all containers together, and a hundred more for each module
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, MappingProxyType
+_KEYS: type = type({}.keys())
 _ARRAYS = Tensor, numpy.ndarray, bytearray, array.array, memoryview
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
 # Their code is not watched and may run compiled, so it may read any attribute of their objects.
@@ -44,14 +46,15 @@ class Walk:
 
     def __init__(self, roots: list[tuple[str, Any]], reading: NamesRead, opens_modules: bool) -> None:
         self.facts = Facts()
-        self.arrays: dict[str, Any] = {}  # and tensors. They change in place, so each call describes them anew
+        self.arrays = Arrays()
         self.objects: dict[str, Any] = {}
         self.counters: dict[str, Hashable] = {}  # numbers and logs that the code at most adds to, which are no facts
         self.unopened_modules: list[nn.Module] = []
         self.too_large: str | None = None
         self._roots, self._reading, self._size = [value for _, value in roots], reading, reading.size
         self._opens_modules, self._items_left = opens_modules, _MOST_ITEMS
-        self._places: list[Any] = []  # and what they held, as holds_same() takes them
+        self._places: list[Any] = []  # see csrc/compile/features/places.h for these three
+        self._tables: list[Any] = []
         self._held: list[Any] = []
         self._repeats = Counter[str]()
         self._seen: dict[Hashable, Hashable] = {}
@@ -60,10 +63,11 @@ class Walk:
             self._add(label, "", value)
         for each in self._pending:
             self._open(*each)
+        self._checker = ops.load().PlaceChecker(self._places, self._tables)
 
     def is_current(self, roots: list[tuple[str, Any]]) -> bool:
         is_same = [id(value) for _, value in roots] == list(map(id, self._roots))
-        return is_same and self._size == self._reading.size and ops.load().holds_same(self._places, self._held)
+        return is_same and self._size == self._reading.size and self._checker.holds_same(self._places, self._held)
 
     def _get(self, *call: Any) -> Any:
         """Calls a getter with its arguments, and has each check call it again."""
@@ -72,12 +76,15 @@ class Walk:
         except Exception:  # nothing is assigned there
             value = None
         self._places.append(call)
+        self._tables.append(_dict_behind(call[0]))
         self._held += value, call
         return value
 
     def _watch(self, collection: Any) -> None:
+        """Has each check compare the items."""
         if type(collection) is not tuple:
             self._places.append(collection)
+            self._tables.append(collection if isinstance(collection, dict) else _dict_behind(collection))
             self._held += itertools.chain(*dict.items(collection)) if isinstance(collection, dict) else collection
             self._held.append(collection)
 
@@ -231,6 +238,14 @@ class Walk:
                     self._add(f"{path}.{name}", "", value, name in self._reading.inspected)
                 else:
                     self._note(f"{path}.{name}", self.facts.of(value))
+
+
+def _dict_behind(reader: Any) -> Any:
+    """The plain dict whose get() or keys() this is, also through a class's proxy. Only an edit changes its answer."""
+    is_get = type(reader) is BuiltinMethodType and reader.__name__ == "get"
+    table = reader.__self__ if is_get else gc.get_referents(reader)[0] if type(reader) is _KEYS else None
+    table = gc.get_referents(table)[0] if type(table) is MappingProxyType else table
+    return table if type(table) is dict else None
 
 
 @functools.cache

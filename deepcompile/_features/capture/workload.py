@@ -1,7 +1,6 @@
 """A captured function, with the models and optimizers that its calls have been seen to use."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +66,7 @@ class Workload:
         found, snapshots = Facts(), [ops.load().snapshot(state.runtime) for state in self.states]
         found["the shape of an argument"] = *arguments.form, *map(_form_of, arguments.tensors)
         found["the grad, autocast or precision mode"] = facts.of_modes()
-        found["an environment variable"] = frozenset(os.environ.items())
+        found["an environment variable"] = facts.of_environment()
         classes = [each for each in arguments.form if isinstance(each, type) and each.__module__ != "builtins"]
         self.variables.update(arguments.others + classes, [*self._models, *self.optimizers])
         too_large = self.variables.add_facts(found)

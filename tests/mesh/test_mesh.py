@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from core.ranks.test_ranks_differ import Routed, decaying
 from engine.engines import make_engine, micro_step, notices, weights
 from support import TINY_BUCKET_MB, assert_same, check, device, on_ranks, start, train
 from support.models import Decoder, Heads, Mlp, Stack
-from training.test_ranks_differ import Routed, decaying
 
 import deepcompile
 from deepcompile._zero.ranks import launch_order

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from launchers import TORCHRUN, launched, meeting_at, take_a_rank
 from support import check, on_ranks, start, train
 from usage.commands import free_port
-from usage.launchers import TORCHRUN, launched, meeting_at, take_a_rank
 
 import deepcompile
 

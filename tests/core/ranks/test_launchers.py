@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from launchers import TORCHRUN, launched, meeting_at, take_a_rank
 from support import build, check, compiled, on_ranks
 from support.models import Mlp
 from usage.commands import free_port
-from usage.launchers import TORCHRUN, launched, meeting_at, take_a_rank
 
 import deepcompile
 

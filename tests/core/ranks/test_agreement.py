@@ -6,11 +6,11 @@ import warnings
 
 import pytest
 import torch.distributed as dist
+from core.ranks.test_ranks_differ import Routed
 from support import STAGES, TINY_BUCKET_MB, on_ranks, start, train
 from support.models import WIDTH, Mlp, Stack
 from support.sockets import bytes_by_sender, connections
 from torch import nn
-from training.test_ranks_differ import Routed
 
 import deepcompile
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "csrc" / "compile"
+SOURCES = HERE.parents[2] / "csrc" / "compile"
 
 
 @pytest.fixture(scope="module")

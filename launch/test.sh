@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Set everything up and run the tests, against the pinned torch or another in an environment of its own.
-#   launch/test.sh [--torch VERSION] [ARGUMENTS OF pytest]
+#   launch/test.sh [--quick] [--torch VERSION] [ARGUMENTS OF pytest]
+# --quick tests only the core, and leaves out its slow cases.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
@@ -8,6 +9,7 @@ torch=$PINNED_TORCH
 pytest_arguments=()
 while (($#)); do
   case $1 in
+    --quick) pytest_arguments+=(tests/core -m "not slow") ;;
     --torch) torch=${2:?"--torch needs a version, such as $PINNED_TORCH"} && shift ;;
     --torch=*) torch=${1#*=} ;;
     *) pytest_arguments+=("$1") ;;

@@ -20,8 +20,3 @@ def prose(page):
 def sections(page):
     parts = re.split(r"^#+ (.*)\n", prose(page), flags=re.MULTILINE)
     return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
-def rows(text):
-    """The cells of a section's one table, without its head."""
-    return [line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| ")][2:]

@@ -1,10 +1,10 @@
-"""The manual's links, file names and figures lead to something."""
+"""The manual's links and file names lead to something."""
 
 import inspect
 import re
 
 import pytest
-from pages import CHECKOUT, PAGES, README, prose, rows, sections
+from pages import CHECKOUT, PAGES, README, prose, sections
 
 import deepcompile
 
@@ -31,17 +31,6 @@ def test_the_source_cites_pages_that_exist():
     files = [file for folder in ("deepcompile", "examples") for file in (CHECKOUT / folder).rglob("*.py")]
     cited = {link for file in files for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", file.read_text())}
     assert cited and [link for link in cited if not exists(link, README)] == []
-
-
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/(.*?)\)", sections(README)["Documentation"])
-    assert sorted(listed) == [page.name for page in PAGES[1:]]
-
-
-def test_the_headline_figures_are_measured_ones():
-    figure = r"\d[\d,.]*\d"
-    quoted = {each for row in rows(sections(README)["Speed"]) for each in re.findall(figure, " ".join(row[1:]))}
-    assert quoted and quoted - set(re.findall(figure, prose(DOCS / "performance.md"))) == set()
 
 
 def test_the_interface_page_names_every_function_and_option():

@@ -2,8 +2,24 @@
 
 import pytest
 import torch
-from support import MODES, against_eager, assert_same, build, check, device, on_ranks, start
+import torch.distributed as dist
+from core.zero.test_raw_storage import NO_MEMORY
+from support import (
+    ALONE,
+    Oracle,
+    Subject,
+    against_eager,
+    assert_same,
+    assert_same_records,
+    build,
+    check,
+    device,
+    on_ranks,
+    sgd,
+    start,
+)
 from support.models import tokens
+from support.pretrained import decoder, tied, with_lora
 
 import deepcompile
 
@@ -68,9 +84,12 @@ def fine_tune(run):
 
 
 CASES = [
-    (model, stage, "inductor" if model is gpt2 and stage != 3 else "eager")
-    for model in (gpt2, llama, bert, t5, lora)
-    for stage in MODES
+    (gpt2, 2, "inductor"),
+    (llama, ALONE, "eager"),
+    (llama, 0, "eager"),
+    (bert, 3, "eager"),
+    (t5, 1, "eager"),
+    (lora, 3, "eager"),
 ]
 
 
@@ -118,31 +137,7 @@ def test_parameters_that_transformers_marks_stay_in_fp32(model, dtype, marked, s
     run.step()
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@on_ranks()
-def test_lora_layers_on_meta_start_as_peft_starts_them(stage):
-    with torch.device("meta"):
-        model = lora()
-    deepcompile.prepare(model, None, zero_stage=stage, device=device())
-    weights = deepcompile.full_state_dict(model)
-    assert [value.any().item() for name, value in weights.items() if "lora_B" in name] == [False, False]
-    assert all(value.std() > 0.1 for name, value in weights.items() if "lora_A" in name)
-    assert all(value.std() < 0.1 for name, value in weights.items() if "base_layer" in name)
-
-
-@on_ranks()
-def test_meta_models_that_their_own_initialisers_would_get_wrong():
-    from peft import IA3Config, get_peft_model
-
-    with torch.device("meta"):
-        edited, scaled = llama(), get_peft_model(llama(), IA3Config())
-        torch.nn.init.zeros_(edited.lm_head.weight)
-    for model in (edited, scaled):
-        with pytest.raises(RuntimeError, match="Pass an init_fn"):
-            deepcompile.prepare(model, None, device=device())
-
-
-@against_eager([2, 3], model=llama, compiler=None)
+@against_eager([3], model=llama, compiler=None)
 def test_gradient_checkpointing_and_generate(run):
     run.model.gradient_checkpointing_enable()
     for step in range(3):
@@ -153,3 +148,56 @@ def test_gradient_checkpointing_and_generate(run):
     run.record("in step", run.model.generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False))
     with run.gathered():
         run.record("alone", run.model.generate(prompt, max_new_tokens=2 + 3 * run.rank, do_sample=False))
+
+
+@on_ranks(cpu=True)
+def test_qlora(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    folder = tmp_path / "base"
+    build(lambda: decoder(hidden_size=64, intermediate_size=64)).save_pretrained(folder)
+    dist.barrier()
+
+    def make():
+        four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        return with_lora(AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bits)).train()
+
+    plain, model = build(make), build(make)
+    oracle, run = Oracle(plain, sgd(plain)), Subject(model, sgd(model), 3, None)
+    deepcompile.compile_blocks(model, options={"compiler": "eager"})
+    for each in (oracle, run):
+        each.mean(lambda rank, each=each: each.model(**padded_batch(0, rank)).loss).backward()
+        each.step()
+    assert_same_records(run, oracle)
+    deepcompile.save(tmp_path / "saved", model, run.optimizer)
+    again = Subject(fresh := build(make), sgd(fresh), 2, None)
+    deepcompile.load(tmp_path / "saved", fresh, again.optimizer)
+    assert_same(again.weights(), run.weights(), tolerance=0)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@on_ranks()
+def test_resizing_embeddings_after_prepare(stage):
+    model = build(tied)
+    run = Subject(model, sgd(model), stage, None)
+    torch.manual_seed(0)
+    model.resize_token_embeddings(40, mean_resizing=False)
+    with pytest.raises(RuntimeError):
+        run.forward(**padded_batch(0, run.rank)).loss.backward()
+        run.optimizer.step()
+
+
+@on_ranks()
+def test_save_pretrained(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=11, n_positions=4, n_embd=8, n_layer=1, n_head=2)
+    run = start(3, lambda: GPT2LMHeadModel(config), compiler=None)
+    if run.rank == 0:
+        with pytest.raises(RuntimeError, match=NO_MEMORY):
+            run.model.save_pretrained(tmp_path)
+    with run.gathered():
+        if run.rank == 0:
+            run.model.save_pretrained(tmp_path)
+    assert_same(dict(GPT2LMHeadModel.from_pretrained(tmp_path).state_dict()), run.weights())

@@ -8,10 +8,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from core.ranks.test_ranks_differ import Routed, decaying
+from core.ranks.test_agreement import steps
+from core.ranks.test_ranks_differ import decaying
+from core.ranks.test_settling import Towers, train_and_log
 from engine.engines import make_engine, micro_step, notices, weights
-from support import TINY_BUCKET_MB, assert_same, check, device, on_ranks, start, train
-from support.models import Decoder, Heads, Mlp, Stack
+from support import TINY_BUCKET_MB, against_eager, assert_same, check, device, on_ranks, start, train
+from support.models import WIDTH, Decoder, Heads, Mlp, Routed, Stack
+from support.sockets import bytes_by_sender, connections
+from torch import nn
 
 import deepcompile
 from deepcompile._zero.ranks import launch_order
@@ -38,8 +42,10 @@ def accumulate_and_clip(run):
         run.step()
 
 
-def matches_eager(stage, shard_size, model, optimizer):
-    check(stage, accumulate_and_clip, model, optimizer, shard_size=shard_size, bucket_mb=TINY_BUCKET_MB)
+def matches_eager(stage, shard_size, model, optimizer, compiler=None):
+    check(
+        stage, accumulate_and_clip, model, optimizer, compiler=compiler, shard_size=shard_size, bucket_mb=TINY_BUCKET_MB
+    )
 
 
 JOBS = [(Decoder, adam), (Heads, decaying), (Routed, decaying)]
@@ -48,18 +54,16 @@ JOBS = [(Decoder, adam), (Heads, decaying), (Routed, decaying)]
 @pytest.mark.parametrize(("model", "optimizer"), JOBS)
 @pytest.mark.parametrize("stage", SHARDED)
 def test_two_replicas_of_two_shards(ranks, stage, model, optimizer):
-    ranks.run(matches_eager, stage, 2, model, optimizer, world=4)
+    ranks.run(matches_eager, stage, 2, model, optimizer, "eager" if model is Decoder else None, world=4)
 
 
-@pytest.mark.parametrize(("model", "optimizer"), JOBS)
-@pytest.mark.parametrize("stage", SHARDED)
-def test_six_ranks_cut_either_way(cpu_ranks, stage, model, optimizer):
+@pytest.mark.parametrize(("stage", "model"), [(1, Heads), (3, Routed)])
+def test_six_ranks_cut_either_way(cpu_ranks, stage, model):
     for shard_size in (2, 3):
-        cpu_ranks.expect(model)
-        cpu_ranks.run(matches_eager, stage, shard_size, model, optimizer, world=6)
+        cpu_ranks.run(matches_eager, stage, shard_size, model, decaying, world=6)
 
 
-@pytest.mark.parametrize("stage", [0, *SHARDED])
+@pytest.mark.parametrize("stage", [0, 1, 3])
 @on_ranks()
 def test_shards_of_one_rank_are_whole(stage):
     matches_eager(stage, 1, Decoder, adam)
@@ -80,16 +84,22 @@ def stock_idioms(run):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"debug": True}, {"offload_optimizer": True}, {"memory_budget": "1GiB"}, {"compiler": "inductor"}]
+    ("stage", "options"),
+    [
+        (1, {}),
+        (3, {"debug": True}),
+        (1, {"offload_optimizer": True}),
+        (3, {"memory_budget": "1GiB"}),
+        (3, {"compiler": "inductor"}),
+    ],
 )
-@pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(4)
 def test_options_and_stock_idioms(stage, options):
     check(stage, stock_idioms, optimizer=adam, shard_size=2, bucket_mb=TINY_BUCKET_MB, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("stage", SHARDED)
+@pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(4)
 def test_replicas_stay_equal_bit_for_bit_in_16_bits(stage, dtype):
     mesh, flat = (start(stage, compiler=None, param_dtype=dtype, shard_size=size) for size in (2, None))
@@ -149,7 +159,7 @@ def test_a_mesh_inside_a_subgroup():
     dist.new_group([0, 1])  # so its ranks are in different numbers of groups
     group = dist.new_group(members)
     if dist.get_rank() in members:
-        check(3, accumulate_and_clip, shard_size=2, process_group=group)
+        check(3, accumulate_and_clip, compiler=None, shard_size=2, process_group=group)
     dist.barrier()
     dist.all_reduce(torch.ones(1, device=device()), group=dist.new_group())
 
@@ -260,3 +270,32 @@ def test_replicas_that_an_edit_has_parted_are_not_saved_and_debug_mode_finds_the
         deepcompile.save(tmp_path, run.model, run.optimizer)
     with pytest.raises(RuntimeError, match=r"weights differ after step 1.*first\.bias"):
         step_with_noise(start(stage, shard_size=2, compiler=None, debug=True))
+
+
+@against_eager([3], world=4, model=Towers, compiler=None, bucket_mb=TINY_BUCKET_MB, shard_size=2)
+def test_only_one_replica_differs(run):
+    train_and_log(run, run.model)
+
+
+class Wide(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(WIDTH, 512)
+        self.last = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))
+
+
+@on_ranks(4, cpu=True)
+def test_bytes_that_cross_between_replicas():
+    def crossing(shard_size):
+        """In a step, from one half of the ranks to the other, in units of the model's size."""
+        run = start(3, Wide, compiler=None, shard_size=shard_size)
+        steps(run, 3)
+        before = connections()
+        steps(run, 10)
+        received = bytes_by_sender(before, connections())
+        shares = [None] * 4
+        dist.all_gather_object(shares, sum(size for rank, size in received.items() if rank // 2 != run.rank // 2))
+        return sum(shares) / 2 / 10 / sum(param.nbytes for param in run.model.parameters())
+
+    assert crossing(2) == pytest.approx(1, rel=0.1)
+    assert crossing(None) > 2.5

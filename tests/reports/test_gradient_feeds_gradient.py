@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import TINY_BUCKET_MB, against_eager, on_ranks, start, train
+from support import ALONE, TINY_BUCKET_MB, against_eager, on_ranks, start, train
 from support.models import WIDTH, Model, randn
 from torch import nn
 
@@ -27,12 +27,12 @@ class Positional(nn.Module):
         return self.out(torch.tanh(self.linear(x) + self.pos)).square().mean()
 
 
-@against_eager([], model=Positional, inductor=["alone", 0, 1, 2, 3], bucket_mb=TINY_BUCKET_MB)
+@against_eager([], model=Positional, inductor=[ALONE, 0, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_a_gradient_that_feeds_a_sum_and_a_reshape(run):
     train(run)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [3])
 @on_ranks()
 def test_the_graph_shows_reduce_grad_then_sync_grad_then_sum(stage):
     run = start(stage, Positional, compiler="inductor", bucket_mb=TINY_BUCKET_MB)
@@ -62,7 +62,7 @@ class SumOfParameters(Model):
         return (self.a + self.b + self.c.t() + x).tanh()
 
 
-@against_eager(model=SumOfParameters, inductor=[0, 2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=SumOfParameters, inductor=[0, 2], bucket_mb=TINY_BUCKET_MB)
 def test_a_sum_of_parameters_and_an_input_that_requires_grad(run):
     for step in range(3):
         inputs = [run.batch(step, rank)[0].requires_grad_() for rank in range(run.world)]
@@ -77,7 +77,7 @@ class PassThrough(SumOfParameters):
         return self.a + self.b + self.c.t() + x
 
 
-@against_eager(model=PassThrough, inductor=[2])
+@against_eager([ALONE, 3], model=PassThrough, inductor=[2])
 def test_the_gradient_is_the_callers_own_tangent(run):
     for step in range(3):
         tangents = [run.batch(step, rank)[0] for rank in range(run.world)]

@@ -110,9 +110,7 @@ class TakesDTensor(Mlp):
         return self.first(x.to_local())[:, :WIDTH].tanh()
 
 
-@pytest.mark.parametrize(
-    ("stage", "compiler"), [(ALONE, "inductor"), (0, "eager"), (1, "eager"), (2, "inductor"), (3, "inductor")]
-)
+@pytest.mark.parametrize(("stage", "compiler"), [(ALONE, "eager"), (2, "inductor"), (3, "eager")])
 @on_ranks()
 def test_a_model_with_async_inputs_and_tangents(stage, compiler):
     mesh = new_mesh()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ALONE, MODES, TINY_BUCKET_MB, against_eager, on_ranks, start, train
+from support import ALONE, TINY_BUCKET_MB, against_eager, on_ranks, start, train
 from support.models import Mlp, Stack
 
 import deepcompile
@@ -26,14 +26,12 @@ class Asserting(Mlp):
         return self.last(CheckedInBackward.apply(self.first(x)).tanh()).square().mean()
 
 
-@against_eager(model=Asserting, inductor=[2, 3], compile_args={"fullgraph": True}, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=Asserting, inductor=[3], compile_args={"fullgraph": True}, bucket_mb=TINY_BUCKET_MB)
 def test_true_assertions_in_forward_and_backward(run):
     train(run)
 
 
-@pytest.mark.parametrize(
-    ("stage", "compiler"), [*((stage, "eager") for stage in MODES), (ALONE, "inductor"), (3, "inductor")]
-)
+@pytest.mark.parametrize(("stage", "compiler"), [(ALONE, "eager"), (3, "eager"), (3, "inductor")])
 @on_ranks(world=1, cpu=True)  # on a GPU, a false assertion ends the process's use of the device
 def test_false_assertions_fire(stage, compiler):
     run = start(stage, Asserting, compiler=compiler, compile_args={"fullgraph": True})
@@ -67,7 +65,7 @@ class Halving(Mlp):
         return self.last((x @ HalvedInBackward.apply(self.first.weight).t() + self.first.bias).tanh()).mean()
 
 
-@against_eager(model=Halving, inductor=[2], compile_args={"fullgraph": True}, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=Halving, inductor=[2], compile_args={"fullgraph": True}, bucket_mb=TINY_BUCKET_MB)
 def test_a_store_into_a_gradient_happens_before_it_is_reduced(run):
     train(run)
 
@@ -77,7 +75,7 @@ def remove_dead_code(module, *_):
     module.recompile()
 
 
-@against_eager([0, 1, 2, 3], model=Stack, inductor=[2, 3], bucket_mb=TINY_BUCKET_MB)
+@against_eager([2, 3], model=Stack, inductor=[2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_our_own_ops_survive_dead_code_removal_and_reordering(run):
     if not run.is_oracle:
         deepcompile.experimental.register_pass(run.model, remove_dead_code)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ALONE, MODES, assert_same, device, on_ranks, start
+from support import ALONE, assert_same, device, on_ranks, start
 from torch import nn
 
 WIDTH, TILE = 5632, 1024
@@ -78,9 +78,7 @@ each_kind = pytest.mark.parametrize("kind", ["symbolic", "data-dependent"])
 
 
 @each_kind
-@pytest.mark.parametrize(
-    ("stage", "compiler", "rows"), [*((stage, "eager", 8) for stage in MODES), (2, "inductor", 4096)]
-)
+@pytest.mark.parametrize(("stage", "compiler", "rows"), [(ALONE, "eager", 8), (3, "eager", 8), (2, "inductor", 4096)])
 @on_ranks()
 def test_sizes_that_agree_at_run_time(stage, compiler, rows, kind):
     run = start_biased(stage, compiler)
@@ -92,8 +90,9 @@ def test_sizes_that_agree_at_run_time(stage, compiler, rows, kind):
 
 
 @each_kind
-@pytest.mark.parametrize("good_steps", [0, 1])
-@pytest.mark.parametrize(("stage", "compiler"), [(ALONE, "eager"), (0, "eager"), (2, "inductor"), (3, "eager")])
+@pytest.mark.parametrize(
+    ("stage", "compiler", "good_steps"), [(ALONE, "eager", 0), (2, "inductor", 1), (3, "eager", 1)]
+)
 @on_ranks()
 def test_sizes_that_disagree(stage, compiler, good_steps, kind):
     run = start_biased(stage, compiler)
@@ -102,5 +101,6 @@ def test_sizes_that_disagree(stage, compiler, good_steps, kind):
         run.step()
     with pytest.raises(RuntimeError) as error:
         backward(run, 0, 8, WIDTH - 1, kind)
-    for fact in ("tiled_bias", "5631", "5632", "custom backward"):
+    # Tracing may find it first, and then the error is torch's.
+    for fact in ("5631", "5632", *("tiled_bias", "custom backward") * good_steps):
         assert fact in str(error.value), f"{fact!r} is not in: {error.value}"

@@ -16,6 +16,11 @@ compares dicts of tensors. `pytest --device cuda` runs the same tests over NCCL 
 always do, and the `cpu_ranks` fixture never does.
 
 `@against_eager()` on a loop, and `@on_ranks()` on any test, say the same in fewer lines.
+
+Give a case only the stages that can differ in it. Stage 0 has plain gradients, and stages 1 to 3 sharded ones; stage 1
+differs from 2 in `no_sync`; stage 3 alone shards weights, and has graphs of its own. Compiling is most of the time, so
+pass `compiler=None` where the graph is beside the point. `launch/test.sh --quick` runs tests/core, less what is marked
+`slow`. Nothing in that folder may use a feature.
 """
 
 from support.decorators import against_eager, by_shapes_alone, on_ranks

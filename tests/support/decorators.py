@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 
-from deepcompile._features.budget import allocator
 from support.oracle import MODES, check
 
 
@@ -31,7 +30,8 @@ def on_ranks(world=2, *, cpu=False, fresh=False, group=True):
 
 def against_eager(stages=MODES, *, world=2, inductor=(), compiler="eager", **options):
     """Make a test of a training loop: `check` it at each of `stages`, and with Inductor at `inductor`."""
-    cases = [(stage, compiler) for stage in stages] + [(stage, "inductor") for stage in inductor]
+    cases = [(stage, compiler) for stage in stages]
+    cases += [pytest.param(stage, "inductor", marks=pytest.mark.slow) for stage in inductor]
 
     def decorate(loop):
         def body(stage, compiler, **arguments):
@@ -46,6 +46,8 @@ def against_eager(stages=MODES, *, world=2, inductor=(), compiler="eager", **opt
 
 def by_shapes_alone():
     """Budgets count as on a CPU. A GPU's allocator also shows cuBLAS's workspaces, which dwarf a test's model."""
+    from deepcompile._features.budget import allocator
+
     return mock.patch.object(allocator, "read", lambda device: allocator.Reading())
 
 

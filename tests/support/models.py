@@ -95,3 +95,15 @@ class Decoder(nn.Module):
         q, k, v = self.qkv(self.norm(h)).unsqueeze(1).chunk(3, dim=-1)
         h = h + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).squeeze(1))
         return F.cross_entropy(self.head(h).float().flatten(0, 1), targets.flatten())
+
+
+class Routed(Stack):
+    """Ranks run the same layers in other orders, and other numbers of them."""
+
+    def batch(self, step, rank):
+        return randn(step, rank, 4, WIDTH), [(0, 1, 2), (2, 1, 0), (1,), (0, 0, 2)][(step // 2 + rank) % 4]
+
+    def forward(self, x, route):
+        for index in route:
+            x = self.blocks[index](x)
+        return x.square().mean()

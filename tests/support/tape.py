@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from deepcompile._features.capture import cuda
 from deepcompile._torch import ops
 from deepcompile._zero import kernels
 from deepcompile._zero.sharded.tensor import ShardedTensor
@@ -111,6 +110,8 @@ class TapeRecorder:
 @contextlib.contextmanager
 def replaying():
     """Inside, capture() replays on whatever device the ranks have."""
+    from deepcompile._features.capture import cuda
+
     if device().type == "cuda":
         yield
         return

@@ -31,6 +31,7 @@ def test_the_test_script_installs_once_for_each_torch_and_passes_arguments_on(ch
     pytest_call = "python [-m] [pytest] [-n] [2] [--dist] [loadfile] [-k] [a or $(b)]\n"
     assert run(script, *words).endswith(f"pip [install] [torch==2.13.0] [--editable] [.[test]]\n{pytest_call}")
     assert run(script, *words) == pytest_call
+    assert run(script, "--quick", "-x").endswith("[loadfile] [tests/core] [-m] [not slow] [-x]\n")
 
     output = run(script, "--torch", "2.11.0", *words)
     assert ".venv-torch-2.11.0\npip [install] [torch==2.11.0]" in output

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-import math
 import os
-from datetime import timedelta
-from unittest import mock
 
 import numpy
 import pytest
+from core.zero.test_option_limits import HUGE, LONG, refused
 from engine.engines import make_engine
 from support import check, on_ranks
 from support.models import Mlp
@@ -20,15 +18,6 @@ from deepcompile._features.checkpoint.manifest import MANIFEST
 from deepcompile._features.tools.cli import main
 from deepcompile.integrations._deepspeed.config import Settings
 
-HUGE, LONG = 10**5000, "x" * 10**6
-
-
-@contextlib.contextmanager
-def refused(match):
-    with pytest.raises((ValueError, RuntimeError), match=match) as caught:
-        yield
-    assert len(str(caught.value)) < 5000
-
 
 def sparse(file, size=8 * 2**30):
     file.touch()
@@ -38,19 +27,13 @@ def sparse(file, size=8 * 2**30):
 OPTIONS = {
     "digits": ("memory_budget", "1" * 100_000 + "!", "at most 100 characters"),
     "budget": ("memory_budget", -HUGE, "a number of bytes"),
-    "bucket": ("bucket_mb", 1e308, r"at most 1e\+12"),
-    "whole bucket": ("bucket_mb", HUGE, r"at most 1e\+12"),
     "shards": ("shard_size", HUGE, "at most 1,048,576"),
-    "stage": ("zero_stage", HUGE, "0, 1, 2 or 3"),
-    "dtype": ("param_dtype", LONG, "one of"),
-    "pattern": ("keep_fp32", [LONG], "at most 1,000 characters"),
-    "group": ("process_group", LONG, "a process group"),
 }
 
 
 @pytest.mark.parametrize("case", OPTIONS)
 @on_ranks(1, cpu=True)
-def test_prepares_options(case):
+def test_the_features_options(case):
     option, value, limit = OPTIONS[case]
     with refused(f"{option} must be .*{limit}"):
         deepcompile.prepare(Mlp(), None, **{option: value})
@@ -65,19 +48,6 @@ def test_numpys_numbers_and_those_at_the_limits_work():
     settings = Settings({"train_batch_size": numpy.int64(8), "zero_optimization": {"reduce_bucket_size": 1e200}}, 2)
     assert type(settings["train_batch_size"]) is int
     deepcompile.prepare(Mlp(), None, **settings.prepare_keywords())
-
-
-@on_ranks(1, cpu=True, group=False)
-def test_init_distributeds_options():
-    for timeout in (1e30, HUGE, math.nan, math.inf, -1, 0, "60", timedelta.max, timedelta(seconds=-1)):
-        with refused(r"timeout must be .*from 0.001 to 1e\+09"):
-            deepcompile.init_distributed("gloo", timeout=timeout)
-    with refused("dist_backend must be"):
-        deepcompile.init_distributed(LONG)
-    for size in ("9" * 10_000, "1000000000"):
-        with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE=size), refused("WORLD_SIZE.*at most"):
-            deepcompile.init_distributed("gloo")
-    deepcompile.init_distributed("gloo", timeout=numpy.int64(10**9))
 
 
 CONFIGS = {

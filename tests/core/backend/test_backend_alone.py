@@ -193,7 +193,7 @@ def test_a_frozen_heap_hides_no_model():
     check(ALONE, frozen_heap, model=Heads)  # each rank's graph shows other parameters, so their module must be found
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [3])
 @on_ranks()
 def test_a_prepared_model_needs_no_search_of_the_heap(stage):
     with mock.patch("gc.get_objects", side_effect=AssertionError):

@@ -1,6 +1,5 @@
 """Blocks of one form share a graph, and calls share it too. Whatever differs between them must still count."""
 
-import copy
 import operator
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from support import assert_same, build, check, compiled, device, on_ranks, train
 from support.models import WIDTH, Block, Stack, randn
-from support.pretrained import COMMON, decoder, padded_batch, with_lora
 from torch import nn
 from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrizations, prune
@@ -49,6 +47,7 @@ def scale_and_norm(h, value):
     return F.rms_norm(h * value, (WIDTH,), eps=value + 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "use"),
     [
@@ -146,6 +145,7 @@ class Dropping(Block):
         return x + h.tanh() + self.after(h)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "whole"),
     [
@@ -172,69 +172,6 @@ def test_changes_after_the_first_step(changes, whole):
         records.append([results(), *(results() for _ in changes(model.blocks[1])), results()])
     for number, (expected, actual) in enumerate(zip(*records, strict=True)):
         assert_same(actual, expected, f"call {number}")
-
-
-@on_ranks(world=1)
-def test_switching_adapters():
-    peft = pytest.importorskip("peft")
-
-    def model():
-        adapted = with_lora(target_modules=["q_proj"], init_lora_weights=False)
-        adapted.add_adapter("other", peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
-        return adapted
-
-    def loop(run):
-        for adapter in ("default", "other", "default"):
-            run.model.set_adapter(adapter)
-            with run.model.disable_adapter(), torch.no_grad():
-                run.record("base", run.model(**padded_batch(0, 0)).loss)
-            run.model(**padded_batch(0, 0)).loss.backward()
-            run.step()
-
-    check_blocks(loop, model)
-
-
-def translator():
-    from transformers import BartConfig, BartForConditionalGeneration
-
-    sizes = {"layers": 2, "ffn_dim": 8, "attention_heads": 1}
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
-    return BartForConditionalGeneration(
-        BartConfig(d_model=8, max_position_embeddings=8, dropout=0.0, **sizes, **COMMON)
-    )
-
-
-@pytest.mark.parametrize("model", [decoder, translator])
-@on_ranks(world=1)
-def test_training_on_a_prefixs_cache(model):
-    def loop(run):
-        text = padded_batch(0, 0)["input_ids"][:1]
-
-        def call(part, **options):
-            given = {"decoder_input_ids": part, "input_ids": text} if model is translator else {"input_ids": part}
-            return run.model(**given, **options)
-
-        run.record("outputs", len(call(text, return_dict=False)))
-        if not run.is_oracle:
-            unasked = call(text[:, :3]).past_key_values
-            for use in (len, lambda cache: call(text[:, 3:], past_key_values=copy.deepcopy(cache))):
-                with pytest.raises((RuntimeError, AttributeError), match="use_cache=True"):
-                    use(unasked)
-        cache = call(text[:, :3], use_cache=True).past_key_values
-        call(text[:, 3:], past_key_values=cache).logits.square().mean().backward()
-        run.step()
-
-    check_blocks(loop, model)
-
-
-@on_ranks(world=1)
-def test_positions_that_start_again_are_masked_as_with_a_cache():
-    def loop(run):
-        text, positions = padded_batch(0, 0)["input_ids"][:1], torch.tensor([[0, 1, 2, 0, 1]], device=device())
-        run.record("logits", run.model(text, position_ids=positions).logits)
-        assert run.is_oracle or records_of(run.model.model.layers.parameters())
-
-    check_blocks(loop, decoder)
 
 
 class Checkpointed(Stack):
@@ -319,6 +256,7 @@ class Noisy(nn.Module):
         return self.weight * (F.dropout(second * x, 0.3) + torch.rand_like(x) + first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(world=1)
 def test_a_checkpoints_two_runs_draw_the_same_numbers(reentrant):

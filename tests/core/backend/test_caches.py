@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from support import (
     ALONE,
-    MODES,
     TINY_BUCKET_MB,
     Oracle,
     assert_same,
@@ -48,15 +47,15 @@ def in_cache(folder, function, *args, **kwargs):
     return graphs["total"] - graphs["autograd_cache_hit"]
 
 
+@pytest.mark.slow
 def test_one_cache_folder_serves_plain_inductor_and_every_stage(ranks, tmp_path):
     def compilations(stage, world=2, **options):
         return sum(ranks.run(in_cache, tmp_path, check, stage, compiler="inductor", world=world, **options))
 
     assert sum(ranks.run(in_cache, tmp_path, plain_inductor_gives_local_gradients)) > 0
     assert compilations(ALONE) > 0
-    for stage in MODES[1:]:
-        compilations(stage)
     for stage in (2, 3):
+        compilations(stage)
         compilations(stage, world=3)
         compilations(stage, bucket_mb=TINY_BUCKET_MB)
     ranks.restart()
@@ -65,6 +64,7 @@ def test_one_cache_folder_serves_plain_inductor_and_every_stage(ranks, tmp_path)
     ranks.restart()  # torch remembers paths in the folder
 
 
+@pytest.mark.slow
 @on_ranks()
 def test_plain_inductor_beside_a_prepared_model_is_unaffected():
     settings = torch._inductor.config.get_config_copy(), torch._functorch.config.get_config_copy()
@@ -108,6 +108,7 @@ def numbers_that_change():
             assert_same(fast(x, number), function(x, number))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [stochastic_depth, numbers_that_change])
 def test_no_graph_is_served_for_other_numbers(ranks, tmp_path, program):
     for _ in ("cold", "warm"):
@@ -121,18 +122,19 @@ class TwoLosses(Mlp):
         return hidden.sum(), self.last(hidden).square().mean()
 
 
-def one_loss_within_a_budget():
+def one_of_two_losses():
     def loop(run):
         run.loss(0, lambda x: run.forward(x)[0]).backward()
         run.step()
-        assert run.is_oracle or [each.footprint.at().saved > 0 for each in records_of(run.model.parameters())] == [True]
+        assert run.is_oracle or ["backward" in each.listings for each in records_of(run.model.parameters())] == [True]
 
-    check(2, loop, TwoLosses, compiler="inductor", memory_budget="1GiB")
+    check(2, loop, TwoLosses, compiler="inductor")
 
 
-def test_a_cached_graph_knows_its_activations_and_unused_outputs_even_if_its_record_is_lost(ranks, tmp_path):
+@pytest.mark.slow
+def test_a_cached_graph_knows_its_unused_outputs_even_if_its_record_is_lost(ranks, tmp_path):
     def compilations():
-        return sum(ranks.run(in_cache, tmp_path, one_loss_within_a_budget, world=1))
+        return sum(ranks.run(in_cache, tmp_path, one_of_two_losses, world=1))
 
     compilations()
     shutil.rmtree(tmp_path / "deepcompile")

@@ -4,9 +4,8 @@ import copy
 import pickle
 
 import pytest
-from support import MODES, assert_same, build, check, on_ranks, start, train
+from support import ALONE, assert_same, build, check, on_ranks, train
 from support.models import Mlp, Stack
-from support.pretrained import decoder, encoder, experts, padded_batch, translator, with_lora
 
 import deepcompile
 from deepcompile._backend.records import records_of
@@ -18,14 +17,8 @@ def graphs(module):
     return len(records_of(list(module.parameters())))
 
 
-def fine_tune(run, steps=3):
-    for step in range(steps):
-        run.mean(lambda rank, step=step: run.model(**padded_batch(step, rank)).loss).backward()
-        run.step()
-
-
 @pytest.mark.parametrize(("model", "count"), [(Stack, 2), (Mlp, 1)])  # the first block's input needs no gradient
-@pytest.mark.parametrize("stage", MODES)
+@pytest.mark.parametrize("stage", [ALONE, 3])
 @on_ranks()
 def test_plain_models(stage, model, count):
     def loop(run):
@@ -35,54 +28,6 @@ def test_plain_models(stage, model, count):
         assert run.is_oracle or graphs(run.model) == count
 
     check(stage, loop, model, compiler=None)
-
-
-@pytest.mark.parametrize(
-    ("model", "stage", "checkpointing", "settings"),
-    [
-        (decoder, 3, {"use_reentrant": False}, {}),
-        (decoder, 2, {"use_reentrant": True}, QUICK),
-        (encoder, 3, None, QUICK),
-        (translator, 1, None, QUICK),
-        (experts, 3, None, QUICK),
-        (experts, 2, {"use_reentrant": False}, QUICK),
-        (with_lora, 3, {"use_reentrant": False}, QUICK),
-    ],
-)
-@on_ranks()
-def test_transformers_models(model, stage, checkpointing, settings):
-    def loop(run):
-        if not run.is_oracle:
-            deepcompile.compile_blocks(run.model, **settings)
-        if checkpointing:
-            run.model.gradient_checkpointing_enable(checkpointing)
-        fine_tune(run, 3 if settings else 1)
-
-    check(stage, loop, model, compiler=None)
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-@on_ranks()
-def test_blocks_compile_once_and_new_lengths_once_more(checkpointing):
-    run = start(3, lambda: decoder(num_hidden_layers=10), compiler=None)
-    deepcompile.compile_blocks(run.model, **QUICK)
-    if checkpointing:
-        run.model.gradient_checkpointing_enable()
-    fine_tune(run, 1)
-    assert graphs(run.model.model.layers) == graphs(run.model.lm_head) == 1
-    fine_tune(run, 5)
-    assert graphs(run.model.model.layers) == graphs(run.model.lm_head) == 2
-    eager_path = dict(deepcompile.explain(run.model).sections)["Eager path"]
-    assert eager_path.splitlines()[1:] == ["model.embed_tokens.weight"]
-
-
-@on_ranks()
-def test_generating_compiles_no_block():
-    plain, run = build(decoder).eval(), start(2, decoder, compiler=None)
-    deepcompile.compile_blocks(run.model, **QUICK).eval()
-    options = {"inputs": padded_batch(0, 0)["input_ids"][:1], "min_new_tokens": 5, "max_new_tokens": 5}
-    assert_same(run.model.generate(**options), plain.generate(**options))
-    assert graphs(run.model.model.layers) == 0
 
 
 @on_ranks(world=1)

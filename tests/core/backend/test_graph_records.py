@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import pytest
+from torch import fx
 
 from deepcompile._backend.records import GraphRecord
-from deepcompile._features.budget.calls import Activations
-from deepcompile._features.budget.footprint import Footprint
 
 
 @pytest.fixture(autouse=True)
@@ -16,14 +15,13 @@ def folder(monkeypatch, tmp_path):
 
 
 def save():
-    GraphRecord(
-        "key", None, listings={"forward": {"pass": "code"}}, footprint=Footprint([((), Activations(1, 2))])
-    ).save()
+    record = GraphRecord("key", notes={"peak": 2})
+    record.add("backward", fx.symbolic_trace(lambda x: x), {"pass": "code"})
 
 
 def restored_peak():
-    record = GraphRecord("key", None)
-    return record.footprint.at().peak if record.restore() else None
+    record = GraphRecord("key")
+    return record.notes["peak"] if record.restore() else None
 
 
 def test_two_nodes_with_one_process_id_save_at_once(monkeypatch, folder):
@@ -37,13 +35,13 @@ def test_two_nodes_with_one_process_id_save_at_once(monkeypatch, folder):
     monkeypatch.setattr(Path, "replace", after_the_other_node)
     save()
     assert restored_peak() == 2
-    assert [path.name for path in folder.iterdir()] == ["key.json"]
+    assert [path.suffix for path in folder.iterdir()] == [".json"]
 
 
-@pytest.mark.parametrize("content", [b'{"listings": {"forw', b"\xff\0", b"[]", b'{"listings": {}}'])
+@pytest.mark.parametrize("content", [b'[{"forw', b"\xff\0", b"[]", b"[{}, 1]"])
 def test_a_damaged_record_counts_as_lost_until_it_is_saved_again(folder, content):
     save()
-    (folder / "key.json").write_bytes(content)
+    next(folder.iterdir()).write_bytes(content)
     assert restored_peak() is None
     save()
     assert restored_peak() == 2

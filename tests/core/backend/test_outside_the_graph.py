@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ALONE, STAGES, TINY_BUCKET_MB, against_eager, check, on_ranks, train
+from support import ALONE, TINY_BUCKET_MB, against_eager, check, on_ranks, train
 from support.models import WIDTH, Mlp, Stack, randn
 
 
@@ -17,7 +17,7 @@ class DisabledLayer(Stack):
         return self.blocks[1](x)
 
 
-@against_eager(STAGES, model=DisabledLayer, inductor=[2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 3], model=DisabledLayer, bucket_mb=TINY_BUCKET_MB)
 def test_a_layer_under_compiler_disable(run):
     train(run)
 
@@ -38,7 +38,7 @@ class BreakInTheLoop(Stack):
         return x.square().mean()
 
 
-@against_eager(model=BreakInTheLoop, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=BreakInTheLoop, bucket_mb=TINY_BUCKET_MB)
 def test_a_break_inside_the_layer_loop(run):
     train(run)
 
@@ -48,14 +48,14 @@ class NewShapeEachStep(Mlp):
         return (randn(step, rank, 2 + step * rank, WIDTH),)
 
 
-@against_eager(model=NewShapeEachStep, compile_args={"dynamic": False}, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=NewShapeEachStep, compile_args={"dynamic": False}, bucket_mb=TINY_BUCKET_MB)
 def test_one_rank_reaches_the_recompile_limit(run):
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=False):
         train(run, 4)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2], bucket_mb=TINY_BUCKET_MB)
 def test_a_penalty_added_outside_the_model(run, order):
     def penalty():
         return sum(p.square().sum() for p in run.model.parameters()) / 10
@@ -69,7 +69,7 @@ def test_a_penalty_added_outside_the_model(run, order):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], bucket_mb=TINY_BUCKET_MB)
 def test_a_forward_that_gets_no_backward(run):
     kept = []
     for step in range(3):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import STAGES, check, on_ranks, start, train
+from support import check, on_ranks, start, train
 from support.models import Mlp
 
 import deepcompile
@@ -76,7 +76,7 @@ def clamp_reduced(limit):
     return clamp
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 2])
 @on_ranks()
 def test_a_users_pass_does_math_on_reduced_gradients(stage):
     def loop(run):
@@ -104,6 +104,7 @@ def scale_local(factor):
     return scale
 
 
+@pytest.mark.slow
 @on_ranks(world=1)
 def test_a_warm_cache_never_serves_another_pass():
     grads = {}

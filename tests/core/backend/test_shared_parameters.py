@@ -24,12 +24,12 @@ class TiedAcrossABreak(nn.Module):
         return F.cross_entropy(self.head(h), text)
 
 
-@against_eager(model=TiedAcrossABreak, inductor=[2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=TiedAcrossABreak, inductor=[2], bucket_mb=TINY_BUCKET_MB)
 def test_embedding_and_head_tied_across_a_graph_break(run):
     train(run)
 
 
-@against_eager(model=lambda: Stack(12), compiler=None, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=lambda: Stack(12), compiler=None, bucket_mb=TINY_BUCKET_MB)
 def test_one_block_compiled_once_serves_many_layers(run):
     torch._dynamo.utils.counters.clear()
     for block in () if run.is_oracle else run.model.blocks:
@@ -38,7 +38,7 @@ def test_one_block_compiled_once_serves_many_layers(run):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2  # the first input needs no gradient
 
 
-@against_eager(model=Stack, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], model=Stack, bucket_mb=TINY_BUCKET_MB)
 def test_a_block_is_called_more_often_than_in_the_last_step(run):
     blocks = [run.compile(block) for block in run.model.blocks]
     for step, repeats in enumerate([1, 1, 3, 1, 2]):
@@ -52,7 +52,7 @@ def test_a_block_is_called_more_often_than_in_the_last_step(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 3], bucket_mb=TINY_BUCKET_MB)
 def test_two_backwards_over_a_retained_graph(run):
     for step in range(3):
         loss = run.loss(step)
@@ -61,7 +61,7 @@ def test_two_backwards_over_a_retained_graph(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_several_forwards_before_their_backwards(run):
     for step in range(3):
         first, second, third = (run.loss(step + 10 * turn) for turn in range(3))
@@ -79,7 +79,7 @@ class Twins(Model):
         self.second = nn.Parameter(torch.ones(WIDTH))
 
 
-@against_eager(model=Twins)
+@against_eager([ALONE, 3], model=Twins)
 def test_one_function_gets_its_parameters_in_any_order(run):
     function = run.compile(lambda x, a, b: ((x * a).tanh() + x * x * b).square().mean())
     first, second = run.model.parameters()
@@ -88,7 +88,7 @@ def test_one_function_gets_its_parameters_in_any_order(run):
         run.step()
 
 
-@against_eager([ALONE, 0, 1, 2], model=Twins)  # at stage 3 torch refuses: the parameters are subclasses
+@against_eager([ALONE, 2], model=Twins)  # at stage 3 torch refuses: the parameters are subclasses
 def test_mutated_inputs_that_alias_do_not_shift_the_parameters(run):
     def function(a, b):
         a.mul_(2)
@@ -100,7 +100,7 @@ def test_mutated_inputs_that_alias_do_not_shift_the_parameters(run):
         run.step()
 
 
-@against_eager([2, 3], inductor=[3], model=Twins)
+@against_eager([3], inductor=[3], model=Twins)
 def test_outputs_that_are_views_of_one_tensor(run):
     def views(x):
         whole = x * run.model.first + run.model.second

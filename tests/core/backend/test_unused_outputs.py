@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import against_eager, check, on_ranks
+from support import ALONE, against_eager, check, on_ranks
 from support.models import WIDTH, Block, Model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -24,7 +24,7 @@ class TwoHeads(Model):
         return self.left(h), self.right(h)
 
 
-@against_eager(model=TwoHeads, optimizer=adamw, inductor=[3])
+@against_eager([ALONE, 2, 3], model=TwoHeads, optimizer=adamw, inductor=[3])
 def test_two_heads_in_turn(run):
     for step in range(3):
         run.loss(step, lambda x, step=step: run.forward(x)[step % 2].square().mean()).backward()
@@ -106,6 +106,7 @@ class ManyKinds(Model):
         return x.shape[0], x[0], x.argmax(), b.tanh(), None, c.tanh().t(), (e := d.tanh())[0], e[1:], changed
 
 
+@pytest.mark.slow
 @against_eager([2], model=ManyKinds, inductor=[2], compile_args={"dynamic": True})
 def test_changed_inputs_and_views_among_the_outputs(run):
     def loss(x, used):

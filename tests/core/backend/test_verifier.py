@@ -6,7 +6,7 @@ from support import on_ranks, start
 from support.models import WIDTH, Model
 from torch import nn
 
-from deepcompile._backend import passes
+from deepcompile._backend import rewriter
 from deepcompile.experimental import register_pass
 
 dc = torch.ops.dc
@@ -117,12 +117,12 @@ GATHER_FAULTS = {
 @pytest.mark.parametrize("fault", GATHER_FAULTS)
 @on_ranks(world=1)
 def test_a_broken_gather_is_rejected(fault):
-    gather_params = passes.gather_params
+    gather_params = rewriter.gather_params
 
     def broken(module, context):
         gather_params(module, context)
         fault(module)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=GATHER_FAULTS[fault]):
-        patch.setattr(passes, "gather_params", broken)
+        patch.setattr(rewriter, "gather_params", broken)
         start(3, Positional).loss(0)

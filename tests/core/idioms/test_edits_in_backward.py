@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ALONE, MODES, TINY_BUCKET_MB, against_eager, on_ranks, start
+from support import ALONE, TINY_BUCKET_MB, against_eager, on_ranks, start
 from support.models import WIDTH, Block, Model
 from torch import nn
 
@@ -63,7 +63,7 @@ class Tiled(Model):
 
 
 @pytest.mark.parametrize("is_input", [True, False])
-@against_eager(model=Tiled, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2], model=Tiled, bucket_mb=TINY_BUCKET_MB)
 def test_a_gradient_assigned_during_backward_is_the_local_one(run, is_input):
     run.model.write, run.model.is_input = None if run.is_oracle else assign, is_input
     for step in range(3):
@@ -82,12 +82,11 @@ def test_adding_to_a_plain_gradient_before_the_backend_sees_backward(run, write)
         run.step()
 
 
-@pytest.mark.parametrize(("write", "comes_last"), [(assign, False), (add_in_place, False)])
-@pytest.mark.parametrize("stage", MODES)
+@pytest.mark.parametrize("write", [assign, add_in_place])
+@pytest.mark.parametrize("stage", [ALONE, 0, 2])
 @on_ranks()
-def test_what_cannot_count_names_the_remedy(stage, write, comes_last):
+def test_what_cannot_count_names_the_remedy(stage, write):
     run = start(stage, Tiled)
-    run.model.comes_last = comes_last
     run.loss(0).backward()
     run.model.write = write
     with pytest.raises(RuntimeError, match=r"(?s)weight\.grad.*during backward.*custom backward.* return"):
@@ -100,7 +99,7 @@ def add_a_scalar(weight, total):
 
 
 @pytest.mark.parametrize("write", [add_in_place, add_a_scalar])
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [2])
 @on_ranks()
 def test_adding_to_a_sharded_gradient_before_the_backend_sees_backward(stage, write):
     run = start(stage, Tiled)
@@ -111,7 +110,7 @@ def test_adding_to_a_sharded_gradient_before_the_backend_sees_backward(stage, wr
         run.model.tiled(x).sum().backward()
 
 
-@against_eager(model=Tiled, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2], model=Tiled, bucket_mb=TINY_BUCKET_MB)
 def test_a_hook_that_clears_a_finished_gradient(run):
     def clear(_):
         run.model.last.linear.weight.grad = None

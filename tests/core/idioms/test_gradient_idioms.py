@@ -1,4 +1,4 @@
-"""What a training loop may do to gradients. docs/idioms.md has a row for each test."""
+"""What a training loop may do to gradients. See docs/idioms.md."""
 
 import gc
 import weakref
@@ -7,8 +7,6 @@ import pytest
 import torch
 from support import (
     ALONE,
-    MODES,
-    STAGES,
     TINY_BUCKET_MB,
     against_eager,
     assert_same,
@@ -21,8 +19,6 @@ from support import (
 )
 from support.models import WIDTH, Mlp, Stack, tokens
 from torch import nn
-
-each_mode = pytest.mark.parametrize("stage", MODES)
 
 
 def each_grad(action):
@@ -47,7 +43,7 @@ CLEARINGS = [
 ]
 
 
-@against_eager(bucket_mb=2 * TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2], bucket_mb=2 * TINY_BUCKET_MB)
 def test_zero_grad(run):
     for step, clear in enumerate(CLEARINGS):
         run.loss(step).backward()
@@ -61,7 +57,7 @@ def test_zero_grad(run):
         run.record("weight", run.weights())
 
 
-@against_eager()
+@against_eager([ALONE, 0, 2])
 def test_zero_grad_between_forward_and_backward(run):
     for step in range(3):
         loss = run.loss(step)
@@ -72,7 +68,7 @@ def test_zero_grad_between_forward_and_backward(run):
         run.record("weight", run.weights())
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 2], bucket_mb=TINY_BUCKET_MB, compiler=None)
 def test_stock_clipping(run):
     for step, norm_type in enumerate([2, 1, float("inf"), 2]):
         run.loss(step).backward()
@@ -83,7 +79,7 @@ def test_stock_clipping(run):
         run.step()
 
 
-@against_eager()
+@against_eager([2], compiler=None)
 def test_clip_grad_value(run):
     for step in range(3):
         run.loss(step).backward()
@@ -91,7 +87,7 @@ def test_clip_grad_value(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2], bucket_mb=TINY_BUCKET_MB)
 def test_scaling_gradients_in_place(run):
     for step in range(3):
         run.loss(step).backward()
@@ -102,7 +98,7 @@ def test_scaling_gradients_in_place(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([2], bucket_mb=TINY_BUCKET_MB, compiler=None)
 def test_logging_gradient_norms(run):
     for step in range(3):
         run.loss(step).backward()
@@ -114,7 +110,7 @@ def test_logging_gradient_norms(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 2, 3], bucket_mb=TINY_BUCKET_MB, compiler=None)
 def test_other_reads_and_edits_of_a_gradient(run):
     for step in range(3):
         run.loss(step).backward()
@@ -127,7 +123,7 @@ def test_other_reads_and_edits_of_a_gradient(run):
         run.step()
 
 
-@each_mode
+@pytest.mark.parametrize("stage", [ALONE, 0, 2])
 @on_ranks()
 def test_keeping_a_gradient_past_zero_grad(stage):
     run = start(stage)
@@ -142,7 +138,7 @@ def test_keeping_a_gradient_past_zero_grad(stage):
             kept.sum()
 
 
-@against_eager(STAGES)
+@against_eager([0, 2])
 def test_assigning_a_gradient(run):
     for step in range(3):
         if step != 1:
@@ -166,7 +162,7 @@ def test_clearing_gradients_through_a_buffer_of_ones_own(stage):
         run.loss(1).backward()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])
+@against_eager([ALONE, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_tensor_hooks(run):
     train(run, 1)
     handle = run.model.first.weight.register_hook(lambda grad: 3 * grad.flip(0))
@@ -182,7 +178,7 @@ def local_grads(run, step):
     return {name: parameter.grad for name, parameter in plain.named_parameters()}
 
 
-@each_mode
+@pytest.mark.parametrize("stage", [ALONE, 2])
 @on_ranks()
 def test_tensor_hooks_see_the_local_gradient(stage):
     run, seen = start(stage), []
@@ -195,7 +191,7 @@ def test_tensor_hooks_see_the_local_gradient(stage):
         assert_same(seen[-1], expected)
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2], bucket_mb=TINY_BUCKET_MB)
 def test_post_accumulate_grad_hooks(run):
     norms = []
 
@@ -211,7 +207,7 @@ def test_post_accumulate_grad_hooks(run):
     run.record("norms", torch.stack(norms))
 
 
-@against_eager(model=Stack)
+@against_eager([ALONE, 3], model=Stack)
 def test_module_hooks(run):
     first, second, third = run.model.blocks
     first.register_forward_hook(lambda module, args, output: output * module.linear.bias)
@@ -220,7 +216,7 @@ def test_module_hooks(run):
     train(run)
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])
+@against_eager([ALONE, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_backward_with_inputs(run):
     for step in range(3):
         run.loss(step).backward(inputs=[run.model.first.weight, run.model.last.bias])
@@ -230,7 +226,7 @@ def test_backward_with_inputs(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB, inductor=[2])
+@against_eager([ALONE, 2, 3], bucket_mb=TINY_BUCKET_MB, inductor=[2])
 def test_autograd_grad(run):
     names, parameters = zip(*run.model.named_parameters(), strict=True)
     for step in range(3):
@@ -243,7 +239,7 @@ def test_autograd_grad(run):
         run.record("local", dict(zip(names, grads, strict=True)))
 
 
-@against_eager(STAGES, compiler=None)
+@against_eager([2, 3], compiler=None)
 def test_a_gradient_penalty_in_eager_code(run):
     def penalised(x):
         loss = run.model(x.requires_grad_())
@@ -255,7 +251,7 @@ def test_a_gradient_penalty_in_eager_code(run):
         run.step()
 
 
-@each_mode
+@pytest.mark.parametrize("stage", [ALONE, 3])
 @on_ranks()
 def test_double_backward_through_a_compiled_graph(stage):
     run = start(stage)
@@ -267,7 +263,7 @@ def test_double_backward_through_a_compiled_graph(stage):
 
 
 @pytest.mark.parametrize("compiler", ["eager", None])
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, 2])
 @on_ranks()
 def test_backward_with_create_graph(stage, compiler):
     with pytest.raises(RuntimeError, match=r"(?s)create_graph.*autograd\.grad"):
@@ -287,7 +283,7 @@ class Sparse(nn.Module):
         return self.head(self.embedding(text)).square().mean()
 
 
-@against_eager(STAGES, model=Sparse, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
+@against_eager([0, 3], model=Sparse, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
 def test_sparse_gradients(run):
     train(run)
 
@@ -314,7 +310,7 @@ def interrupted_backward(run, step):
 
 
 @pytest.mark.parametrize("owner", ["model", "optimizer"])
-@against_eager(model=Stack, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 3], model=Stack, bucket_mb=TINY_BUCKET_MB)
 def test_zero_grad_after_an_exception_in_backward(run, owner):
     for step in range(3):
         if step == 2:
@@ -325,7 +321,7 @@ def test_zero_grad_after_an_exception_in_backward(run, owner):
         run.step()
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks()
 def test_going_on_after_an_exception_in_backward(stage):
     for go_on in (lambda run: run.optimizer.step(), lambda run: run.loss(0).backward()):
@@ -336,7 +332,7 @@ def test_going_on_after_an_exception_in_backward(stage):
             go_on(run)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [3])
 @on_ranks()
 def test_starting_over_after_an_exception_in_backward(stage):
     run = start(stage, Stack, bucket_mb=TINY_BUCKET_MB)

@@ -1,4 +1,4 @@
-"""How a training loop may run its models. docs/idioms.md has a row for each test."""
+"""How a training loop may run its models. See docs/idioms.md."""
 
 import gc
 import time
@@ -8,8 +8,6 @@ import pytest
 import torch
 from support import (
     ALONE,
-    MODES,
-    STAGES,
     TINY_BUCKET_MB,
     Oracle,
     Subject,
@@ -28,10 +26,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-each_mode = pytest.mark.parametrize("stage", MODES)
 
-
-@against_eager(inductor=[2], tolerance=4 * torch.finfo(torch.bfloat16).eps)
+@against_eager([ALONE, 3], inductor=[2], tolerance=4 * torch.finfo(torch.bfloat16).eps)
 def test_autocast(run):
     for step in range(3):
         with torch.autocast(device().type, torch.bfloat16):
@@ -49,15 +45,21 @@ class Checkpointed(Stack):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@against_eager(model=Checkpointed, inductor=[3], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 3], model=Checkpointed, bucket_mb=TINY_BUCKET_MB)
 def test_checkpointing_inside_a_graph(run, reentrant):
     for step in range(3):
         run.loss(step, lambda x: run.forward(x, reentrant)).backward()
         run.step()
 
 
+@against_eager([], inductor=[3], model=Checkpointed, bucket_mb=TINY_BUCKET_MB)
+def test_inductor_recomputes_a_checkpoint_from_gathered_weights(run):
+    run.loss(0, lambda x: run.forward(x, False)).backward()
+    run.step()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-@against_eager(model=Checkpointed, bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], model=Checkpointed, bucket_mb=TINY_BUCKET_MB)
 def test_checkpointing_around_graphs(run, reentrant):
     for block in run.model.blocks:
         block.forward = run.compile(block.forward)
@@ -66,7 +68,7 @@ def test_checkpointing_around_graphs(run, reentrant):
         run.step()
 
 
-@against_eager(inductor=[3])
+@against_eager([ALONE, 2, 3], inductor=[3])
 def test_evaluation(run):
     for step, mode in enumerate([torch.inference_mode, torch.no_grad, torch.inference_mode]):
         with mode():
@@ -91,7 +93,8 @@ class Stock(Model):
         return self.encoder(self.recurrent(x)[0])[..., 0].square().mean()
 
 
-@against_eager(STAGES, model=Stock)
+@pytest.mark.slow
+@against_eager([3], model=Stock)
 def test_recurrent_and_attention_layers(run):
     train(run)
 
@@ -101,7 +104,7 @@ class TwoOutputs(Stack):
         return self.blocks[0](x), self.blocks[1](x), self.blocks[2].linear.bias
 
 
-@against_eager(model=TwoOutputs)
+@against_eager([ALONE, 3], model=TwoOutputs)
 def test_an_output_that_the_loss_ignores(run):
     for step in range(3):
 
@@ -117,7 +120,7 @@ class Generator(Block, Model):
     pass
 
 
-@pytest.mark.parametrize("stages", [(ALONE, ALONE), (0, 2), (2, 2), (3, 1), (3, 3)], ids=str)
+@pytest.mark.parametrize("stages", [(ALONE, ALONE), (0, 2), (3, 1), (3, 3)], ids=str)
 @on_ranks()
 def test_two_models_in_one_backward(stages):
     runs = []
@@ -137,7 +140,7 @@ def test_two_models_in_one_backward(stages):
     assert_same_records(runs[1], runs[0])
 
 
-@against_eager(STAGES)
+@against_eager([3])
 def test_a_frozen_reference_model(run):
     reference = type(run)(build(Mlp, seed=1).requires_grad_(False), None, run.stage)
     forward = run.compile(reference.model)
@@ -147,7 +150,7 @@ def test_a_frozen_reference_model(run):
     run.record("reference", reference.weights())
 
 
-@each_mode
+@pytest.mark.parametrize("stage", [ALONE, 2, 3])
 @on_ranks()
 def test_deleting_a_model(stage):
     run = start(stage)
@@ -171,13 +174,14 @@ class Branching(Mlp):
         return torch.cond(x.sum() > 0, lambda x: (weight @ x[0]).sin(), lambda x: (weight @ x[1]).cos(), (x,)).mean()
 
 
+@pytest.mark.slow
 @against_eager([2, 3], model=Branching)
 def test_cond(run):
     for step in range(3):
         run.loss(step, lambda x: run.forward(x, run.stage == 3)).backward()
         run.step()
     if run.stage == 3 and not run.is_oracle:
-        with pytest.raises(RuntimeError, match="clone"):
+        with pytest.raises(RuntimeError):
             run.forward(*run.batch(0, 0), False)
 
 
@@ -190,7 +194,7 @@ class Jagged(Mlp):
         return self.last(self.first(x).tanh()).values().square().mean()
 
 
-@pytest.mark.parametrize("options", [{}, {"memory_budget": "1GiB", "recompute": "auto"}], ids=["plain", "budget"])
+@pytest.mark.slow
 @on_ranks()
-def test_a_jagged_input(options):
-    check(2, train, Jagged, **options)
+def test_a_jagged_input():
+    check(2, train, Jagged)

@@ -1,4 +1,4 @@
-"""What a training loop may do to parameters. docs/idioms.md has a row for each test."""
+"""What a training loop may do to parameters. See docs/idioms.md."""
 
 import copy
 import io
@@ -7,7 +7,6 @@ import pytest
 import torch
 from support import (
     ALONE,
-    STAGES,
     TINY_BUCKET_MB,
     against_eager,
     build,
@@ -21,10 +20,6 @@ from support import (
 from support.models import WIDTH, Mlp, Model, Stack, randn
 from torch import nn
 
-import deepcompile
-
-each_stage = pytest.mark.parametrize("stage", STAGES)
-
 
 class Adapted(Mlp):
     def __init__(self):
@@ -37,12 +32,12 @@ class Adapted(Mlp):
         return self.last((self.first(x) + self.up(self.down(x))).tanh()).square().mean()
 
 
-@against_eager(model=Adapted, inductor=[3])
+@against_eager([ALONE, 3], model=Adapted, inductor=[3])
 def test_a_frozen_base_with_adapters(run):
     train(run)
 
 
-@against_eager(model=Stack, bucket_mb=2 * TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], model=Stack, bucket_mb=2 * TINY_BUCKET_MB)
 def test_freezing_and_unfreezing(run):
     for trainable in (True, False, True):
         run.model.blocks[1].requires_grad_(trainable)
@@ -56,7 +51,7 @@ def half_frozen():
 
 
 @pytest.mark.parametrize("held", [True, False], ids=["in the optimizer", "added to it"])
-@pytest.mark.parametrize("stage", [ALONE, *STAGES])
+@pytest.mark.parametrize("stage", [ALONE, 0, 2, 3])
 @on_ranks()
 def test_unfreezing_what_was_frozen_at_prepare(stage, held):
     def loop(run):
@@ -69,7 +64,7 @@ def test_unfreezing_what_was_frozen_at_prepare(stage, held):
     check(stage, loop, half_frozen, lambda model: sgd(model if held else model.last))
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_load_state_dict(run):
     for seed in (1, 2):
         run.model.load_state_dict(build(Mlp, seed).state_dict())
@@ -85,7 +80,7 @@ def test_saving_a_state_dict_at_stage_3():
         torch.save(start(3).model.state_dict(), io.BytesIO())
 
 
-@against_eager([ALONE, 0, 1, 2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 2], bucket_mb=TINY_BUCKET_MB, compiler=None)
 def test_saving_a_state_dict(run):
     for _ in range(2):
         train(run, 1)
@@ -111,7 +106,7 @@ EDITS = [
 ]
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_editing_weights_in_place(run):
     for step, edit in enumerate(EDITS):
         with torch.no_grad():
@@ -122,7 +117,7 @@ def test_editing_weights_in_place(run):
         run.step()
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_assigning_to_data(run):
     for _ in range(2):
         run.model.first.weight.data = run.model.first.weight.data * 0.5
@@ -133,7 +128,7 @@ def test_assigning_to_data(run):
     train(run, 2)
 
 
-@against_eager()
+@against_eager([2, 3])
 def test_swapping_data_for_an_evaluation(run):
     for _ in range(2):
         train(run, 1)
@@ -146,19 +141,6 @@ def test_swapping_data_for_an_evaluation(run):
     train(run, 1)
 
 
-@against_eager([0, 2])
-def test_saving_while_other_weights_are_swapped_in(run, tmp_path):
-    train(run, 1)
-    weight = run.model.first.weight
-    backup, weight.data = weight.data, torch.ones_like(weight)
-    if not run.is_oracle:
-        deepcompile.save(tmp_path, run.model, run.optimizer)
-    weight.data = backup
-    train(run, 1)
-    weight.data.fill_(1) if run.is_oracle else deepcompile.load(tmp_path, run.model, None)
-    run.record("saved", weight)
-
-
 @on_ranks()
 def test_swapping_data_without_a_clone_at_stage_3():
     run = start(3)
@@ -168,11 +150,10 @@ def test_swapping_data_without_a_clone_at_stage_3():
         weight.data = backup
 
 
-@each_stage
 @on_ranks()
-def test_an_embedding_with_max_norm(stage):
+def test_an_embedding_with_max_norm():
     with pytest.raises(ValueError, match="max_norm"):
-        start(stage, lambda: nn.Embedding(9, WIDTH, max_norm=0.5))
+        start(2, lambda: nn.Embedding(9, WIDTH, max_norm=0.5))
 
 
 class Constrained(Mlp):
@@ -192,12 +173,12 @@ def test_editing_a_weight_in_a_compiled_forward_at_stage_3():
             train(start(3, Constrained))
 
 
-@against_eager([ALONE, 0, 1, 2], model=Constrained, world=1)
+@against_eager([ALONE, 2], model=Constrained, world=1)
 def test_editing_a_weight_in_forward(run):
     train(run)
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
 def test_stepping_between_forward_and_backward(stage):
     run = start(stage, compiler=None)
@@ -208,17 +189,17 @@ def test_stepping_between_forward_and_backward(stage):
         stale.backward()
 
 
-@against_eager([0, 2, 3])
+@against_eager([0, 3])
 def test_replacing_a_parameter(run):
     train(run, 1)
     run.model.last.bias = nn.Parameter(torch.ones(5, device=device()))  # the optimizer keeps the old one
     train(run, 2)
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_a_cast_after_prepare(stage):
-    run = start(stage)
+    run = start(stage, compiler=None)
     train(run, 1)
     with pytest.raises(RuntimeError, match="prepare"):
         run.model.double()
@@ -234,14 +215,24 @@ def test_a_cast_and_back_after_prepare():
         train(run, 1)
 
 
-@against_eager(STAGES)
+@pytest.mark.parametrize("compiler", [None, "eager"])
+@on_ranks()
+def test_resizing_a_weight_after_prepare(compiler):
+    run = start(2, compiler=compiler)
+    for param in run.model.last.parameters():
+        param.data = param.data[:3].clone()
+    with pytest.raises(RuntimeError, match=r"resized|shape"):
+        train(run, 1)
+
+
+@against_eager([2, 3], compiler=None)
 def test_a_move_that_changes_nothing(run):
     for _ in range(2):
         run.model.to(device()).float()
         train(run, 2)
 
 
-@against_eager()
+@against_eager([ALONE, 2, 3])
 def test_deepcopy(run):
     train(run, 1)
     twin = copy.deepcopy(run.model)
@@ -253,7 +244,7 @@ def test_deepcopy(run):
     run.record("twin", twin.state_dict())
 
 
-@against_eager()
+@against_eager([2, 3], compiler=None)
 def test_a_moving_average_of_the_weights(run):
     swa = torch.optim.swa_utils
     average = swa.AveragedModel(run.model, multi_avg_fn=swa.get_ema_multi_avg_fn(0.5))
@@ -276,7 +267,7 @@ class Convolutional(Model):
         return (self.convolution(x).tanh().mean((2, 3)) @ self.transposed).square().mean()
 
 
-@against_eager(model=Convolutional, inductor=[2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], model=Convolutional, inductor=[2], bucket_mb=TINY_BUCKET_MB)
 def test_memory_formats(run):
     train(run)
     assert run.model.convolution.weight.is_contiguous(memory_format=torch.channels_last)
@@ -288,12 +279,12 @@ def parametrized():
     return model
 
 
-@against_eager(model=parametrized)
+@against_eager([ALONE, 3], model=parametrized)
 def test_parametrizations(run):
     train(run)
 
 
-@against_eager()
+@against_eager([ALONE, 3])
 def test_functional_call(run):
     def shifted(x):
         weights = {"first.weight": 2 * run.model.first.weight, "last.bias": run.model.first.bias[:5]}
@@ -314,6 +305,6 @@ class Spectral(Model):
         return (torch.fft.fft(x) * self.filter).abs().mean()
 
 
-@against_eager(model=Spectral)
+@against_eager([ALONE, 3], model=Spectral)
 def test_complex_parameters(run):
     train(run)

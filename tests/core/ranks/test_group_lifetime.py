@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from launchers import TORCHRUN, launched, meeting_at, take_a_rank
+from core.ranks.launchers import TORCHRUN, launched, meeting_at, take_a_rank
 from support import check, on_ranks, start, train
 from usage.commands import free_port
 
@@ -118,13 +118,20 @@ def test_a_control_group_that_cannot_connect_names_the_remedy_on_every_rank():
     check(2, compiler=None, process_group=group)
 
 
-CALLS = {
-    "backward": lambda run, folder: run.loss(9).backward(),
-    "clipping": lambda run, folder: run.clip(1.0),
-    "step": lambda run, folder: run.optimizer.step(),
-    "weights": lambda run, folder: run.weights(),
-    "save": lambda run, folder: deepcompile.save(folder / "checkpoint", run.model, run.optimizer),
-}
+def backward(run):
+    run.loss(9).backward()
+
+
+def clip(run):
+    run.clip(1.0)
+
+
+def step(run):
+    run.optimizer.step()
+
+
+def read_weights(run):
+    run.weights()
 
 
 def outlive_a_peer(folder, stage, call):
@@ -137,11 +144,10 @@ def outlive_a_peer(folder, stage, call):
     if rank == 1:  # to its peer, closed connections are a death
         return dist.destroy_process_group()
     with pytest.raises(RuntimeError, match=r"rank 0: gave up waiting.*Another rank has died"):
-        CALLS[call](run, folder)
+        call(run)
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(("stage", "call"), [(2, backward), (3, backward), (2, clip), (2, step), (3, read_weights)])
 def test_a_dead_peer_is_named_by_every_call(cpu_ranks, tmp_path, stage, call):
     cpu_ranks.run(outlive_a_peer, tmp_path, stage, call, group=False)
     cpu_ranks.restart()

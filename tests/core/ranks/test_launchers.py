@@ -1,6 +1,5 @@
 """Ranks that torchrun didn't start form one world, or say what they lack. Variables stand in for the launchers."""
 
-import argparse
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -8,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from launchers import TORCHRUN, launched, meeting_at, take_a_rank
+from core.ranks.launchers import TORCHRUN, launched, meeting_at, take_a_rank
 from support import build, check, compiled, on_ranks
 from support.models import Mlp
 from usage.commands import free_port
@@ -152,14 +151,6 @@ def test_a_child_of_multiprocessing_with_an_address_needs_a_rank():
     """The pool's processes are such children."""
     for variables in ("MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", f"{ONE_SRUN_TASK} {meeting_at(29500)}"):
         assert_refused_unless_alone(variables, "child of multiprocessing", ".*MASTER_")
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_the_engine_gives_the_launchers_local_rank(launcher):
-    with launched(LAUNCHERS[launcher], 1):
-        parser = deepcompile.add_config_arguments(argparse.ArgumentParser())
-        parser.add_argument("--local_rank", type=int, default=-1)
-        assert deepcompile.comm.get_local_rank() == parser.parse_args([]).local_rank == 1
 
 
 def spawned(index, variables, size):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-from support import ALONE, STAGES, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start, train
-from support.models import WIDTH, Heads, Mlp, Stack, randn
+from support import ALONE, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start, train
+from support.models import WIDTH, Heads, Mlp, Routed, Stack, randn
 
 
 class OneRankChanges(Mlp):
@@ -17,7 +17,7 @@ class OneRankChanges(Mlp):
         return super().batch(step, rank)
 
 
-@against_eager(model=OneRankChanges, inductor=[3], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], model=OneRankChanges, bucket_mb=TINY_BUCKET_MB)
 def test_one_rank_changes_length_or_strides_and_recompiles(run):
     train(run, 4)
 
@@ -26,25 +26,13 @@ def decaying(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.1)
 
 
-@against_eager(STAGES, model=Heads, optimizer=decaying, inductor=[2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 2, 3], model=Heads, optimizer=decaying, inductor=[2], bucket_mb=TINY_BUCKET_MB)
 def test_each_rank_uses_another_head_and_one_head_is_used_by_none(run):
     train(run, 4)
 
 
-class Routed(Stack):
-    """Ranks run the same layers in other orders, and other numbers of them."""
-
-    def batch(self, step, rank):
-        return randn(step, rank, 4, WIDTH), [(0, 1, 2), (2, 1, 0), (1,), (0, 0, 2)][(step // 2 + rank) % 4]
-
-    def forward(self, x, route):
-        for index in route:
-            x = self.blocks[index](x)
-        return x.square().mean()
-
-
 @pytest.mark.parametrize("compile_blocks", [False, True])
-@against_eager(STAGES, world=3, model=Routed, optimizer=decaying, bucket_mb=TINY_BUCKET_MB)
+@against_eager([0, 3], world=3, model=Routed, optimizer=decaying, bucket_mb=TINY_BUCKET_MB)
 def test_ranks_take_different_routes(run, compile_blocks):
     if compile_blocks:
         run.forward = run.model
@@ -62,19 +50,19 @@ class Branching(Stack):
         return (randn(step, rank, 4, WIDTH) + (3 if rank and step == 2 else -3),)
 
 
-@against_eager(STAGES, model=Branching, bucket_mb=TINY_BUCKET_MB)
+@against_eager([2, 3], model=Branching, bucket_mb=TINY_BUCKET_MB)
 def test_one_rank_leaves_the_usual_branch_because_of_its_data(run):
     train(run, 5)
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_only_one_rank_compiles(run):
     if run.rank == 1 and run.stage != ALONE:
         run.forward = run.model
     train(run)
 
 
-@against_eager([ALONE, 0, 1, 2])
+@against_eager([ALONE, 2])
 def test_rank_zero_alone_evaluates(run):
     for step in range(3):
         run.loss(step).backward()
@@ -87,7 +75,7 @@ def test_rank_zero_alone_evaluates(run):
     run.record("weight", run.weights())
 
 
-@against_eager(model=Mlp)
+@against_eager([ALONE, 3], model=Mlp)
 def test_one_rank_has_an_empty_batch(run):
     for step in range(3):
 
@@ -114,7 +102,7 @@ def test_gathering_on_one_rank_raises_and_the_remedy_works():
             assert_same(dict(run.model.state_dict()), expected)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(fresh=True)
 def test_unequal_numbers_of_backwards_raise_on_every_rank(stage):
     run = start(stage)

@@ -76,11 +76,6 @@ def test_the_loop_calls_only_a_part_of_the_model(run):
     train_and_log(run, run.model.inner)
 
 
-@against_eager([3], world=4, model=Towers, compiler=None, bucket_mb=TINY_BUCKET_MB, shard_size=2)
-def test_only_one_replica_differs(run):
-    train_and_log(run, run.model)
-
-
 @on_ranks()
 def test_several_forwards_gather_each_bucket_once_each():
     run = start(3, Stack, compiler=None)

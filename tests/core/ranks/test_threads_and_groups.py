@@ -7,11 +7,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from support import STAGES, TINY_BUCKET_MB, against_eager, on_ranks, start, train
+from support import TINY_BUCKET_MB, against_eager, on_ranks, start, train
 from support.models import Stack
 
 
-@against_eager([0, 3])
+@against_eager([3])
 def test_threads_may_take_turns(run):
     for step in range(3):
         with ThreadPoolExecutor(1) as thread:
@@ -19,7 +19,7 @@ def test_threads_may_take_turns(run):
         run.step()
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(cpu=True)
 def test_a_second_thread_in_backward_is_refused(stage):
     first, second = start(stage, Stack, compiler=None), start(stage, Stack, compiler=None)
@@ -69,6 +69,7 @@ class SkipsBelowACollective(Stack):
         return self.blocks[-1](AllReduceInBackward.apply(x)).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(cpu=True, fresh=True)
 def test_a_timeout_names_collectives_of_the_users_own():
     group = dist.new_group(timeout=timedelta(seconds=2))
@@ -79,7 +80,7 @@ def test_a_timeout_names_collectives_of_the_users_own():
         run.loss(2).backward()
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(cpu=True, fresh=True)
 def test_two_models_on_two_groups_that_ranks_reach_in_other_orders(stage):
     groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(2)]

@@ -3,7 +3,7 @@
 import time
 
 import torch
-from support import STAGES, TINY_BUCKET_MB, against_eager, train
+from support import ALONE, TINY_BUCKET_MB, against_eager, train
 from support.models import randn
 from torch import nn
 
@@ -23,7 +23,7 @@ class Sizes(nn.Module):
         return total
 
 
-@against_eager(world=3, model=Sizes, inductor=[2], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 2, 3], world=3, model=Sizes, inductor=[2], bucket_mb=TINY_BUCKET_MB)
 def test_odd_sizes_with_a_late_rank(run):
     def wait_if(late):
         time.sleep(0.05 if late and not run.is_oracle else 0)
@@ -37,7 +37,9 @@ def test_odd_sizes_with_a_late_rank(run):
         run.step()
 
 
-@against_eager(STAGES, world=3, model=lambda: Sizes([1]), optimizer=lambda m: torch.optim.Adam(m.parameters()))
+@against_eager(
+    [0, 2, 3], world=3, model=lambda: Sizes([1]), optimizer=lambda m: torch.optim.Adam(m.parameters()), compiler=None
+)
 def test_fewer_elements_than_ranks(run):
     for step in range(3):
         run.loss(step).backward()
@@ -45,6 +47,6 @@ def test_fewer_elements_than_ranks(run):
         run.step()
 
 
-@against_eager(STAGES, world=3, model=Sizes, bucket_mb=1e-9, compiler=None)
+@against_eager([0, 3], world=3, model=Sizes, bucket_mb=1e-9, compiler=None)
 def test_a_bucket_smaller_than_one_element(run):
     train(run)

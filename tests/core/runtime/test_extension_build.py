@@ -17,28 +17,31 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from deepcompile._torch import build as builder
+from deepcompile._torch import build
 
 SOURCE = """
 #include <Python.h>
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "deepcompile_runtime"};
 PyMODINIT_FUNC PyInit_deepcompile_runtime() { return PyModule_Create(&definition); }
 """
+# Without the package's own __init__.py, whose imports take longer than the build.
 SCRIPT = """
-import pathlib, runpy, sys
-extension = runpy.run_path(sys.argv[1])
-extension["library_path"].__globals__["source_folder"] = lambda: pathlib.Path(sys.argv[2])
-print(extension["load"]().__name__)
+import pathlib, sys, types
+sys.modules["deepcompile"] = types.ModuleType("deepcompile")
+sys.modules["deepcompile"].__path__ = [pathlib.Path(sys.argv[1]).parents[1].as_posix()]
+from deepcompile._torch import build
+build.source_folder = lambda: pathlib.Path(sys.argv[2])
+print(build.load().__name__)
 """
 
 
 @pytest.fixture
-def build(tmp_path):
+def start_rank(tmp_path):
     (tmp_path / "module.cpp").write_text(SOURCE)
 
     def start(**environment):
         return subprocess.Popen(
-            [sys.executable, "-c", SCRIPT, builder.__file__, tmp_path],
+            [sys.executable, "-c", SCRIPT, build.__file__, tmp_path],
             env=os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")} | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -49,20 +52,21 @@ def build(tmp_path):
     return start
 
 
-def test_three_ranks_build_once_after_a_killed_build(build, tmp_path):
+@pytest.mark.slow
+def test_three_ranks_build_once_after_a_killed_build(start_rank, tmp_path):
     stuck = tmp_path / "stuck++"
     stuck.write_text(
         f'#!/bin/sh\ncase "$*" in *rest.cpp*) touch {tmp_path}/started; exec sleep 5;; esac\nexec c++ "$@"\n'
     )
     stuck.chmod(0o755)
-    killed = build(CXX=str(stuck))
+    killed = start_rank(CXX=str(stuck))
     while not (tmp_path / "started").exists():
         assert killed.poll() is None, killed.stdout.read()
         time.sleep(0.05)
     os.killpg(killed.pid, signal.SIGKILL)
     killed.communicate()
 
-    outputs = [rank.communicate(timeout=300)[0] for rank in [build() for _ in range(3)]]
+    outputs = [rank.communicate(timeout=300)[0] for rank in [start_rank() for _ in range(3)]]
     assert all(output.splitlines()[-1] == "deepcompile_runtime" for output in outputs), outputs
     assert sum("building the C++ runtime" in output for output in outputs) == 1
     assert len(list((tmp_path / "cache").rglob("*.so"))) == 1
@@ -73,17 +77,17 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     with pytest.raises(RuntimeError, match=r"no C\+\+ compiler.*Install g\+\+"):
-        builder.load.__wrapped__()
+        build.load.__wrapped__()
 
 
 def test_the_cache_is_by_torch_version_and_source(monkeypatch, tmp_path):
-    paths = {builder.library_path()}
-    monkeypatch.setattr(builder, "source_folder", lambda: tmp_path)
+    paths = {build.library_path()}
+    monkeypatch.setattr(build, "source_folder", lambda: tmp_path)
     for text in ("int a;", "int b;"):
         Path(tmp_path, "module.cpp").write_text(text)
-        paths.add(builder.library_path())
+        paths.add(build.library_path())
     monkeypatch.setattr(torch, "__version__", "9.9")
-    assert len(paths | {builder.library_path()}) == 4
+    assert len(paths | {build.library_path()}) == 4
 
 
 @pytest.fixture
@@ -91,7 +95,7 @@ def sources(monkeypatch, tmp_path):
     folder = tmp_path / "sources"
     folder.mkdir()
     (folder / "module.cpp").write_text(SOURCE)
-    monkeypatch.setattr(builder, "source_folder", lambda: folder)
+    monkeypatch.setattr(build, "source_folder", lambda: folder)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
     return folder
 
@@ -122,18 +126,18 @@ def test_sources_in_subfolders_are_built_and_keyed(sources):
     (sources / "two/answer.cpp").write_text('#include "one/answer.h"\nint answer() { return 42; }')
     using_it = SOURCE.replace("return", "if (answer() != 42) return nullptr; return")
     (sources / "module.cpp").write_text(f'#include "one/answer.h"{using_it}')
-    command = [sys.executable, "-c", SCRIPT, builder.__file__, sources]  # a process loads one runtime only
+    command = [sys.executable, "-c", SCRIPT, build.__file__, sources]  # a process loads one runtime only
     assert subprocess.check_output(command, text=True).splitlines()[-1] == "deepcompile_runtime"
 
-    assert builder.library_path().exists()
+    assert build.library_path().exists()
     (sources / "one/answer.h").write_text("long answer();")
-    assert not builder.library_path().exists()
+    assert not build.library_path().exists()
 
 
 def test_missing_sources_are_an_error(sources):
     (sources / "module.cpp").unlink()
     with pytest.raises(RuntimeError, match="sources are missing"):
-        builder.library_path()
+        build.library_path()
 
 
 @pytest.mark.parametrize("flock", [lambda *_: None, refusing(errno.ENOSYS)], ids=["node-local", "unsupported"])
@@ -145,21 +149,21 @@ def test_two_nodes_build_in_one_cache_at_once(sources, monkeypatch, flock, link)
 
     def other_node_builds():
         stand_in_for_compiler(monkeypatch)
-        finished.append(builder.load.__wrapped__())
+        finished.append(build.load.__wrapped__())
 
     stand_in_for_compiler(monkeypatch, meanwhile=other_node_builds)
-    finished.append(builder.load.__wrapped__())
-    assert builder.library_path().read_text() == finished[0].text != finished[1].text
-    assert not list(builder.library_path().parent.glob("build-*"))
+    finished.append(build.load.__wrapped__())
+    assert build.library_path().read_text() == finished[0].text != finished[1].text
+    assert not list(build.library_path().parent.glob("build-*"))
 
 
 def test_only_abandoned_build_folders_are_removed(sources, monkeypatch):
-    old, recent = (builder.library_path().with_name(name) for name in ("build-old", "build-recent"))
+    old, recent = (build.library_path().with_name(name) for name in ("build-old", "build-recent"))
     old.mkdir(parents=True)
     recent.mkdir()
     os.utime(old, (0, 0))
     stand_in_for_compiler(monkeypatch)
-    builder.load.__wrapped__()
+    build.load.__wrapped__()
     assert recent.exists() and not old.exists()
 
 
@@ -167,17 +171,17 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(sources, monkeypatch, t
     (tmp_path / "cache").touch()  # permissions would not stop root
     stand_in_for_compiler(monkeypatch)
     with pytest.raises(RuntimeError, match="Set TORCH_EXTENSIONS_DIR"):
-        builder.load.__wrapped__()
+        build.load.__wrapped__()
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "another"))
-    assert builder.load.__wrapped__().text == builder.library_path().read_text()
+    assert build.load.__wrapped__().text == build.library_path().read_text()
 
 
 def test_a_library_that_does_not_load_names_the_remedy(sources, monkeypatch):
-    library = builder.library_path()
+    library = build.library_path()
     library.parent.mkdir(parents=True)
     library.write_text("from another system")
     stand_in_for_compiler(monkeypatch)
     with pytest.raises(RuntimeError, match=r"delete it.*its own TORCH_EXTENSIONS_DIR"):
-        builder.load.__wrapped__()
+        build.load.__wrapped__()
     library.unlink()
-    assert builder.load.__wrapped__().text == library.read_text()
+    assert build.load.__wrapped__().text == library.read_text()

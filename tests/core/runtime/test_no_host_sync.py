@@ -37,8 +37,7 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), 0.01, eps=0.01)
 
 
-@pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize("stage", MODES)
+@pytest.mark.parametrize(("stage", "world"), [*((stage, 2) for stage in MODES), (2, 1), (3, 1)])
 def test_a_step_makes_no_host_sync(ranks, stage, world):
     ranks.run(check, stage, loop, Stack, adamw, compiler="inductor", bucket_mb=3 * TINY_BUCKET_MB, world=world)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import STAGES, on_ranks, start, train
+from support import on_ranks, start, train
 from support.models import Model, randn
 from torch import nn
 from torch._dynamo.utils import counters
@@ -25,7 +25,7 @@ class Deep(Model):
         return x.sum()
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_there_is_one_graph_whatever_the_bucket_size(stage):
     for layers in (0.1, 2, 100):
@@ -39,7 +39,7 @@ def sends_gradients(event):
     return event.name.startswith("c10d::") and "gather" not in event.name and "broadcast" not in event.name
 
 
-@pytest.mark.parametrize(("stage", "compiler"), [*((stage, "eager") for stage in STAGES), (2, "inductor")])
+@pytest.mark.parametrize(("stage", "compiler"), [(0, "eager"), (3, "eager"), (2, "inductor")])
 @on_ranks()
 def test_buckets_leave_before_backward_ends(stage, compiler):
     run = start(stage, Deep, compiler=compiler, bucket_mb=LAYER_MB)

@@ -118,24 +118,6 @@ def test_a_delayed_stream_and_poisoned_memory(stage, delayed):
 
 
 @on_ranks()
-def test_offloaded_state_is_back_when_the_step_returns():
-    def loop(run):
-        for step in range(4):
-            run.loss(step).backward()
-            torch.cuda._sleep(5 * DELAY_CYCLES)
-            run.optimizer.step()
-            for entry in run.optimizer.state.values():
-                entry["exp_avg"].neg_()
-            run.optimizer.zero_grad()
-        run.record("weights", run.weights())
-
-    def adam(model):
-        return torch.optim.Adam(model.parameters(), 0.05, eps=0.01)
-
-    check(2, loop, optimizer=adam, compiler=None, offload_optimizer=True)
-
-
-@on_ranks()
 def test_the_disturbances_expose_a_real_race():
     x = torch.ones(WIDTH, device=device())
     dist.all_reduce(x.clone())

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support import STAGES, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start
+from support import ALONE, STAGES, TINY_BUCKET_MB, against_eager, assert_same, on_ranks, start
 from support.models import Heads
 
 from deepcompile._zero.registry import prepared_state
 
 
-@against_eager(inductor=[1], bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_one_three_then_two_backwards(run):
     for step, count in enumerate([1, 3, 2]):
         for turn in range(count):
@@ -37,7 +37,7 @@ def test_a_prepared_model_has_ddps_no_sync():
 
 
 @pytest.mark.parametrize("then", ["step", "clip", "stock clip", "zero_grad", "read", "zeros"])
-@against_eager(STAGES, bucket_mb=TINY_BUCKET_MB, compiler=None)
+@against_eager([0, 1, 2], bucket_mb=TINY_BUCKET_MB, compiler=None)
 def test_straight_after_a_no_sync_backward(run, then):
     for step in range(3):
         if step == 1:
@@ -70,7 +70,7 @@ def test_ranks_make_unequal_numbers_of_no_sync_backwards(run):
         run.step()
 
 
-@against_eager()
+@against_eager([ALONE, 0, 1, 2])
 def test_no_sync_around_the_forward_or_the_backward_only(run):
     for step in range(3):
         with run.no_sync():
@@ -82,10 +82,10 @@ def test_no_sync_around_the_forward_or_the_backward_only(run):
         run.step()
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 2])
 @on_ranks()
 def test_one_batch_repeated_at_learning_rate_zero_keeps_its_norm(stage):
-    run = start(stage, optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=0))
+    run = start(stage, optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=0), compiler=None)
     norms = []
     for count in [1, 4, 2, 1]:
         for _ in range(count):

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import (
-    STAGES,
     Oracle,
     Subject,
     against_eager,
@@ -78,9 +77,6 @@ def assert_trains(model, optimizer):
         ("bucket_mb", "25"),
         ("process_group", "world"),
         ("grad_transform", 0.5),
-        ("memory_budget", "plenty"),
-        ("memory_budget", -1),
-        ("offload_optimizer", "cpu"),
         ("init_fn", 3),
     ],
     ids=str,
@@ -151,12 +147,12 @@ def test_a_lazy_module_that_has_not_run():
         deepcompile.prepare(nn.LazyLinear(3, device=device()), None)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_prepare_called_twice(stage):
     plain = build(Mlp)
-    oracle, run = Oracle(plain, sgd(plain)), start(stage)
-    for again in (run.model, run.forward, run.model.first, nn.Sequential(run.model)):
+    oracle, run = Oracle(plain, sgd(plain)), start(stage, compiler=None)
+    for again in (run.model, compiled(run.model), run.model.first, nn.Sequential(run.model)):
         with pytest.raises(REFUSAL, match="already"):
             deepcompile.prepare(again, None, zero_stage=stage)
     train(oracle)
@@ -164,11 +160,11 @@ def test_prepare_called_twice(stage):
     assert_same_records(run, oracle)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
 def test_a_second_prepare_adds_an_optimizer(stage):
     plain = build(Mlp)
-    oracle, run = Oracle(plain, sgd(plain)), start(stage, optimizer=lambda model: None)
+    oracle, run = Oracle(plain, sgd(plain)), start(stage, optimizer=lambda model: None, compiler=None)
     for _ in range(2):
         oracle.optimizer, run.optimizer = sgd(plain), sgd(run.model)
         with pytest.raises(REFUSAL, match=f"same options again: zero_stage={stage}"):
@@ -189,31 +185,33 @@ def test_a_model_in_ddp():
         deepcompile.prepare(wrapped.module, optimizer, zero_stage=3)
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-@on_ranks()
-def test_ddp_around_the_model_is_refused_at_the_first_forward_with_no_search_of_the_heap(compiles):
+def ddp_before_prepare(stage, compiler):
     model = build(Mlp)
-    wrapped = DistributedDataParallel(compiled(model) if compiles else model)
+    wrapped = DistributedDataParallel(compiled(model) if compiler else model)
     with mock.patch("gc.get_objects", side_effect=AssertionError("prepare() walked the heap")):
-        deepcompile.prepare(model, sgd(model))
-    with pytest.raises(RuntimeError, match="Remove DDP"):
-        wrapped(model.batch(0, 0)[0].to(device()))
+        return Subject(model, sgd(model), stage), wrapped
 
 
-@pytest.mark.parametrize("stage", STAGES)
+def ddp_after_prepare(stage, compiler):
+    run = start(stage, compiler=compiler)
+    return run, DistributedDataParallel(run.forward)
+
+
+@pytest.mark.parametrize("wrap", [ddp_before_prepare, ddp_after_prepare])
+@pytest.mark.parametrize(("stage", "compiler"), [(0, None), (2, "eager"), (3, None)])
 @on_ranks()
-def test_wrapping_a_prepared_model(stage):
-    plain = build(Mlp)
-    oracle, run = Oracle(plain, sgd(plain)), start(stage)
-    for model in (run.model, run.forward):
-        with pytest.raises(RuntimeError, match="Remove DDP"):
-            DistributedDataParallel(model)
-    DistributedDataParallel(copy.deepcopy(run.model))  # a copy is not prepared
-    train(oracle, 1)
-    train(run, 1)
-    assert_same_records(run, oracle)
+def test_ddp_around_a_prepared_model_raises_by_the_first_step(stage, compiler, wrap):
+    with pytest.raises(RuntimeError, match="DDP"):
+        run, wrapped = wrap(stage, compiler)
+        run.loss(0, wrapped).backward()
+        run.optimizer.step()
 
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks()
+def test_fsdp_after_prepare(stage):
     run = start(stage, compiler=None)
+    DistributedDataParallel(copy.deepcopy(run.model))  # a copy is not prepared, so it may be wrapped
     fully_shard(run.model.last, mesh=init_device_mesh(device().type, (2,)))
     run.loss(0).backward()
     with pytest.raises(RuntimeError, match="Remove FSDP"):
@@ -276,7 +274,7 @@ def test_share_memory_at_stage_3():
     assert_same(shared.state_dict(), run.weights())
 
 
-@against_eager([0, 1, 2], compiler=None)
+@against_eager([0, 2], compiler=None)
 def test_share_memory_between_steps(run):
     train(run, 1)
     run.model.share_memory()

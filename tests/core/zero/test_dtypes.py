@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import (
-    MODES,
+    ALONE,
     STAGES,
     TINY_BUCKET_MB,
     Oracle,
@@ -31,7 +31,6 @@ import deepcompile
 
 BF16 = torch.bfloat16
 BF16_TOLERANCE = 4 * torch.finfo(BF16).eps  # kernels that fuse differently round differently
-each_stage = pytest.mark.parametrize("stage", STAGES)
 
 
 class Dot(nn.Module):
@@ -78,18 +77,23 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), 0.01, eps=0.1)
 
 
-@pytest.mark.parametrize(("stage", "world"), [(0, 2), (1, 1), (1, 2), (2, 3), (3, 2)])
+@pytest.mark.parametrize(("stage", "world"), [(0, 2), (1, 1), (2, 3), (3, 2)])
 def test_bf16_over_master_weights(ranks, stage, world):
-    ranks.run(compare_updates_in_bf16, stage, "eager", sgd, world=world)
-    ranks.run(compare_updates_in_bf16, stage, "inductor", adamw, world=world)
+    ranks.run(compare_updates_in_bf16, stage, "eager", adamw if stage % 2 else sgd, world=world)
 
 
-@each_stage
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_bf16_under_inductor(ranks, stage):
+    ranks.run(compare_updates_in_bf16, stage, "inductor", adamw)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("cast_by", ["prepare", "user"])
 @on_ranks()
 def test_updates_too_small_for_bf16_add_up_in_the_masters(stage, cast_by):
     model, dtype = (Dot, BF16) if cast_by == "prepare" else (lambda: Dot().to(BF16), None)
-    run = start(stage, model, lambda m: torch.optim.SGD(m.parameters(), 2**-12), param_dtype=dtype)
+    run = start(stage, model, lambda m: torch.optim.SGD(m.parameters(), 2**-12), param_dtype=dtype, compiler=None)
     for step in range(1, 17):
         run.forward(full(1).to(BF16)).backward()
         run.step()
@@ -98,7 +102,7 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(stage, cast_by):
     assert_same(run.weights()["weight"], full(1 - 2**-8), tolerance=0)
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
 def test_edits_reach_the_masters_and_spare_the_other_elements(stage):
     def model():
@@ -106,7 +110,7 @@ def test_edits_reach_the_masters_and_spare_the_other_elements(stage):
         dot.weight.data.fill_(1 + 2**-12)
         return dot
 
-    run = start(stage, model, lambda m: torch.optim.SGD(m.parameters(), 1), param_dtype=BF16)
+    run = start(stage, model, lambda m: torch.optim.SGD(m.parameters(), 1), param_dtype=BF16, compiler=None)
     expected = full(1 + 2**-12)
     with run.gathered(), torch.no_grad():
         run.model.weight[0] = expected[0] = 3
@@ -118,10 +122,10 @@ def test_edits_reach_the_masters_and_spare_the_other_elements(stage):
     assert_same(run.weights()["weight"], expected - 0.5, tolerance=0)
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
 def test_load_state_dict_keeps_the_precision_of_the_masters(stage):
-    run = start(stage, Dot, param_dtype=BF16)
+    run = start(stage, Dot, param_dtype=BF16, compiler=None)
     run.model.load_state_dict({"weight": full(2 + 2**-12)})
     assert_same(run.weights()["weight"], full(2 + 2**-12), tolerance=0)
     assert run.forward(full(1)).item() == 10
@@ -132,11 +136,8 @@ def test_load_state_dict_keeps_the_precision_of_the_masters(stage):
     assert_same(run.weights()["weight"], full(3), tolerance=0)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("stage", [2, 3])
-@on_ranks()
-def test_writing_back_what_was_read_spares_the_masters(stage, offload):
-    run = start(stage, Dot, param_dtype=BF16, offload_optimizer=offload, compiler=None)
+def write_back_what_was_read(stage, **options):
+    run = start(stage, Dot, param_dtype=BF16, compiler=None, **options)
     run.model.load_state_dict({"weight": full(1 + 2**-12)})
     weight = run.model.weight
     with torch.no_grad():
@@ -151,8 +152,14 @@ def test_writing_back_what_was_read_spares_the_masters(stage, offload):
         assert_same(run.weights()["weight"], full(1 + 2**-12) * (1 + 2**-10), tolerance=0)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks()
+def test_writing_back_what_was_read_spares_the_masters(stage):
+    write_back_what_was_read(stage)
+
+
 @pytest.mark.parametrize("dtype", [None, BF16])
-@each_stage
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_a_state_dict_taken_inside_gathered_has_its_edits(stage, dtype):
     run = start(stage, Dot, param_dtype=dtype, compiler=None)
@@ -161,7 +168,7 @@ def test_a_state_dict_taken_inside_gathered_has_its_edits(stage, dtype):
         assert_same(run.weights()["weight"], full(7), tolerance=0)
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [0, 2])
 @pytest.mark.parametrize(
     ("param_dtype", "reduce_dtype", "mean"),
     [(BF16, None, 128), (BF16, torch.float32, 128.5), (None, BF16, 128)],
@@ -174,7 +181,7 @@ def test_reduce_dtype(stage, param_dtype, reduce_dtype, mean):
     assert_same(run.grads()["weight"].float(), full(mean), tolerance=0)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [1, 2])
 @on_ranks()
 def test_shards_accumulate_in_fp32(stage):
     run = start(stage, Dot, param_dtype=BF16)
@@ -183,7 +190,7 @@ def test_shards_accumulate_in_fp32(stage):
     assert_same(run.grads()["weight"], full(259), tolerance=0)
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [0, 2])
 @on_ranks()
 def test_the_mean_of_large_fp16_gradients_does_not_overflow(stage):
     run = start(stage, Dot, param_dtype=torch.float16)
@@ -202,7 +209,10 @@ class ScaleWithFp32Gradient(torch.autograd.Function):
         return None, grad.float() * ctx.saved_tensors[0].float()
 
 
-@pytest.mark.parametrize(("stage", "compiler"), [*((stage, "eager") for stage in MODES), (2, "inductor")])
+@pytest.mark.parametrize(
+    ("stage", "compiler"),
+    [(ALONE, "eager"), (0, "eager"), (3, "eager"), pytest.param(2, "inductor", marks=pytest.mark.slow)],
+)
 @on_ranks()
 def test_an_fp32_gradient_for_a_bf16_weight(stage, compiler):
     class Custom(Dot):
@@ -216,7 +226,7 @@ def test_an_fp32_gradient_for_a_bf16_weight(stage, compiler):
         run.step()
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_buffers_keep_their_dtype_and_floating_inputs_are_cast(stage):
     class Rotary(Dot):
@@ -269,7 +279,7 @@ class Routed(Model):
         return self.block.router(hidden.float()).square().mean()
 
 
-@pytest.mark.parametrize(("stage", "compiler"), [(0, None), (1, "eager"), (2, "eager"), (3, None), (3, "eager")])
+@pytest.mark.parametrize(("stage", "compiler"), [(0, None), (2, "eager"), (3, None), (3, "eager")])
 @on_ranks()
 def test_kept_layers_compute_in_fp32_and_answer_in_the_dtype_of_their_input(stage, compiler):
     def by_hand(x):
@@ -342,7 +352,7 @@ def test_averages_in_param_dtype_get_a_warning():
         deepcompile.prepare(half_frozen, sgd(half_frozen), param_dtype=BF16)
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_averages_kept_in_fp32_move(stage):
     model = nn.ModuleDict({"student": Dot(), "teacher": Dot().requires_grad_(False)}).to(device())
@@ -378,11 +388,11 @@ def test_a_model_pickled_by_the_first_release_opens():
     assert model.cpu()(torch.ones(2)).item() == 1
 
 
-@each_stage
+@pytest.mark.parametrize("stage", [0, 2])
 @pytest.mark.parametrize("bad", [float("inf"), float("nan")])
 @on_ranks(world=3)
 def test_one_bad_element_on_one_rank_shows_in_the_norm_of_every_rank(stage, bad):
-    run = start(stage, Dot)
+    run = start(stage, Dot, compiler=None)
     x = full(1)
     x[0] = bad if run.rank == dist.get_world_size() - 1 else 1
     for set_to_none in (True, False):
@@ -394,7 +404,7 @@ def test_one_bad_element_on_one_rank_shows_in_the_norm_of_every_rank(stage, bad)
         assert_same(run.clip(100.0), full(1).norm())
 
 
-@against_eager(bucket_mb=TINY_BUCKET_MB)
+@against_eager([ALONE, 0, 2, 3], bucket_mb=TINY_BUCKET_MB)
 def test_grad_scaler_skips_the_same_step_on_every_rank(run):
     scaler = torch.amp.GradScaler(device().type, init_scale=1024.0, growth_interval=2)
     for step in range(4):
@@ -412,7 +422,9 @@ def test_grad_scaler_skips_the_same_step_on_every_rank(run):
         run.record("weight", run.weights())
 
 
-@against_eager(optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.05, eps=0.1, fused=True))
+@against_eager(
+    [0, 2], optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.05, eps=0.1, fused=True), compiler=None
+)
 def test_grad_scaler_with_a_fused_optimizer(run):
     scaler = torch.amp.GradScaler(device().type, init_scale=1024.0)
     for step in range(3):
@@ -435,7 +447,7 @@ class Mixed(Model):
         return (self.wide(self.single(x).double()) * self.scalar * self.integer).tanh().square().mean()
 
 
-@against_eager(model=Mixed)
+@against_eager([ALONE, 3], model=Mixed)
 def test_parameters_of_several_dtypes(run):
     train(run)
 
@@ -445,7 +457,7 @@ class Doubles(Mlp):
         return (randn(step, rank, 4, WIDTH).double(),)
 
 
-@against_eager(model=lambda: Doubles().double(), optimizer=adamw, tolerance=1e-12)
+@against_eager([ALONE, 2, 3], model=lambda: Doubles().double(), optimizer=adamw, tolerance=1e-12)
 def test_fp64_keeps_its_precision(run):
     for step in range(3):
         run.loss(step).backward()

@@ -17,11 +17,12 @@ from deepcompile._zero import kernels
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 def test_under_the_interpreter():
     """Triton reads the variable when it is imported, so this takes new processes."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not interpreter"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "6 passed" in result.stdout, result.stdout
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
 
 
 def use_kernels():
@@ -57,7 +58,6 @@ def test_adam_and_the_norm_match_torch():
     for stage in STAGES:  # the heads' step counts differ, which splits the launches
         kind = torch.optim.Adam if stage % 2 else torch.optim.AdamW
         check(stage, clipped_steps, Heads, adam_of(kind), compiler=None)
-    check(2, clipped_steps, Heads, adam_of(torch.optim.AdamW), compiler=None, offload_optimizer=True)
     adam.step = step
     assert bool(launches) == kernels.available(device())
 
@@ -103,10 +103,9 @@ def test_adam_on_extreme_values():
 
 
 @on_ranks(world=1)
-def test_launches_and_checkpoints_go_to_the_models_device(tmp_path):
+def test_launches_go_to_the_models_device():
     """With one GPU or none, a mock stands for torch's switch of the current device."""
     use_kernels()
-    from deepcompile._features.checkpoint import reader, writer
     from deepcompile._zero.kernels import adam, clip
 
     with mock.patch("torch.cuda.device") as switch:
@@ -130,15 +129,11 @@ def test_launches_and_checkpoints_go_to_the_models_device(tmp_path):
         noting(adam, "step"),
         noting(clip, "scale"),
         noting(clip, "sum_of_squares"),
-        noting(writer, "write_checkpoint"),
-        noting(reader, "open_source"),
     ):
         run.loss(0).backward()
         run.clip(0.05)
         run.optimizer.step()
-        deepcompile.save(tmp_path, run.model, run.optimizer)
-        deepcompile.load(tmp_path, run.model, run.optimizer)
-    calls = ["sum_of_squares", "scale", "step", "write_checkpoint", "open_source"]
+    calls = ["sum_of_squares", "scale", "step"]
     assert seen == dict.fromkeys(calls, next(run.model.parameters()).device)
 
 

@@ -5,12 +5,10 @@ import io
 import pytest
 import safetensors.torch
 import torch
-from support import STAGES, against_eager, assert_same, build, device, on_ranks, sgd, start, train
+from support import against_eager, assert_same, build, device, on_ranks, sgd, start, train
 from support.models import Mlp
 from support.oracle import Oracle, Subject
 from torch import nn
-
-import deepcompile
 
 
 def stored_bytes(tensors):
@@ -20,7 +18,7 @@ def stored_bytes(tensors):
     return sum(each.untyped_storage().nbytes() for each in torch.load(io.BytesIO(file.getvalue())).values())
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks()
 def test_stock_savers_write_each_weight_and_nothing_else(stage, tmp_path):
     run = start(stage, compiler=None)
@@ -43,17 +41,16 @@ def test_gradients_and_state_at_stage_0_hold_nothing_else():
 
 @pytest.mark.parametrize("stage", [0, 2])
 @on_ranks()
-def test_aliases_from_before_prepare_follow_the_weights(stage, tmp_path):
+def test_aliases_from_before_prepare_follow_the_weights(stage):
     reference = build(Mlp)
     oracle = Oracle(reference, sgd(reference))
     model = build(Mlp, seed=oracle.rank)
     aliases = model.state_dict()
     run = Subject(model, sgd(model), stage, compiler=None)
-    deepcompile.save(tmp_path, model, None)
     for each in (oracle, run):
         train(each, 2)
     assert_same(aliases, reference.state_dict())
-    deepcompile.load(tmp_path, model, None)
+    model.load_state_dict(build(Mlp).state_dict())
     assert_same(aliases, build(Mlp).state_dict(), tolerance=0)
 
     address = model.last.bias.data_ptr()

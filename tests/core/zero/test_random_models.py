@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 import hypothesis
+import pytest
 import torch
 from hypothesis import strategies as st
 from support import ALONE, MODES, TINY_BUCKET_MB, check
@@ -135,11 +136,12 @@ def check_case(case):
         check(case.stage, loop, lambda: RandomModel(case), bucket_mb=case.bucket * TINY_BUCKET_MB)
 
 
+@pytest.mark.slow
 def test_random_models_match_eager(ranks, pytestconfig):
     examples = pytestconfig.getoption("--examples")
 
     @hypothesis.settings(
-        max_examples=examples or 20,
+        max_examples=examples or 10,
         derandomize=examples is None,
         phases=[hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * bool(examples),
         deadline=None,

@@ -142,21 +142,6 @@ def test_async_save_of_sharded_weights(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@on_ranks()
-def test_save_pretrained(tmp_path):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(vocab_size=11, n_positions=4, n_embd=8, n_layer=1, n_head=2)
-    run = start(3, lambda: GPT2LMHeadModel(config), compiler=None)
-    if run.rank == 0:
-        with pytest.raises(RuntimeError, match=NO_MEMORY):
-            run.model.save_pretrained(tmp_path)
-    with run.gathered():
-        if run.rank == 0:
-            run.model.save_pretrained(tmp_path)
-    assert_same(dict(GPT2LMHeadModel.from_pretrained(tmp_path).state_dict()), run.weights())
-
-
 @against_eager([3], compiler=None)
 def test_profiling_with_shapes(run):
     """The profiler asks each operand's storage for its address."""

@@ -80,7 +80,7 @@ def _build(library: Path, source_folder: Path, sources: list[Path], flags: list[
                     unit.write(f'#include "{file}"\n')
             module = cpp_extension.load(
                 library.stem,
-                list(map(str, units)),
+                [str(unit) for unit in units if unit.exists()],
                 extra_cflags=flags,
                 extra_include_paths=includes,
                 build_directory=folder,

@@ -85,8 +85,8 @@ def narrows_weights(params: Sequence[Tensor], specs: Sequence[Spec]) -> bool:
 
 def name_dtype_in(error: BaseException | None, dtype: torch.dtype | None) -> None:
     """Adds the likely cause to an error of torch's about clashing dtypes."""
-    text = str(error).rpartition("): got ")[2]  # tracing first prints every argument's dtype, whatever went wrong
-    is_clash = re.search("dtype|scalar type|Input type", text) and "param_dtype" not in text
+    text = str(error).rpartition("): got ")[2].partition("from user code")[0]  # without tracing's arguments and source
+    is_clash = re.search("dtype|scalar type|Input type", text) and "param_dtype" not in str(error)
     if dtype and isinstance(error, RuntimeError) and is_clash:
         error.args = (
             f"{error}\nprepare() cast the parameters to param_dtype={dtype}, but not buffers, tensors made in "

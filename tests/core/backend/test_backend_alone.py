@@ -188,11 +188,13 @@ def frozen_heap(run):
     assert gc.get_freeze_count() > 0
 
 
+@pytest.mark.slow
 @on_ranks()
 def test_a_frozen_heap_hides_no_model():
     check(ALONE, frozen_heap, model=Heads)  # each rank's graph shows other parameters, so their module must be found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [3])
 @on_ranks()
 def test_a_prepared_model_needs_no_search_of_the_heap(stage):

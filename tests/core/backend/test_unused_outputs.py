@@ -58,6 +58,7 @@ class Towers(Model):
         return a.sin(), self.head(b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upstream", ["eager", "compiled", "reentrant", "checkpointed"])
 @against_eager([0, 3], model=Towers)
 def test_what_lies_before_an_unused_output(run, upstream):

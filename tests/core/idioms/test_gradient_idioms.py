@@ -207,6 +207,7 @@ def test_post_accumulate_grad_hooks(run):
     run.record("norms", torch.stack(norms))
 
 
+@pytest.mark.slow
 @against_eager([ALONE, 3], model=Stack)
 def test_module_hooks(run):
     first, second, third = run.model.blocks
@@ -332,6 +333,7 @@ def test_going_on_after_an_exception_in_backward(stage):
             go_on(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [3])
 @on_ranks()
 def test_starting_over_after_an_exception_in_backward(stage):

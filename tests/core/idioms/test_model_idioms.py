@@ -150,6 +150,7 @@ def test_a_frozen_reference_model(run):
     run.record("reference", reference.weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [ALONE, 2, 3])
 @on_ranks()
 def test_deleting_a_model(stage):

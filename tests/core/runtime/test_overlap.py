@@ -25,6 +25,7 @@ class Deep(Model):
         return x.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_there_is_one_graph_whatever_the_bucket_size(stage):

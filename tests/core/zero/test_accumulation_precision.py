@@ -13,6 +13,7 @@ from deepcompile._zero.registry import state_of
 MICRO_BATCHES = 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "no_sync"), [(0, True), (0, False), (1, True), (2, True), (3, False)])
 @on_ranks()
 def test_the_sum_of_many_micro_batches(stage, no_sync):

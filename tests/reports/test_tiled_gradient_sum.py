@@ -101,6 +101,6 @@ def test_sizes_that_disagree(stage, compiler, good_steps, kind):
         run.step()
     with pytest.raises(RuntimeError) as error:
         backward(run, 0, 8, WIDTH - 1, kind)
-    # Tracing may find it first, and then the error is torch's.
-    for fact in ("5631", "5632", *("tiled_bias", "custom backward") * good_steps):
+    # Tracing finds a symbolic length first, and then the error is torch's.
+    for fact in ("5632",) if kind == "symbolic" else ("tiled_bias", "5631", "5632", "custom backward"):
         assert fact in str(error.value), f"{fact!r} is not in: {error.value}"

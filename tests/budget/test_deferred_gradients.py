@@ -101,6 +101,7 @@ def test_on_a_slow_link_each_bucket_travels_once_each_way_and_nothing_is_negotia
     assert prepared_state(run.model, "the test").agreement.last_step.negotiations == 0
     summary = deepcompile.explain(run.model).summary()
     assert "6 resident, 6 local" in summary and "the device waited" in summary
+    assert "To shorten that:\na link twice as fast, for about" in str(deepcompile.explain(run.model))
 
 
 @on_ranks()
@@ -122,7 +123,7 @@ def test_local_gradients_are_summed_in_fp32():
 @on_ranks(cpu=True)
 def test_a_long_batch_on_one_rank_sends_the_local_buckets_before_it_runs():
     model = functools.partial(Tower, Block, 12, 64, rows=lambda step, rank: 2048 if (step, rank) == (21, 1) else 16)
-    budget = budget_for(0.01, 3, model, by_blocks, step=21, compiler=None) + 2**20
+    budget = budget_for(0.01, 3, model, by_blocks, step=21, compiler=None) + 2**18
 
     def loop(run):
         by_blocks(run)

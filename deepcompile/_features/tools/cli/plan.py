@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> int:
         raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
     dry_run, specs = _dry_run(job, model, batch, memories[0]), [slot.spec for slot in memories[0].layout.slots]
     shown = {"sent_between_replicas": options.shard_size, "recomputation": memories[0].options.recompute}
-    shown |= {"seconds": options.link, "limit": options.link, "plan": budget}
+    shown |= {"seconds": options.link, "limit": options.link, "plan": budget and options.link}
     stages = [predict(memory, dry_run, costs, options.micro_batches) for memory in memories]
     stages = [{key: value for key, value in stage.items() if shown.get(key, True)} for stage in stages]
     if budget:

@@ -54,8 +54,3 @@ def choice(state: ModelState) -> str | None:
     if (planner := planners.get(state)) and planner.model.options.recompute and planner.ledger.latest:
         return str(recomputation(planner.ledger.latest))
     return None
-
-
-def waits(state: ModelState) -> dict[str, float]:
-    """The seconds for which the device stood still in the latest sampled step, by what it waited for."""
-    return dict(zip(("all-gathers", "reductions"), state.runtime.waits() or (), strict=False))

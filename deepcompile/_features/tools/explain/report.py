@@ -19,6 +19,7 @@ from ...budget.planner import planners
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
 from . import charts, facts
+from .link_advice import remedies, waited
 from .summary import summarize
 from .text import table
 
@@ -89,6 +90,7 @@ def _describe(state: ModelState, records: Sequence[GraphRecord]) -> list[Section
         Section("Buckets", _buckets(state)),
         Section("Schedule", _schedule(state)),
         Section("Agreement", _agreement(state)),
+        *([Section("Link", f"{waited(state)}\nTo shorten that:" + _lines(remedies(state)))] if waited(state) else []),
         *([Section("Replays", _replays(state))] if outcomes_of(state) else []),
         Section("Memory plan", _memory(state, records)),
         Section("Eager path", f"{len(eager)} of {len(slots)} parameters took the eager path" + _lines(eager)),

@@ -12,7 +12,7 @@ from ...budget.planner import planners
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
 from . import facts
-from .link_advice import link_advice
+from .link_advice import link_advice, waited
 from .text import table
 
 _WIDTH = 100
@@ -50,9 +50,8 @@ def _rows(state: ModelState, records: Sequence[GraphRecord]) -> Iterator[tuple[s
         if choice := facts.choice(state):
             yield "recompute", choice
     yield "last step", f"{talk.waited} waits for other hosts, {talk.negotiations} negotiations"
-    if waits := facts.waits(state):
-        parts = ", ".join(f"{1e3 * seconds:,.1f} for {kind}" for kind, seconds in waits.items())
-        yield "link", f"the device waited {1e3 * sum(waits.values()):,.1f} ms in a step: {parts}"
+    if text := waited(state):
+        yield "link", text
     if outcomes_of(state):
         yield "replays", f"{outcomes_of(state)['replayed']} of {outcomes_of(state).total()} calls"
     yield "eager path", f"{len(facts.eager_slots(state))} of {len(params):,} parameters"

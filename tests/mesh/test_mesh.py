@@ -253,7 +253,7 @@ def test_deepspeeds_keys_for_groups_of_ranks():
     for stage, size, shards, notice in [(3, 2, 2, "more memory"), (3, 8, 4, "no effect"), (2, 2, 4, "no effect")]:
         found, said, _ = trained(stage, zero_hpz_partition_size=size)
         assert found == shards and (notice in said or dist.get_rank() > 0)
-    with pytest.raises(ValueError, match="mics_shard_size is 3, which does not divide the 4 ranks"):
+    with pytest.raises(ValueError, match="shard_size=3 does not divide the 4 ranks"):
         trained(mics_shard_size=3)
 
 

@@ -60,7 +60,6 @@ CONFIGS = {
     "long rate": ({"optimizer": {"type": "SGD", "params": {"lr": LONG}}}, "Can't build SGD"),
     "long name": ({"optimizer": {"type": "SGD", "params": {LONG: 1}}}, "takes no"),
     "nan rate": ({"optimizer": {"type": "SGD", "params": {"lr": "nan"}}}, "params.lr must be a number"),
-    "long pattern": ({"data_types": {"keep_in_fp32_modules": ["(" + LONG]}}, "is not a pattern"),
 }
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..._features.mesh.replicas import divisors
 from ..._zero.config import MAX_BUCKET_MB
 from ..._zero.limits import brief, is_number, plain, shortened
 from . import auto
@@ -111,9 +110,11 @@ class Settings:
             self.ignored.append("data_types.grad_accum_dtype")
         self.shard_key = self._choose_shard_key(world_size)
         if not self._problems:
-            self._complete_batch_keys(world_size)
-        if not self._problems:
-            self._complete_schedule(world_size, samples)
+            try:
+                self._complete_batch_keys(world_size)
+                self._complete_schedule(world_size, samples)
+            except ValueError as problem:
+                self._problems.append(str(problem))
         if self._problems:
             if len(self._problems) > _MOST_PROBLEMS:
                 self._problems[_MOST_PROBLEMS:] = [f"These are only the first {_MOST_PROBLEMS} problems."]
@@ -147,12 +148,7 @@ class Settings:
         mics, hpz = "zero_optimization.mics_shard_size", "zero_optimization.zero_hpz_partition_size"
         given = [key for key, least in ((mics, 1), (hpz, 2)) if self[key] >= least]
         chosen = given[0] if given and self["zero_optimization.stage"] in (3, "auto") else None
-        if chosen and world_size % self[chosen]:
-            if chosen == mics:
-                sizes = divisors(world_size)
-                self._problems.append(
-                    f"{mics} is {self[mics]}, which does not divide the {world_size} ranks. Use one of {sizes}."
-                )
+        if chosen == hpz and world_size % self[hpz]:
             chosen = None
         self.ignored += [key for key in given if key != chosen]
         return chosen
@@ -222,25 +218,21 @@ class Settings:
                 return checked(total_key, params["total_num_steps"], int, 1)
             return auto.total_steps(warmup_key, self._args, per_epoch)
 
-        try:
-            if params.get("total_num_steps") == "auto":
-                params["total_num_steps"] = auto.total_steps(total_key, self._args, per_epoch)
-            if params.get("warmup_num_steps") == "auto":
-                params["warmup_num_steps"] = auto.warmup_steps(warmup_key, self._args, total)
-        except ValueError as problem:
-            self._problems.append(str(problem))
+        if params.get("total_num_steps") == "auto":
+            params["total_num_steps"] = auto.total_steps(total_key, self._args, per_epoch)
+        if params.get("warmup_num_steps") == "auto":
+            params["warmup_num_steps"] = auto.warmup_steps(warmup_key, self._args, total)
 
     def _complete_batch_keys(self, world_size: int) -> None:
         given = {key: self[key] for key in _BATCH_KEYS if self[key]}
         total, micro, steps = (self[key] for key in _BATCH_KEYS)
         if not total and not micro:
-            self._problems.append(f'Set {_BATCH_KEYS[0]} or {_BATCH_KEYS[1]} to a number (not "auto").')
-            return
+            raise ValueError(f'Set {_BATCH_KEYS[0]} or {_BATCH_KEYS[1]} to a number (not "auto").')
         steps = steps or (total // (micro * world_size) if total and micro else 1)
         micro = micro or total // (steps * world_size)
         product = micro * steps * world_size
         if total not in (None, product):
-            self._problems.append(
+            raise ValueError(
                 f"{_BATCH_KEYS[0]} must equal {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks, "
                 f"which can't hold for {given} on {world_size} ranks."
             )

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import deepcompile
 
-from ..._zero.limits import brief, shortened
+from ..._zero.limits import shortened
 from ..._zero.ranks import launcher
 from .config import Settings
 from .config_keys import OFFLOADS
@@ -73,8 +73,7 @@ def initialize(
     samples = len(training_data) if isinstance(training_data, Sized) else None
     settings = Settings(sources[0], dist.get_world_size(), args, passed, samples)
     keywords = keywords_for(settings, dist.get_world_size())
-    keywords["elementwise"] = elementwise
-    keywords["cast_inputs"] = False if cast_inputs is None else cast_inputs
+    keywords |= {"elementwise": elementwise, "cast_inputs": False if cast_inputs is None else cast_inputs}
     if keep_fp32 is None:
         keep_fp32 = matching_parameters(model, settings["data_types.keep_in_fp32_modules"])
     if keep_fp32:
@@ -123,10 +122,5 @@ def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
 
 def matching_parameters(model: torch.nn.Module, patterns: list[Any]) -> list[str]:
     """The names in which one of DeepSpeed's patterns is found: a regular expression, with `*` for any text."""
-    try:
-        expressions = [re.compile(re.sub(r"\*+", ".*", str(pattern))) for pattern in patterns]
-    except re.error as error:
-        raise ValueError(
-            f"data_types.keep_in_fp32_modules: {brief(error.pattern)} is not a pattern: {error}."
-        ) from None
+    expressions = [re.compile(re.sub(r"\*+", ".*", str(pattern))) for pattern in patterns]
     return [name for name, _ in model.named_parameters() if any(each.search(name) for each in expressions)]

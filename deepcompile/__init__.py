@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from .integrations._deepspeed import accelerator, add_config_arguments, comm, get_accelerator, initialize, ops, zero
 
 _LOADED_ON_FIRST_USE = {
-    "._features.capture": "capture",
+    "._features.capture.decision": "capture",
     "._features.checkpoint": "load save",
-    "._features.tools.explain": "explain",
+    "._features.tools.explain.report": "explain",
     "._zero.whole_copies": "full_grads full_state_dict",
     ".integrations._deepspeed": "accelerator add_config_arguments comm get_accelerator initialize ops zero",
 }

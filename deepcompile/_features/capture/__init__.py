@@ -1,5 +1,1 @@
 """capture(): replays a function as a CUDA graph wherever that gives the function's own result."""
-
-from .decision import capture
-
-__all__ = ["capture"]

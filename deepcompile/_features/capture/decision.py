@@ -17,7 +17,7 @@ from ..._zero.runtime import step_purpose
 from . import cuda, observed
 from .facts import Facts
 from .nested import Nested
-from .obstacle import Obstacle
+from .observed import Obstacle
 from .recording import Recording
 from .rehearsal import STEP_OUTSIDE, Rehearsal
 from .workload import Situation, Workload

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -22,7 +22,8 @@ _MOST_ELEMENTS = 1 << 16  # of an array on the host, which is compared before ea
 class Facts(dict[str, Hashable]):
     """Values to compare, each under the words that name it to the user. Complete it before it is first hashed."""
 
-    def __init__(self) -> None:
+    def __init__(self, facts: Iterable[tuple[str, Hashable]] = ()) -> None:
+        super().__init__(facts)
         self._kept: list[object] = []  # the objects whose ids are facts, so that no other gets the same id
 
     def __hash__(self) -> int:  # type: ignore[override]
@@ -70,14 +71,10 @@ class Arrays(dict[str, Any]):
         """The facts of the tensors that C++ can vouch for, kept while it sees no change, and those of the rest."""
         description = ops.load().describe_tensors(self), torch.cuda.is_initialized()
         if description != self._description:
-            self._description, self._steady = description, Facts()
-            self._others = [name for name, each in self.items() if _has_more_than_a_form(each)]
-            self._steady.update(
-                (name, of_array(each)) for name, each in self.items() if not _has_more_than_a_form(each)
-            )
-        others = Facts()
-        others.update((name, of_array(self[name])) for name in self._others)
-        return self._steady, others
+            self._description = description
+            self._others = {name: each for name, each in self.items() if _has_more_than_a_form(each)}
+            self._steady = Facts((name, of_array(each)) for name, each in self.items() if name not in self._others)
+        return self._steady, Facts((name, of_array(each)) for name, each in self._others.items())
 
 
 def _has_more_than_a_form(array: Any) -> bool:

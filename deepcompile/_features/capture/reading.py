@@ -5,11 +5,15 @@ import functools
 import inspect
 import re
 import sys
+import traceback
+import weakref
 from collections import defaultdict
-from types import CodeType, FunctionType
+from collections.abc import Iterable
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from .obstacle import is_library
+import torch
 
 # Packages whose code isn't watched. Their counters, caches and unused branches would make every call look new.
 _TRUSTED = {"torch", "deepcompile", "transformers", "accelerate", "peft", "triton", "numpy", *sys.builtin_module_names}
@@ -17,6 +21,10 @@ _IMPLIED = "forward", "backward", "__call__", "__getattr__", "__getitem__", "__i
 _LOOKUPS = {"getattr", "hasattr", "vars", "asdict", "astuple"}  # these read the attributes of their first argument
 _READ_ANYTHING = {"__dict__", "attrgetter", "globals", "eval"}
 _FIRST_ARGUMENT = re.compile(r"(LOAD_\w+ (?:LOAD_ATTR )*)(LOAD_CONST (?:LOAD_\w+ )?(?:PRE)?CALL)?")
+# Built-in functions whose results no fact foretells.
+_UNFORESEEABLE = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|today|urandom|open")
+_PACKAGES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
+_PYTHON = f"{Path(traceback.__file__).parent}/"
 
 Place = tuple[str, int, str]
 
@@ -30,6 +38,31 @@ class Names(NamedTuple):
     read: set[str]  # not only called, or added to as in `calls += 1`
     inspected: set[Any]  # whose attributes it reads by computed names. "self" stands for all its arguments
     functions: set[Place]
+
+
+class TracedCode:
+    """The Python code that one run was seen to call."""
+
+    def __init__(self) -> None:
+        self.globals: dict[CodeType, dict[str, Any]] = {}
+        self.selves: weakref.WeakValueDictionary[tuple[CodeType, int], Any] = weakref.WeakValueDictionary()
+        self.inspected: set[type] = set()
+        self.unforeseeable: str | None = None
+
+    def note(self, frame: FrameType, event: str, builtin: Any) -> None:
+        """Takes a profiler's event."""
+        code, package = frame.f_code, package_of(frame.f_globals)
+        if package not in sys.modules and is_library(code.co_filename):
+            return  # generated, as Dynamo's guards are
+        if event == "c_call" and is_watched(package) and _UNFORESEEABLE.fullmatch(builtin.__name__):
+            self.unforeseeable = f"{builtin.__name__}() at {place_in(traceback.extract_stack(frame))}"
+        if event == "call":
+            self.globals[code] = frame.f_globals
+        if event == "call" and is_watched(package):
+            if type(owner := frame.f_locals.get("self")).__weakrefoffset__:
+                self.selves[code, id(owner)] = owner
+            if "self" in names_in(code).inspected:
+                self.inspected.update(map(type, frame.f_locals.values()))
 
 
 class NamesRead:
@@ -141,3 +174,14 @@ def names_in(code: CodeType) -> Names:
     if "self" in names.inspected or _READ_ANYTHING & (names.variables | names.attributes):
         names.inspected.update(names.variables, names.attributes, ["self"])
     return names
+
+
+def place_in(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost line that is neither torch's, this package's nor Python's."""
+    own = [frame for frame in frames if not is_library(frame.filename) and frame.name != "__torch_dispatch__"]
+    return f"{own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else "an unknown line"
+
+
+def is_library(file: str) -> bool:
+    is_python = file.startswith(_PYTHON) and "-packages/" not in file
+    return is_python or file.startswith((*_PACKAGES, "<")) or "torchinductor" in file

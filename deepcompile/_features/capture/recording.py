@@ -17,7 +17,8 @@ from . import adam, observed
 from .cuda import Recorder
 from .facts import version_of
 from .nested import Nested
-from .obstacle import Obstacle, place_in
+from .observed import Obstacle
+from .reading import place_in
 from .workload import Situation, Workload
 
 
@@ -28,8 +29,8 @@ class Recording:
         self._models = [
             _ModelEffects(state, snapshot) for state, snapshot in zip(workload.states, situation.snapshots, strict=True)
         ]
-        table = torch.zeros(launches, adam.ROW_LENGTH, dtype=torch.float32, device=recorder.device)
-        self._call = observed.CallObserver(table=table)
+        self._call = observed.CallObserver(is_recording=True)
+        self._adam = adam.RecordedUpdates(launches, recorder.device)
         watched = [each for _, each in workload.variables.all("arrays") if isinstance(each, Tensor)]
         watched += [each for state in workload.states for each in state.handles]
         versions = list(map(version_of, watched))
@@ -37,7 +38,7 @@ class Recording:
             with _holding_back_messages(workload.coordinators) as unsent, contextlib.ExitStack() as stack:
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
                 for each in filter(None, map(adam.fused_adam_of, workload.optimizers)):
-                    stack.enter_context(adam.recording(each, self._call))
+                    stack.enter_context(self._adam.recording(each))
                 self.graph = recorder.record(lambda: self._run(workload, situation.arguments))
         except Exception as error:
             raise _as_obstacle(error) from None
@@ -79,9 +80,8 @@ class Recording:
                 _copy(target, tensor)
             for model, snapshot in zip(self._models, situation.snapshots, strict=True):
                 model.before_replay(snapshot)
-            if rows := [row for step in self._call.steps for row in step()]:
-                assert self._call.table is not None
-                self._recorder.upload(rows, self._call.table[: len(rows)])
+            if rows := self._adam.advance():
+                self._recorder.upload(rows, self._adam.table[: len(rows)])
             self.graph.replay()
             outputs = [output.clone() for output in self._outputs]
             for tensor, source, is_edited in zip(arguments, self._inputs, self._edited, strict=True):

@@ -22,8 +22,8 @@ from .adam import fused_adam_of
 from .cuda import Recorder
 from .facts import is_dense, version_of
 from .nested import Nested
-from .obstacle import Obstacle, place_in
-from .variables import TracedCode
+from .observed import Obstacle
+from .reading import TracedCode, place_in
 from .workload import Situation, Workload
 
 STEP_OUTSIDE = "Call optimizer.step() after the function, not inside it."

@@ -25,7 +25,7 @@ from .reading import NamesRead, is_watched
 
 _MOST_ITEMS = 100_000  # in all containers together, and a hundred more for each module
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, MappingProxyType
-_KEYS = type({}.keys())
+_KEYS: type = type({}.keys())
 _ARRAYS = Tensor, numpy.ndarray, bytearray, array.array, memoryview
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
 # Their code is not watched and may run compiled, so it may read any attribute of their objects.

@@ -76,17 +76,13 @@ class CustomOptimizer(ShardOptimizer):
 
     def update(self, work: Work, own_step: Method) -> None:
         if self._guard:
-            self._refuse_on_all_ranks(self._guard.objection(self.optimizer, own_step))
+            ranks, objection = self.state.ranks, self._guard.objection(self.optimizer, own_step)
+            (rank,) = ranks.maximum([ranks.rank if objection else -1], "the trial of optimizer.step()")
+            if rank >= 0:
+                elsewhere = f"{type(self.optimizer).__name__} failed its trial on rank {rank}, which has the cause."
+                raise RuntimeError(f"{objection or elsewhere} This step has changed nothing.")
         self.state.runtime.apply_scale()
         self.run_own_code(work, own_step, "step")
-
-    def _refuse_on_all_ranks(self, objection: str | None) -> None:
-        ranks = self.state.ranks
-        (objecting,) = ranks.maximum([ranks.rank if objection else -1], "the trial of optimizer.step()")
-        if objecting >= 0:
-            name = type(self.optimizer).__name__
-            cause = objection or f"{name} failed its trial on rank {objecting}, which has the cause."
-            raise RuntimeError(f"{cause} This step has changed nothing.")
 
     @torch.no_grad()
     def move_weights(self, method: Method, name: str) -> None:

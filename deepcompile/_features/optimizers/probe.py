@@ -85,7 +85,7 @@ def probe(
         return Needs(2 + any(group["amsgrad"] for group in optimizer.param_groups))
     if known or not config.shards_state:
         whole = config.shards_state and known not in ELEMENTWISE
-        return Needs(state_size(optimizer, device, whole), whole)
+        return Needs(_state_size(first_to_run(optimizer, device, LARGE, not known), whole), whole)
     # The kernels of bitsandbytes end the process on an empty part.
     is_bitsandbytes = any(cls.__module__.startswith("bitsandbytes.") for cls in type(optimizer).__mro__)
     return _judge(optimizer, device, elementwise and not is_bitsandbytes, offloads, not offloads and world_size == 1)
@@ -190,13 +190,8 @@ def _trained(optimizer: Optimizer) -> list[list[int]]:
     return [[id(param) for param in params if param.requires_grad] for params in grouped(optimizer)]
 
 
-def state_size(optimizer: Optimizer, device: torch.device, whole: bool = False) -> float:
-    """The elements of state that it keeps for each weight."""
-    return _state_size(first_to_run(optimizer, device, LARGE, not known_class(optimizer)), whole)
-
-
 def _state_size(trial: Trial, whole: bool) -> float:
-    """Measures the group that has most, by its matrices if there are any. On flat parts, only whole tensors count."""
+    """Elements of state for each weight of the fullest group's matrices. On flat parts, only whole tensors count."""
     if not (outcome := trial.outcome):
         return _USUAL_STATE
     params, sizes = [param for param in trial.params if param.dim() > 1] or trial.params, [0.0]

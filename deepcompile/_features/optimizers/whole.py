@@ -9,7 +9,6 @@ it has whole entries for the parameters that this rank owns, and none for the ot
 
 import functools
 import inspect
-import types
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,12 +22,12 @@ from ..._zero.step.lending import is_lent, stand_in
 from ..._zero.step.optimizers import tables_of
 from ..._zero.step.state import Work
 from ..._zero.weights import with_edits
-from ..offload.optimizer_state import Offload
+from ..capture.reading import names_in
+from ..offload.optimizer_state import Offload, Parking
 from .anatomy import as_one_step, group_numbers
 from .custom import CustomOptimizer
 from .entries import map_tensors
 from .owners import Owners
-from .parking import Parking
 from .probe import COUPLES, STAGE_0, Needs
 from .routes import Arrival, BySlot, Route
 
@@ -230,10 +229,7 @@ class OwnerOptimizer(CustomOptimizer):
 
 
 def _mentions_state(method: Callable[..., Any]) -> bool:
-    def names_it(code: types.CodeType) -> bool:
-        return "state" in code.co_names or any(map(names_it, filter(inspect.iscode, code.co_consts)))
-
-    return names_it(getattr(inspect.unwrap(method), "__code__", method.__code__))
+    return "state" in names_in(getattr(inspect.unwrap(method), "__code__", method.__code__)).attributes
 
 
 def _refused_on_owners(method: Callable[..., Any], name: str) -> Callable[..., Any]:

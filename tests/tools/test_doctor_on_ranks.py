@@ -63,7 +63,7 @@ def test_a_mismatch_on_one_rank_fails_all(ranks):
 
 
 def without_a_compiler_on_rank_1():
-    with mock.patch.object(doctor, "_runtime", lambda: "built"):
+    with mock.patch.object(doctor, "_runtime", lambda: ("runtime", "ok", "built")):
         return run_doctor(**{"CXX": "no-such-compiler"} if dist.get_rank() else {})
 
 

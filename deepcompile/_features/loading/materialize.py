@@ -1,4 +1,4 @@
-"""Gives a model built on the meta device its values."""
+"""Gives a model built on the meta device its values: rank 0's, or those of its initialisers."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,8 @@ from ..._zero.ranks.ranks import Ranks
 from ..._zero.state import ModelState
 from ..._zero.swap import Swapper
 from .initializers import InitFn, check_initializers, initializers, tensors_of
-from .receive import rank_0_has_values, receive_attributes, receive_settings
+
+_SET_BY_LOADERS = ("training", "generation_config")
 
 
 class Loading(Feature):
@@ -23,9 +24,9 @@ class Loading(Feature):
         self._model, self._init_fn = model, init_fn
 
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        self._has_values = rank_0_has_values(state.ranks, self._model)
+        self._has_values = _rank_0_has_values(state.ranks, self._model)
         if self._has_values:
-            receive_settings(state.ranks, self._model)
+            _receive_settings(state.ranks, self._model)
         elif self._init_fn is None:
             check_initializers(self._model)
 
@@ -66,7 +67,7 @@ class Loading(Feature):
 
     def start(self, state: ModelState) -> None:
         if self._has_values:
-            receive_attributes(state.ranks, self._model)
+            _receive_attributes(state.ranks, self._model)
 
 
 def _poison(tensor: Tensor) -> Tensor:
@@ -114,3 +115,46 @@ def _rank_0_random_stream(ranks: Ranks, device: torch.device) -> Iterator[None]:
     finally:
         if not torch.equal(own, shared.cpu()):
             generator.set_state(own)
+
+
+def _rank_0_has_values(ranks: Ranks, model: nn.Module) -> bool:
+    """Whether rank 0 has no tensor on meta. If it has, all have the same ones there. Collective."""
+    empty = [f"{name} on meta" for name, tensor in tensors_of(model).items() if tensor.is_meta]
+    if not ranks.maximum([ranks.rank == 0 and bool(empty)], "prepare()")[0]:
+        return True
+    if difference := ranks.first_difference(empty):
+        raise RuntimeError(
+            f"the ranks have different tensors on the meta device: {difference}. Either give rank 0 values for all "
+            "parameters and buffers, or build the model on meta on every rank."
+        )
+    return False
+
+
+def _receive_settings(ranks: Ranks, model: nn.Module) -> None:
+    """Gives empty models what from_pretrained() has set on rank 0's, beside the weights. Collective."""
+    is_empty = any(tensor.is_meta for tensor in tensors_of(model).values())
+    if ranks.maximum([is_empty], "prepare()")[0]:
+        modules = {path: vars(module) for path, module in model.named_modules()}
+        own = {path: {key: each[key] for key in _SET_BY_LOADERS if key in each} for path, each in modules.items()}
+        sent = ranks.gather(own if ranks.rank == 0 else {})[0]
+        for path in sent.keys() & modules.keys() if is_empty else ():
+            modules[path].update(sent[path])
+
+
+def _receive_attributes(ranks: Ranks, model: nn.Module) -> None:
+    """Gives rank 0's values to the tensors that a module keeps without registering them. Collective."""
+    tensors = {
+        (path, key): value
+        for path, module in model.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor)
+    }
+    empty = [place for place, tensor in tensors.items() if tensor.is_meta]
+    if not ranks.maximum([bool(empty)], "prepare()")[0]:
+        return
+    wanted = {place for places in ranks.gather(empty) for place in places}
+    real = {place: tensors[place] for place in wanted & tensors.keys() if ranks.rank == 0 and place not in empty}
+    sent = ranks.gather({place: (tensor.detach().cpu(), tensor.is_cpu) for place, tensor in real.items()})[0]
+    for path, key in sent.keys() & set(empty):
+        value, on_host = sent[path, key]
+        vars(model.get_submodule(path))[key] = value if on_host else value.to(ranks.device)

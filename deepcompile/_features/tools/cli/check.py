@@ -18,6 +18,7 @@ from torch import Tensor
 from ...._interface import prepare
 from ...._torch import compat
 from ...._zero.whole_copies import full_grads
+from ...loading.initializers import tensors_of
 from ..explain.text import table
 from .inputs import BadInput, Job, loss_of, rank_count
 
@@ -82,7 +83,7 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
             torch.compiler.reset()
             torch.manual_seed(rank)
             model, (args, kwargs) = job.build(rank)
-            start = {name: value.detach().clone() for name, value in _tensors(model).items() if rank == 0}
+            start = {name: value.detach().clone() for name, value in tensors_of(model).items() if rank == 0}
             model, optimizer = prepare(model, torch.optim.AdamW(model.parameters()), zero_stage=stage, debug=True)
             # fallback_random makes dropout draw what eager draws.
             settings = {"compiler": options.compiler, "fallback_random": True}
@@ -107,7 +108,7 @@ def _train(rank: int, options: argparse.Namespace, folder: Path) -> None:
 def _replay(job: Job, runs: list[dict[str, Any]]) -> dict[str, float]:
     """The worst error by parameter, against a plain model that averages the ranks' losses."""
     model, _ = job.build(0)
-    for name, tensor in _tensors(model).items():
+    for name, tensor in tensors_of(model).items():
         tensor.detach().copy_(runs[0]["start"][name])
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     buffers = [{name: buffer.clone() for name, buffer in model.named_buffers()} for _ in runs]
@@ -137,10 +138,6 @@ def relative_errors(got: Mapping[str, Tensor | None], expected: Mapping[str, Ten
 
 def _seed(step: int, rank: int) -> None:
     torch.manual_seed(1_000_000 + STEPS * rank + step)
-
-
-def _tensors(model: torch.nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 def _dense(grad: Tensor | None) -> Tensor:

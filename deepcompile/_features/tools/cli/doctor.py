@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    rows = _machine_rows()
+    rows = list(_machine_rows())
     if not (dist.is_available() and dist.is_torchelastic_launched()):
         print(table(rows, "<<<"))
         return int(_has_fault(rows))
@@ -63,77 +63,50 @@ def _job_rows(peers: Peers, own: list[Row]) -> Iterator[Row]:
         yield from stage_rows(ranks)
 
 
-def _machine_rows() -> list[Row]:
-    has_gpu = torch.cuda.is_available()
-    # Each probe returns what it found, or raises an error that gives the remedy.
-    probes = [
-        ("torch", _torch, False),
-        ("compiler", _compiler, True),
-        ("runtime", _runtime, True),
-        ("gloo", _gloo, True),
-        ("GPU", _gpu, False),
-        ("NCCL", _nccl, has_gpu),
-        ("Triton", _triton, has_gpu),
-    ]
-    rows = []
-    for name, probe, required in probes:
-        try:
-            rows.append((name, "ok", probe()))
-        except RuntimeError as error:
-            rows.append((name, "MISSING" if required else "note", str(error)))
-    return rows
-
-
-def _torch() -> str:
-    if not compat.torch_is_tested():
+def _machine_rows() -> Iterator[Row]:
+    if compat.torch_is_tested():
+        yield "torch", "ok", f"{torch.__version__}, Python {sys.version.split()[0]}"
+    else:
         tested = " or ".join(compat.TESTED_TORCH)
-        raise RuntimeError(f"{torch.__version__} is untested. If it misbehaves, install {tested}.")
-    return f"{torch.__version__}, Python {sys.version.split()[0]}"
+        yield "torch", "note", f"{torch.__version__} is untested. If it misbehaves, install {tested}."
+    yield _compiler()
+    yield _runtime()
+    if dist.is_available() and dist.is_gloo_available():
+        yield "gloo", "ok", "built into torch"
+    else:
+        yield "gloo", "MISSING", "ranks agree over gloo, on GPUs too. Install a torch that is built with it."
+    if torch.cuda.is_available():
+        yield "GPU", "ok", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    else:
+        remedy = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
+        yield "GPU", "note", f"none, so ranks run on CPUs. To use one, {remedy}."
+    lacking = "MISSING" if torch.cuda.is_available() else "note"
+    if dist.is_available() and dist.is_nccl_available():
+        yield "NCCL", "ok", ".".join(map(str, torch.cuda.nccl.version()))
+    else:
+        yield "NCCL", lacking, "none. GPUs need it: install a CUDA build of torch for Linux."
+    try:
+        yield "Triton", "ok", importlib.import_module("triton").__version__
+    except ImportError:
+        yield "Triton", lacking, "none. GPUs need it: pip install triton"
 
 
-def _compiler() -> str:
+def _compiler() -> Row:
     compiler = os.environ.get("CXX", "c++")
     try:
-        return subprocess.check_output([*shlex.split(compiler), "--version"], text=True).partition("\n")[0]
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        raise RuntimeError(f"{compiler!r} doesn't run. Install g++ or clang++, or name one in CXX.") from error
+        version = subprocess.check_output([*shlex.split(compiler), "--version"], text=True)
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return "compiler", "MISSING", f"{compiler!r} doesn't run. Install g++ or clang++, or name one in CXX."
+    return "compiler", "ok", version.partition("\n")[0]
 
 
-def _runtime() -> str:
+def _runtime() -> Row:
     try:
         ops.load()
     except (OSError, ImportError, RuntimeError, subprocess.CalledProcessError) as error:
-        lines = str(error).splitlines()
-        if (cause := next((line for line in lines if "error:" in line), None)) or not isinstance(error, RuntimeError):
-            raise RuntimeError(
-                f"{cause or error}. It needs a C++20 compiler, Python's headers (python3-dev), and a "
-                "TORCH_EXTENSIONS_DIR that is writable and holds no damaged build."
-            ) from error
-        raise
-    return str(build.library_path())
-
-
-def _gloo() -> str:
-    if not (dist.is_available() and dist.is_gloo_available()):
-        raise RuntimeError("ranks agree over gloo, on GPUs too. Install a torch that is built with it.")
-    return "built into torch"
-
-
-def _gpu() -> str:
-    if not torch.cuda.is_available():
-        remedy = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
-        raise RuntimeError(f"none, so ranks run on CPUs. To use one, {remedy}.")
-    return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
-
-
-def _nccl() -> str:
-    if not (dist.is_available() and dist.is_nccl_available()):
-        raise RuntimeError("none. GPUs need it: install a CUDA build of torch for Linux.")
-    return ".".join(map(str, torch.cuda.nccl.version()))
-
-
-def _triton() -> str:
-    try:
-        return importlib.import_module("triton").__version__
-    except ImportError as error:
-        raise RuntimeError("none. GPUs need it: pip install triton") from error
+        cause = next((line for line in str(error).splitlines() if "error:" in line), None)
+        if isinstance(error, RuntimeError) and not cause:  # the builder's own, which has its remedy
+            return "runtime", "MISSING", str(error)
+        needs = "a C++20 compiler, Python's headers (python3-dev), and a TORCH_EXTENSIONS_DIR that is writable"
+        return "runtime", "MISSING", f"{cause or error}. It needs {needs} and holds no damaged build."
+    return "runtime", "ok", str(build.library_path())

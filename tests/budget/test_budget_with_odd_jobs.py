@@ -11,7 +11,7 @@ from support.models import Mlp
 
 import deepcompile
 from deepcompile._backend.records import records_of
-from deepcompile._features.budget.rewriter import options_of
+from deepcompile._features.budget.variants import options_of
 
 
 def one_loss_within_a_budget():

@@ -15,17 +15,12 @@ from .memory import MemoryModel, MemoryPlan
 
 
 def usable(device: torch.device) -> int:
-    """The budget "auto". The rest of the capacity is for fragmentation."""
-    return int(0.9 * capacity(device))
-
-
-def capacity(device: torch.device) -> int:
-    """What this rank could have."""
+    """The budget "auto": what this rank could have, less a tenth for fragmentation."""
     if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (ranks_per_node() or 1)
+        return int(0.9 * (os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (ranks_per_node() or 1)))
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    return int(min(free + torch.cuda.memory_reserved(device), allowed))
+    return int(0.9 * min(free + torch.cuda.memory_reserved(device), allowed))
 
 
 def reset_peak(device: torch.device) -> None:
@@ -61,7 +56,7 @@ class Misses:
         self.was_refused = False
 
     def _new_peak(self) -> Reading | None:
-        """The reading, if it has a new peak. That of a batch which was given up says nothing of the others."""
+        """Reads the allocator, if it has a new peak. The peak of a batch that was given up is forgotten."""
         now, last = read(self._state.device), self._last
         if self.was_refused or now.failures > last.failures:
             reset_peak(self._state.device)
@@ -84,7 +79,7 @@ class Misses:
             self._ends.append((entries, now.peak))
 
     def after_step(self, model: MemoryModel, plan: MemoryPlan, forwards: Sequence[Sequence[Entry]]) -> int:
-        """Gives the model's `unseen`."""
+        """Books a step's excess to its forwards, and returns the rest as the model's new `unseen`."""
         now, ends, self._ends = self._new_peak(), self._ends, []
         if not now:
             return model.unseen

@@ -24,11 +24,11 @@ from ..._zero.sharded.param import ShardedParam
 from ..._zero.sharded.tensor import Geometry
 from .calls import Activations, Call
 from .recompute import Cut, Leanest
-from .rewriter import LevelRewriter, options_of
+from .variants import LevelRewriter, options_of
 
 
 class DryRun(extras.FakeTensorMode):
-    """Sees every operator, so eager code between graphs counts too."""
+    """Measures a step's activations and reads of weights. It sees every operator, so eager code counts too."""
 
     def __init__(self, recomputes: bool = False) -> None:
         super().__init__(allow_non_fake_inputs=True)
@@ -50,7 +50,7 @@ class DryRun(extras.FakeTensorMode):
         loss_of: Callable[[Any], Tensor],
         is_compiled: bool = False,  # block by block; if not, it is compiled whole here
     ) -> None:
-        """Takes a model and batch on the meta device, and uses the model up."""
+        """Runs one forward and backward of a model and batch on the meta device. That uses the model up."""
         self._weights = sum(spec.numel for spec in specs)
         batch = compat.tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, batch)
         install_casts(model, Config(param_dtype=dtype, cast_inputs=False))
@@ -119,13 +119,13 @@ class DryRun(extras.FakeTensorMode):
 
 
 def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, _: float = 0, causal: bool = False, **__: Any) -> Any:
-    """Torch's partitioner takes a CPU's attention for free, and would recompute it first."""
+    """Puts a GPU's attention in place of a CPU's, which torch's partitioner takes for free and recomputes first."""
     return extras.flash_attention(query, key, value, 0.0, causal)[:2]
 
 
 @contextlib.contextmanager
 def _attention_as_on_gpus() -> Iterator[None]:
-    """With dropout a CPU stores the whole attention matrix, where a GPU's fused kernel stores only a seed."""
+    """Switches attention's dropout off. For that a CPU stores the whole matrix, where a GPU stores only a seed."""
 
     def without_dropout(
         query: Tensor, key: Tensor, value: Tensor, mask: Any = None, dropout: float = 0, *rest: Any, **options: Any

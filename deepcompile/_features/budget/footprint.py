@@ -1,4 +1,4 @@
-"""Estimates a graph's memory from its shapes, as Inductor would run it.
+"""Estimates a graph's memory and arithmetic from its shapes, as Inductor would run it.
 
 Inductor computes an elementwise operator inside the kernels that read it, so only some nodes get a buffer.
 """
@@ -10,10 +10,12 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils.flop_counter import flop_registry
 
 from ..._backend.passes.graphs import (
     aten,
@@ -25,10 +27,9 @@ from ..._backend.passes.graphs import (
     packet_of,
     traced_size,
 )
-from ..._torch import compat
+from ..._torch import compat, extras
 from ..._torch.ops import dc
 from .calls import Activations
-from .flops import flops, kind_of
 
 Growth = tuple[tuple[str, int, float], ...]  # symbols, each with its value in the trace and the power that it enters by
 Lifetimes = dict[Node, tuple[int, int]]  # by buffer, the first and last node during which it is alive
@@ -42,7 +43,7 @@ class Footprint:
     recomputed: Mapping[str, int] = field(default_factory=dict)  # how often backward repeats each costly operator
 
     def at(self, sizes: Mapping[str, int] | None = None) -> Activations:
-        """`sizes` are the values of symbols. The default is those that the graph was traced with."""
+        """The activations for these values of the symbols, or by default for those of the trace."""
         parts = (
             part * math.prod(((sizes or {}).get(name, traced) / traced) ** power for name, traced, power in growth)
             for growth, part in self.parts
@@ -55,7 +56,7 @@ class Footprint:
 
 
 def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Collection[int] = ()) -> Footprint:
-    """`gradients` are the places of the parameters' gradients among backward's outputs."""
+    """Finds a graph's footprint. `gradients` are the places of the parameters' gradients among backward's outputs."""
     results = forward.graph.output_node().all_input_nodes
     in_forward, nodes = _lifetimes(forward.graph, results, {}), list(forward.graph.nodes)
     saved: set[Node] = set()
@@ -98,7 +99,10 @@ def _lifetimes(
     gradients: Sequence[Node] = (),
     earlier: Collection[str] = (),
 ) -> Lifetimes:
-    """`owned` maps the inputs that the graph frees to the buffers that they view. `earlier` names forward's nodes."""
+    """Finds the nodes that get a buffer, and when each is alive.
+
+    `owned` maps the inputs that the graph frees to the buffers that they view. `earlier` names forward's nodes.
+    """
     stored = {base_of(node) for node in [*kept, *gradients]}
     for node in graph.nodes:
         if node.op == "call_function" and not (is_elementwise(node) or is_view(node) or is_reduction(node)):
@@ -135,7 +139,7 @@ def _lifetimes(
 
 
 def _alive(lifetimes: Lifetimes, size: Mapping[Node, int], nodes: int) -> list[int]:
-    """Bytes, while each node runs."""
+    """The bytes that are alive while each node runs."""
     changes = [0] * (nodes + 1)
     for buffer, (first, last) in lifetimes.items():
         changes[first] += size.get(buffer, 0)
@@ -144,7 +148,7 @@ def _alive(lifetimes: Lifetimes, size: Mapping[Node, int], nodes: int) -> list[i
 
 
 def _growths(graph: Graph) -> Callable[[Node], Growth]:
-    """Finds the powers by trying a far larger value, which also serves for sizes that are no plain product."""
+    """Tells how a node's size grows with each symbol. It tries a far larger value, since not all are products."""
     values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     symbols = [each for each in values if isinstance(each, torch.SymInt) and traced_size(each) > 0]
     traced = {each.node.expr: traced_size(each) for each in symbols}
@@ -167,3 +171,43 @@ def _growths(graph: Graph) -> Callable[[Node], Growth]:
         return of_size(numel.node.expr) if isinstance(numel, torch.SymInt) else ()
 
     return of_node
+
+
+def flops(node: Node) -> int:
+    """Counts a node's arithmetic by torch's formulas. That only ranks cuts, so what it can't count is zero."""
+    if packet_of(node) is aten._grouped_mm:  # experts; each row meets one of the matrices, unless both are stacked
+        left, right = (list(map(traced_size, each.meta["val"].shape)) for each in cast(list[Node], node.args[:2]))
+        return 2 * left[-2] * left[-1] * right[-1] * (left[0] if len(left) == len(right) == 3 else 1)
+    if packet_of(node) not in flop_registry:
+        return 0
+
+    def without_symbols(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty(list(map(traced_size, value.shape)), device="meta")
+        return traced_size(value) if isinstance(value, torch.SymInt) else value
+
+    values = map_arg((node.args, node.kwargs, node), lambda each: each.meta.get("val"))
+    args, kwargs, result = compat.tree_map_only((torch.Tensor, torch.SymInt), without_symbols, values)
+    if "scaled_dot_product" in packet_of(node).__name__:  # torch 2.11 wants as many heads of keys as of queries
+        heads = args[0].shape[1]
+        args = [each[:, :1].expand(-1, heads, -1, -1) if getattr(each, "ndim", 0) == 4 else each for each in args]
+    try:
+        return flop_registry[packet_of(node)](*args, **kwargs, out_val=result)
+    except AssertionError:  # a size that depends on data counts as zero, which needn't match the other operand's
+        return 0
+
+
+def kind_of(node: Node) -> str:
+    """Names the kind of a node that has flops: attention, convolution or matmul."""
+    name = packet_of(node).__name__
+    return next((kind for kind in ("attention", "convolution") if kind in name), "matmul")
+
+
+class FlopsEstimator(extras.CustomRuntimeEstimator):
+    """Gives flops() to torch's partitioner, whose own count may raise."""
+
+    def __call__(self, node: Node) -> float:
+        return max(flops(node), 1)
+
+    def uuid(self) -> str:
+        return "deepcompile's flops"

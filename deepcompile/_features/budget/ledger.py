@@ -1,4 +1,4 @@
-"""Which graphs await their backward, and the largest that each place in a forward has held."""
+"""Follows a forward: which graphs await their backward, and how much the next call may keep for its own."""
 
 import itertools
 import time
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..._torch import compat
-from .calls import Call
+from .calls import Call, Speed
 from .memory import MemoryModel, MemoryPlan
 from .sizes import format_size
 
@@ -43,7 +43,7 @@ class Recomputation(NamedTuple):
 
 
 def recomputation(entries: Sequence[Entry]) -> Recomputation:
-    """What the choices of one forward come to."""
+    """Sums up what one forward keeps, and what its backward repeats."""
     flops = sum(entry.call.options[entry.level].flops for entry in entries)
     fastest = [entry.call.options[-1] for entry in entries]
     return Recomputation(
@@ -55,7 +55,10 @@ def recomputation(entries: Sequence[Entry]) -> Recomputation:
 
 
 class Ledger:
-    """Place 0 stands for what runs before the first graph that has a backward."""
+    """Lists the calls that await backward, and remembers the largest at each place in a forward.
+
+    Place 0 stands for what runs before the first graph that has a backward.
+    """
 
     def __init__(self) -> None:
         self.largest = [_NOTHING]  # by place, over the forwards that were remembered
@@ -73,7 +76,7 @@ class Ledger:
 
     @property
     def place(self) -> int:
-        """That of the next call."""
+        """The next call's place in the forward."""
         return len(self._waiting)
 
     @property
@@ -81,7 +84,7 @@ class Ledger:
         return next(reversed(self._waiting.values()))
 
     def add(self, entry: Entry, node: Any, at_backward: Callable[[], Callable[[], None] | None]) -> None:
-        """The entry stays until backward comes to its autograd node, or that is dropped.
+        """Lists a call until backward comes to its autograd node, or that is dropped.
 
         `at_backward` is a weak reference to what runs before the first entry of a forward leaves.
         """
@@ -97,31 +100,27 @@ class Ledger:
                 self._remove(number)
 
         self._waiting[number], self._is_forward = entry, True
-        self._count(entry.saved, entry.is_own)
+        self.held, self.own = self.held + entry.saved, self.own + entry.is_own
         self._note()
         node.register_prehook(compat.never_compiled(arrive))
         weakref.finalize(arrive, self._remove, number)  # only the node holds it
 
     def _remove(self, number: int) -> None:
         if entry := self._waiting.pop(number, None):
-            self._count(-entry.saved, -entry.is_own)
-
-    def _count(self, saved: int, own: int) -> None:
-        self.held += saved
-        self.own += own
+            self.held, self.own = self.held - entry.saved, self.own - entry.is_own
 
     def _note(self) -> None:
         self.history.append((time.monotonic(), self.held))
 
     def calls_of(self, entries: Sequence[Entry]) -> list[Call]:
-        """With what the allocator has shown to follow each graph."""
+        """The entries' calls, each with the memory that the allocator has shown to follow it."""
         calls = [entry.call for entry in entries]
         for place in range(1, min(len(calls), len(self.largest))):
             calls[place] = replace(calls[place], after=max(calls[place].after, self.largest[place].after))
         return calls
 
     def peak_of(self, entries: Sequence[Entry], model: MemoryModel, plan: MemoryPlan) -> dict[str, int]:
-        """Of a step with this forward, at the levels that it took."""
+        """The peak by kind of a step with this forward, at the levels that it took."""
         return model.peak(plan, model.calls(self.calls_of(entries)), [entry.level for entry in entries])
 
     def is_new(self, place: int, call: Call) -> bool:
@@ -132,3 +131,33 @@ class Ledger:
             replace(call if call.outweighs(known) else known, after=max(known.after, call.after))
             for known, call in itertools.zip_longest(self.largest, calls, fillvalue=_NOTHING)
         ]
+
+
+class LevelChooser:
+    """Shares out `room` among the calls that a forward is expected to make. Each rank does so for itself."""
+
+    def __init__(self, model: MemoryModel, expected: Sequence[Call], room: int, speed: Speed) -> None:
+        self.calls, self._room = model.calls(expected), room
+        self.levels = self.calls.keep(room, speed)
+        self._needs = self.calls.needs_from(self.levels)
+
+    def level(self, ledger: Ledger, call: Call) -> int:
+        """Chooses the fastest level that leaves the later calls their share. So a shorter batch recomputes less."""
+        place, left = ledger.place, self._room - ledger.held
+        call = replace(call, after=self.calls.calls[place].after)
+        for level in range(len(call.options) - 1, 0, -1):
+            leaves_enough = call.options[level].saved + self._needs[place + 1] <= left
+            if leaves_enough and self.calls.need(place, call, level) <= left:
+                return level
+        return 0
+
+    def revised(self, ledger: Ledger, call: Call) -> list[Call] | None:
+        """What to expect of this forward, if the call is more than was expected: the rest will grow as it has."""
+        expected, place = self.calls.calls, ledger.place
+        if place < len(expected) and not call.outweighs(expected[place]):
+            return None
+        past = [Call([entry.call.options[entry.level]], entry.call.after) for entry in ledger.waiting]
+        if not (ahead := expected[place:]):  # nothing tells how many more will come
+            return [*past, Call(call.options[:1])]
+        grown = [each * call.growth(ahead[0]) for each in ahead]
+        return [*past, replace(call, after=grown[0].after), *grown[1:]]

@@ -24,8 +24,7 @@ from ..offload.optimizer_state import Offload
 from . import allocator
 from .calls import Call, pass_seconds
 from .costs import Costs
-from .ledger import Entry, Ledger
-from .levels import LevelChooser
+from .ledger import Entry, Ledger, LevelChooser
 from .memory import MemoryModel, MemoryPlan
 from .search import Search
 from .simulation import Job

@@ -1,5 +1,6 @@
 """The ways to cut a joint graph that keep fewer activations. Torch's partitioner makes each of them."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._backend.like_eager.changed_inputs import must_save, read_a_copy
+from ..._backend.passes.gather_params import is_from_weights
 from ..._backend.passes.graphs import (
     aten,
     base_of,
@@ -24,14 +26,13 @@ from ..._backend.passes.graphs import (
 from ..._backend.rewriter import Graphs
 from ..._torch import compat, extras
 from ..._torch.ops import dc
-from .flops import FlopsEstimator, flops, kind_of
-from .footprint import Footprint
-from .splits import Splits
+from .footprint import FlopsEstimator, Footprint, flops, kind_of
 
 _STEP = 1 / 8  # between two shares
 _LEAST_GAIN = 1 / 50  # of all that is saved, to be worth another compile
 _LEAST_SHARE = 1e-4  # at zero, torch ignores what must be saved
 _CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin)  # other rounding in backward could choose otherwise
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # of segments
 
 
 class Cut(NamedTuple):
@@ -76,7 +77,7 @@ def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graph
 def survey(
     joint: GraphModule, partition: Callable[[GraphModule], Graphs], estimate: Callable[..., Footprint], repeats: int
 ) -> list[Option]:
-    """From the leanest to the fastest, with no two that save the same."""
+    """Finds the cuts that are worth compiling, from the leanest to the fastest. No two save the same."""
     usual = partition(_copy(joint))
     options = [Option(Cut(), estimate(*usual))]
     most = options[0].footprint.at().saved
@@ -103,7 +104,7 @@ def survey(
 
 
 def _costly_attention(joint: Graph) -> list[Node]:
-    """Where keeping it spares more arithmetic for a byte than keeping the typical matmul does: on long sequences."""
+    """Finds attention that takes more arithmetic for a byte saved than the typical matmul, as on long sequences."""
     forward = (node for node in joint.nodes if node.meta.get("partitioner_tag") != "is_backward")
     worth = {node: flops(node) / (nbytes(node) or sum(map(nbytes, node.users)) or 1) for node in filter(flops, forward)}
     typical = statistics.median([each for node, each in worth.items() if kind_of(node) != "attention"] or [0])
@@ -111,7 +112,7 @@ def _costly_attention(joint: Graph) -> list[Node]:
 
 
 def _loose_inputs(joint: Graph, forward: Graph) -> str:
-    """Such as a running mean, which the model may update through `.data` before backward. Stage 3 has only handles."""
+    """Names untrained inputs that the usual cut doesn't save. The model may edit them, as it does a running mean."""
     output: Any = joint.output_node()
     results = zip(compat.tree_leaves(output.args), output.meta.get("desc") or (), strict=False)
     trained = {description.grad_of for result, description in results if result and hasattr(description, "grad_of")}
@@ -158,7 +159,7 @@ def _arguments(node: Node) -> dict[str, Any]:
 
 
 def _is_sound(joint: Graph, forward: GraphModule, backward: GraphModule) -> bool:
-    """Some of the partitioner's shortcuts overlook what must be saved, or save an operator's tuple of results."""
+    """Whether a cut saves all that it must, and no tuple of results. Some of the partitioner's shortcuts don't."""
     marked = {node.name for node in joint.nodes if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE}
     first, second = (
         {node.name for node in each.graph.nodes if node.op == "call_function" and not _is_free(node)}
@@ -169,5 +170,47 @@ def _is_sound(joint: Graph, forward: GraphModule, backward: GraphModule) -> bool
 
 
 def _is_free(node: Node) -> bool:
-    """It only names a tensor anew, or computes with sizes."""
+    """Whether it only names a tensor anew, or computes with sizes."""
     return is_view(node) or is_unpacking(node) or is_number(node)
+
+
+class _Place(NamedTuple):
+    width: int  # the bytes of its tensors
+    progress: float  # the share of forward's results that come before it
+    tensors: frozenset[Node]  # those that later nodes still read
+
+
+class Splits:
+    """Splits a long forward into even segments, at its narrowest places, for backward to recompute one at a time."""
+
+    def __init__(self, joint: Graph) -> None:
+        tangents = tangents_of(joint)
+        calls = (node for node in joint.nodes if node.op == "call_function")
+        nodes = list(itertools.takewhile(lambda node: tangents.isdisjoint(node.all_input_nodes), calls))
+        last_reader = {base_of(source): node for node in nodes for source in node.all_input_nodes}
+        sizes = {node: nbytes(node) for node in nodes if not is_view(node) and not is_from_weights(node)}
+        alive: set[Node] = set()
+        self._places, made, total = [], 0, sum(sizes.values()) or 1
+        for node in nodes:
+            alive -= {base for base in map(base_of, node.all_input_nodes) if last_reader[base] is node}
+            if node in sizes and node in last_reader and not is_number(node):
+                alive.add(node)
+            made += sizes.get(node, 0)
+            # A tuple of results can't be saved, nor what lies inside one of the user's checkpoints.
+            if all(sizes[each] and "ac_graph_id" not in each.meta for each in alive):
+                self._places.append(_Place(sum(sizes[each] for each in alive), made / total, frozenset(alive)))
+
+    def boundaries(self, segments: int) -> set[Node]:
+        near: dict[int, list[_Place]] = {}
+        for place in self._places:
+            near.setdefault(round(segments * place.progress), []).append(place)
+        chosen = (
+            min(places, key=lambda place: (place.width, abs(segments * place.progress - number)))
+            for number, places in near.items()
+            if 0 < number < segments
+        )
+        return {node for place in chosen for node in place.tensors}
+
+    def best_count(self, activations: int, repeats: int) -> int:
+        """The number of segments with the least memory. Boundaries count in each repeat, and one segment just once."""
+        return min(_COUNTS, key=lambda count: repeats * sum(map(nbytes, self.boundaries(count))) + activations / count)

@@ -2,19 +2,24 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.fx import GraphModule
 
 from ... import _hooks
-from ..._backend import Compilation
+from ..._backend import Compilation, edges
+from ..._backend.records import GraphRecord
+from ..._backend.rewriter import Graphs, Rewriter
 from ..._torch import compat, extras
 from ..._zero.registry import state_of, states_of
+from . import recompute
 from .calls import Activations, Call
+from .footprint import Footprint, estimate
 from .ledger import Entry
 from .planner import planners
-from .recompute import Cut, Leanest
-from .rewriter import LevelRewriter, options_of
+from .recompute import Cut, Leanest, Option
 
 
 class Variant(NamedTuple):
@@ -23,7 +28,7 @@ class Variant(NamedTuple):
 
 
 def compile_with_levels(compilation: Compilation, inputs: list[Any]) -> Callable[..., Any]:
-    """The core's compile_graph hook, once any model has had a budget."""
+    """Compiles a graph with its levels. It is the core's compile_graph hook, once any model has had a budget."""
     return Variants(compilation, inputs).run
 
 
@@ -57,7 +62,7 @@ class Variants:
             self._compilation, self._context = compilation, extras.LaterCompile(inputs)
 
     def run(self, *args: Any) -> Any:
-        """Tells every planner of the call. That of the graph's own model chooses the level."""
+        """Runs the graph, and tells every planner of the call. That of the graph's own model chooses the level."""
         if not planners:
             return self._compiled[self._nearest(self._fastest, args)].run(*args)
         state = state_of(args[self._params[0]]) if self._params else None
@@ -105,3 +110,41 @@ class Variants:
         with self._context.resumed() as inputs:
             rewriter = functools.partial(LevelRewriter, self._levels[level].cut, False)
             self._compiled[level] = Variant(self._compilation.compile(inputs, rewriter).run, self._context.guards())
+
+
+class LevelRewriter(Rewriter):
+    """Rewrites a graph as the core does, cuts it at one level of recomputing, and estimates its memory."""
+
+    def __init__(self, cut: Cut | Leanest, is_first: bool, *args: Any) -> None:
+        super().__init__(*args)
+        self._cut, self.identity = cut, f"{self.identity} {cut}"
+        if not is_first:  # the first to be compiled uses the record of Dynamo's graph
+            self.record = self.record.variant()
+        self.record.key += repr(cut)
+
+    def partition(self, joint: GraphModule, usual: Callable[[GraphModule], Graphs]) -> Graphs:
+        numbers = edges.number_edges(joint)
+
+        def footprint(forward: GraphModule, backward: GraphModule) -> Footprint:
+            gradients = edges.find_gradients(backward, numbers, self.names)
+            return estimate(forward, backward, {each.output for each in gradients})
+
+        cut, others = self._cut, list[Option]()
+        if isinstance(cut, Leanest):
+            (cut, _), *others = recompute.survey(joint, usual, footprint, cut.repeats)
+        graphs = recompute.apply(cut, joint, usual)
+        self._note([Option(cut, footprint(*graphs)), *others])
+        return graphs
+
+    def rewrite(self, module: GraphModule, kind: str) -> None:
+        if kind == "inference":
+            self._note([Option(Cut(), estimate(module, None))])
+        super().rewrite(module, kind)
+
+    def _note(self, options: list[Option]) -> None:
+        self.record.notes["levels"] = [(cut, asdict(footprint)) for cut, footprint in options]
+
+
+def options_of(record: GraphRecord) -> list[Option]:
+    """The graph's levels, from the one that was compiled to the fastest."""
+    return [Option(Cut(*cut), Footprint.from_json(each)) for cut, each in record.notes["levels"]]

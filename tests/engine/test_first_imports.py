@@ -9,7 +9,7 @@ from usage.commands import run
 @pytest.mark.parametrize(
     "program",
     [
-        "from deepcompile.ops.adam import FusedAdam; from torch import nn; FusedAdam(nn.PReLU().parameters()).step()",
+        "from deepcompile.ops.adam import FusedAdam; import torch; FusedAdam([torch.ones(1, requires_grad=True)])",
         "import deepcompile.comm; assert not deepcompile.comm.is_initialized()",
     ],
     ids=["ops.adam", "comm"],

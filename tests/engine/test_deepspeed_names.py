@@ -49,8 +49,8 @@ def test_accelerator_and_comm():
     total = torch.tensor(dist.get_rank() + 1).to(accelerator.current_device())
     dist.all_reduce(total, op=dist.ReduceOp.SUM, group=dist.get_world_group())
     accelerator.synchronize(), accelerator.empty_cache(), accelerator.reset_peak_memory_stats()
-    assert total.item() == 3
-    assert accelerator.max_memory_reserved() == torch.cuda.max_memory_reserved()
+    assert (total.item(), dist.get_global_rank(None, 1)) == (3, 1)
+    assert accelerator.max_memory_cached() == torch.cuda.max_memory_reserved()
 
 
 def test_the_accelerator_of_a_gpu_machine():
@@ -70,18 +70,19 @@ def test_the_adam_classes_train_as_the_configs_adam():
 
     from deepcompile._zero.step.fused_adam import is_plain_adam
 
-    for cls, mode in ((FusedAdam, "adam_w_mode"), (DeepSpeedCPUAdam, "adamw_mode")):
+    for cls, mode, other in ((FusedAdam, "adam_w_mode", DeepSpeedCPUAdam), (DeepSpeedCPUAdam, "adamw_mode", FusedAdam)):
         for decoupled in (True, False):
             params = {"lr": 0.01, "betas": [0, 0.9], "weight_decay": 0.1}
             model = build(Mlp)
             optimizer = cls(model.parameters(), **params, **{mode: decoupled})
-            assert is_plain_adam(optimizer)
+            assert is_plain_adam(optimizer) and isinstance(optimizer, cls) and not isinstance(optimizer, other)
             engine = deepcompile.initialize(model=model, optimizer=optimizer, config={"train_batch_size": 8})[0]
             reference = make_engine(optimizer={"type": "Adam", "params": {**params, "adam_w_mode": decoupled}})
             for _ in range(2):
                 micro_step(engine), micro_step(reference)
             assert_same(weights(engine), weights(reference))
         assert cls(Mlp().parameters()).defaults["weight_decay"] == 0
+        assert not isinstance(None, cls)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -108,14 +109,14 @@ def test_gathered_parameters(stage):
     assert_same(weights(engine), expected, tolerance=0)
     with pytest.raises(ValueError, match="one of the 2 ranks"), gather(model.last.bias, modifier_rank=2):
         pass
-    with pytest.raises(TypeError, match="a list"), gather(set(model.parameters()), modifier_rank=0):
-        pass
+    with pytest.raises(TypeError, match="a list"):
+        gather(set(model.parameters()), modifier_rank=0)
 
 
 def test_what_is_not_served_says_so():
     for owner, name, message in (
         (deepcompile.zero, "Init", "Build the model without it"),
-        (deepcompile.get_accelerator(), "create_op_builder", "no attribute 'create_op_builder'"),
+        (deepcompile.get_accelerator(), "create_op_builder", "Use torch.cuda"),
     ):
         with pytest.raises(AttributeError, match=message):
             getattr(owner, name)
@@ -124,3 +125,5 @@ def test_what_is_not_served_says_so():
         adam(Mlp().parameters(), bias_correction=False)
     with pytest.raises(ValueError, match=r"AdamW\(amsgrad=True\)"):
         adam(Mlp().parameters(), amsgrad=True)
+    with pytest.raises(TypeError, match=r"Derive Mine from torch\.optim\.AdamW"):
+        type("Mine", (adam,), {})

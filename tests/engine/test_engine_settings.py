@@ -177,11 +177,11 @@ def test_keys_need_not_match_without_load_module_strict(tmp_path, saved, loaded)
     first.save_checkpoint(tmp_path)
     expected = weights(second)
     expected |= {key: value for key, value in weights(first).items() if key in expected}
-    with pytest.raises(RuntimeError, match=r"(?s)other\.bias.*strict=False"):
+    with pytest.raises(RuntimeError, match=r"(?s)other\.bias.*load_module_strict=False"):
         second.load_checkpoint(tmp_path)
     same_optimizer = loaded in (Mlp, TwoHeads)
     if not same_optimizer:  # as in DeepSpeed, the flag speaks only of the module
-        with pytest.raises(RuntimeError, match="optimizer=None"):
+        with pytest.raises(RuntimeError, match="load_optimizer_states=False"):
             second.load_checkpoint(tmp_path, load_module_strict=False)
     second.load_checkpoint(tmp_path, load_module_strict=False, load_optimizer_states=same_optimizer)
     assert_same(weights(second), expected, tolerance=0)

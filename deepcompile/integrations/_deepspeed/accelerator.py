@@ -5,10 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+_ON_BOTH = {"Event", "Stream", "current_device", "current_stream", "device_count", "is_available", "set_device"}
+_ON_BOTH |= {"stream", "synchronize"}
 # A CPU has no device memory, so there these do nothing and return 0.
 _MEMORY = {"empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated"}
 _MEMORY |= {"memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"}
 _SEEDING = {"manual_seed", "manual_seed_all", "initial_seed", "get_rng_state", "set_rng_state"}
+_OLD_NAMES = {"memory_cached": "memory_reserved", "max_memory_cached": "max_memory_reserved"}
 
 
 class Accelerator:
@@ -38,6 +41,9 @@ class Accelerator:
         return tensor.pin_memory() if self._on_gpu else tensor
 
     def __getattr__(self, name: str) -> Any:
+        name = _OLD_NAMES.get(name, name)
+        if name not in _ON_BOTH | _MEMORY | _SEEDING:
+            raise AttributeError(f"deepcompile's get_accelerator() has no {name}. Use torch.cuda directly.")
         if self._on_gpu:
             return getattr(torch.cuda, name)
         if name in _MEMORY:

@@ -18,6 +18,10 @@ def get_world_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD
 
 
+def get_global_rank(group: dist.ProcessGroup | None = None, group_rank: int = 0) -> int:
+    return group_rank if group is None else dist.get_global_rank(group, group_rank)
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):  # with torch's __path__, this would pass for a package
         raise AttributeError(name)

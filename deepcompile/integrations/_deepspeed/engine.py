@@ -5,11 +5,12 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
 import deepcompile
 
@@ -28,6 +29,10 @@ _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 def notify(message: str) -> None:
     if not dist.is_initialized() or dist.get_rank() == 0:
         logging.getLogger("deepcompile").warning("deepcompile: %s", message)
+
+
+def _read_tag(latest: Path) -> str | None:
+    return read_small_file(latest, 4096).decode("utf-8-sig").strip() if latest.exists() else None
 
 
 def _setting(key: str) -> Callable[["Engine"], Any]:
@@ -223,6 +228,8 @@ class Engine(torch.nn.Module):
         num_local_io_workers: int = 0,
     ) -> DataLoader:
         """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        if isinstance(dataset, IterableDataset):
+            raise TypeError("An IterableDataset can't be split among the ranks. Build its DataLoader yourself.")
         sampler = DistributedSampler(dataset) if data_sampler is None else data_sampler
         loader = DataLoader(
             dataset,
@@ -298,16 +305,21 @@ class Engine(torch.nn.Module):
         load_dir = local_path(load_dir)
         if tag is None:
             latest = load_dir / "latest"
-            tag = self._on_rank_0(lambda: read_small_file(latest, 4096) if latest.exists() else None)
+            tag = self._on_rank_0(lambda: _read_tag(latest))
             if tag is None:
                 notify(f"Nothing was loaded: {latest} doesn't exist.")
                 return None, None
-            tag = tag.decode("utf-8-sig").strip()
         path = load_dir / str(tag)
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         keep_schedule = optimizer is not None and not load_lr_scheduler_states and self.lr_scheduler
         rates = [float(rate) for rate in self.get_lr()] if keep_schedule else None
-        extra = deepcompile.load(path, self.module, optimizer, strict=load_module_strict)
+        try:
+            extra = deepcompile.load(path, self.module, optimizer, strict=load_module_strict)
+        except RuntimeError as error:
+            for theirs, ours in (("strict=False", "load_module_strict"), ("optimizer=None", "load_optimizer_states")):
+                if theirs in str(error):
+                    error.add_note(f"In load_checkpoint(), {theirs} is {ours}=False.")
+            raise
         self._start_accumulating()
         if not isinstance(extra, dict) or "engine" not in extra:  # not written by an engine
             return str(path), {}

@@ -120,7 +120,7 @@ def _features_for(keywords: Keywords, optimizers: list[Optimizer], elementwise: 
     if budget is not None or recompute is not False or offload == "auto":
         from ._features.budget.feature import Budget, BudgetOptions
 
-        yield Budget(BudgetOptions(budget, offload, recompute), stages)
+        yield Budget(BudgetOptions(budget, offload, recompute, keeps_local=keywords["zero_stage"] == "auto"), stages)
 
 
 def _loading(module: nn.Module, ranks: Ranks, init_fn: Callable[[nn.Module], None] | None) -> Iterator[_hooks.Feature]:

@@ -23,7 +23,7 @@ class Weights:
         self.flats: list[Tensor] = []  # by bucket: the shard at stage 3, otherwise the whole
         self.masters: dict[int, Tensor] = {}  # by bucket: the shard in fp32, where the flat is narrower
         self.frozen_masters: dict[int, Tensor] = {}  # the same, on the host, until the bucket is first trained
-        self.placement = Placement(device)
+        self.placement, self.moves = Placement(device), 0  # the latter counts the flats that it has replaced
         # Buckets that may no longer be the rounding of their masters. An edit of a plain tensor goes unseen.
         self.maybe_edited = set() if self._sharded else set(range(len(shard.layout.buckets)))
         self.homes = Homes([] if self._sharded else params, self._layout, self.flats)

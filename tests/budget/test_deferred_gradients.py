@@ -12,13 +12,17 @@ from support.models import Model, randn
 from torch import nn
 
 import deepcompile
-from deepcompile._features.budget import costs, search
+from deepcompile._features.budget import costs, optimizers, search
 from deepcompile._features.budget.link import Link
 from deepcompile._zero.registry import prepared_state
 
 
 def on_a_slow_link():
     return mock.patch.object(costs, "measure", lambda *_: Link(1e-3, 1e6))
+
+
+def choosing_stage(stage):
+    return mock.patch.object(optimizers, "stages_for", lambda *_, **__: ([stage], False))
 
 
 def with_plan(**counts):
@@ -64,6 +68,7 @@ def check_many_idioms(stage, shard_size):
     def loop(run):
         for step in range(5):
             accumulate(run, step)
+            assert run.is_oracle or step == 0 or len(planner_of(run).plan.local) == 3
             run.record("norm", run.clip(0.01))
             run.step()
         with run.no_sync():  # no backward outside it
@@ -83,14 +88,14 @@ def check_many_idioms(stage, shard_size):
             accumulate(run, 8)
             run.step()
 
-    with with_plan(resident=2, in_flight=3, local=3):
-        check(stage, loop, Branching, shard_size=shard_size, **OPTIONS)
+    with with_plan(resident=2, in_flight=3, local=3), choosing_stage(stage):
+        check("auto", loop, Branching, shard_size=shard_size, **OPTIONS)
 
 
 @on_ranks()
 def test_on_a_slow_link_each_bucket_travels_once_each_way_and_nothing_is_negotiated():
-    with on_a_slow_link():
-        run = start(3, Branching, **OPTIONS)
+    with on_a_slow_link(), choosing_stage(3):
+        run = start("auto", Branching, **OPTIONS)
     for step in range(5, 9):
         before = counts_of(run, "gathers") + counts_of(run, "reduces")
         accumulate(run, step)
@@ -106,8 +111,8 @@ def test_on_a_slow_link_each_bucket_travels_once_each_way_and_nothing_is_negotia
 
 @on_ranks()
 def test_local_gradients_are_summed_in_fp32():
-    with on_a_slow_link():
-        run = start(3, Branching, param_dtype=torch.bfloat16, **OPTIONS)
+    with on_a_slow_link(), choosing_stage(3):
+        run = start("auto", Branching, param_dtype=torch.bfloat16, **OPTIONS)
     accumulate(run, 0)
     run.step()
     assert planner_of(run).plan.local
@@ -136,8 +141,8 @@ def test_a_long_batch_on_one_rank_sends_the_local_buckets_before_it_runs():
                     loss.backward()
             run.step()
 
-    with on_a_slow_link():
-        check(3, loop, model, compiler=None, recompute="auto", memory_budget=budget)
+    with on_a_slow_link(), choosing_stage(3):
+        check("auto", loop, model, compiler=None, memory_budget=budget)
 
 
 def adamw(model):

@@ -35,7 +35,10 @@ def layout_of(specs, config, ranks=RANKS):
 def job(a_pass, stage=3, micro_batches=1, speed=IDEAL, offload=False):
     """Forward takes a second and backward two. The link takes `a_pass` seconds for the model's 8 GiB."""
     config = Config(stage, bucket_mb=512)
-    sizes, options = dict.fromkeys(range(BLOCKS), 2), BudgetOptions(offload_optimizer=offload, recompute="auto")
+    sizes, options = (
+        dict.fromkeys(range(BLOCKS), 2),
+        BudgetOptions(offload_optimizer=offload, recompute="auto", keeps_local=True),
+    )
     model = MemoryModel(layout_of(specs(), config), config, options, sizes, True, accumulates=micro_batches > 1)
     link = Link(0, 7 * GIB / a_pass)
     return Job(model, speed, link, link, 1, 2, [2] * BLOCKS, micro_batches, no_sync=micro_batches > 1)
@@ -109,10 +112,12 @@ def test_memory_goes_to_weights_on_a_slow_link_and_to_activations_on_a_fast_one(
     assert len(on_slow.resident) == BLOCKS and not on_fast.resident
 
 
-def test_gradients_stay_local_only_inside_no_sync():
+def test_gradients_stay_local_only_inside_no_sync_and_under_auto():
     slow = job(8, micro_batches=4)
     assert len(Search(slow, calls(), 64 * GIB).best().local) == 11  # the other five hide behind 3 seconds of compute
     assert not Search(replace(slow, no_sync=False), calls(), 64 * GIB).best().local
+    at_a_given_stage = replace(slow.model, options=BudgetOptions())
+    assert not Search(replace(slow, model=at_a_given_stage), calls(), 64 * GIB).best().local
 
 
 def test_state_is_offloaded_only_where_it_must_be_or_pays():

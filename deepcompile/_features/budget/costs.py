@@ -11,6 +11,7 @@ from .link import Link, keep_busy, measure
 from .sizes import parse_size
 from .speed import Speed, measure_speed, under_load
 
+USUAL_LINK = Link(20e-6, 100e9)
 _LARGE, _ROOM = 10**9, 2**32  # the weights for which a longer measurement pays, and the bytes that make room for it
 
 
@@ -18,8 +19,8 @@ class Costs(NamedTuple):
     """The same on all ranks: the least that any of them has."""
 
     budget: int
-    link: Link  # inside a replica
-    far_link: Link  # between replicas
+    link: Link = USUAL_LINK  # inside a replica
+    far_link: Link = USUAL_LINK  # between replicas
     speed: Speed = Speed()  # in the dtype of the weights
     autocast_speed: Speed = Speed()
 

@@ -9,7 +9,7 @@ from ... import _hooks
 from ..._zero.prepare import Draft
 from ..._zero.state import ModelState
 from . import allocator, stages, variants
-from .costs import measure_costs
+from .costs import Costs, measure_costs
 from .optimizers import memory_model
 from .options import BudgetOptions
 from .planner import Planner, planners
@@ -22,11 +22,13 @@ class Budget(_hooks.Feature):
 
     def draft(self, draft: Draft) -> None:
         self._costs = measure_costs(draft, self._options.memory_budget or "auto")
+        # Buckets decide the order of a sum. At a given stage they follow from no timing, so that runs repeat exactly.
+        costs = self._costs if self._options.keeps_local else Costs(self._costs.budget)
         draft.config = stages.choose(
             draft.config,
             self._stages,
             lambda config: replace(draft, config=config).layout(),
-            self._costs,
+            costs,
             draft.ranks.device.type,
         )
         if not draft.config.shards_state:

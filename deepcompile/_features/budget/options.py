@@ -12,6 +12,7 @@ class BudgetOptions:
     memory_budget: int | str | None = None
     offload_optimizer: bool | Literal["auto"] = False
     recompute: Literal[False, "auto"] = False
+    keeps_local: bool = False  # whole gradients may outlive a backward, which a stage of 2 or 3 by itself rules out
 
     def __post_init__(self) -> None:
         require("recompute", self.recompute, self.recompute is False or self.recompute == "auto", 'False or "auto"')

@@ -33,7 +33,7 @@ class Search:
 
     def __init__(self, job: Job, calls: Sequence[Call], budget: int) -> None:
         self._job, self._model, self._budget, self._calls = job, job.model, budget, job.model.calls(calls)
-        layout, config, lean = self._model.layout, self._model.config, self._model.leanest()
+        layout, config, options, lean = job.model.layout, job.model.config, job.model.options, job.model.leanest()
         spread = {index: (place * _GOLDEN) % 1 for place, index in enumerate(job.order)}  # so the link is used evenly
         trainable = [index for index in job.order if layout.buckets[index].trainable]
 
@@ -43,9 +43,11 @@ class Search:
         gathered = [index for index in job.order if config.shards_weights and job.reads[index]]
         self._residents = sorted(gathered, key=lambda index: (-spared(index), spread[index]))
         sends_shards = config.shards_grads and layout.shards > 1
-        self._locals = sorted(trainable, key=spread.__getitem__) if job.no_sync and sends_shards else []
+        self._locals = (
+            sorted(trainable, key=spread.__getitem__) if job.no_sync and sends_shards and options.keeps_local else []
+        )
         self._movable = sorted(lean.offloaded, key=self._model.offloaded_bytes)  # small ones need small staging buffers
-        self._fixed_offload = self._model.options.offload_optimizer != "auto"
+        self._fixed_offload = options.offload_optimizer != "auto"
         in_flight = len(trainable) * sends_shards
         self._most = Choice(
             len(self._residents), in_flight, len(self._locals), 2 * config.shards_weights, len(self._movable)

@@ -90,7 +90,7 @@ class Workload:
             gradients = snapshot.form, *(None if each is None else each.dtype for each in snapshot.tensors)
             found[_gradients_of(number)] = gradients, tuple(snapshot.addresses)
             masters = tuple(master.data_ptr() for master in state.weights.masters.values())
-            plan = tuple(getattr(feature, "plan", None) for feature in state.features)
+            plan = tuple(getattr(feature, "plan", None) for feature in state.features), state.weights.moves
             found[f"the plan of model {number}"] = plan, masters, frozenset(state.weights.maybe_edited), state.passes
         return Situation(arguments, snapshots, found, obstacle)
 

@@ -59,6 +59,7 @@ class Offload(Placement):
                 master = weights.precise_shard(bucket)
                 weights.flats[bucket] = master.to(dtype)
                 state.runtime.set_weights(bucket, weights.flats[bucket])
+                weights.moves += 1
                 weights.masters.pop(bucket) if bucket in arriving else weights.masters.update({bucket: master})
             for optimizer in state.optimizers:
                 optimizer.relocate(bucket)

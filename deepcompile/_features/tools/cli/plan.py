@@ -18,7 +18,7 @@ from ...._zero.layout import Layout, make_layout
 from ...._zero.limits import brief
 from ...._zero.specs import specs_of
 from ...budget import stages as choice
-from ...budget.costs import Costs
+from ...budget.costs import USUAL_LINK, Costs
 from ...budget.dry_run import DryRun
 from ...budget.ledger import Recomputation
 from ...budget.link import Link
@@ -39,7 +39,6 @@ _DTYPES = {
     **dict.fromkeys(["float64", "fp64"], torch.float64),
 }
 _AUTO_BUDGET = int(0.9 * 78.5 * 2**30)  # of what an 80 GB card has free
-_USUAL_LINK, _LATENCY = 100.0, 20e-6  # GB/s, if none is given; seconds
 _NO_VALUES = "Note that plan runs it on tensors that have shapes but no values."
 
 
@@ -75,7 +74,10 @@ def run(options: argparse.Namespace) -> int:
     with torch.device("meta"):
         model, batch = job.build(0, _NO_VALUES)
     optimizers = job.optimizers or [torch.optim.AdamW(model.parameters())]
-    is_auto, link = options.zero_stage == "auto", Link(_LATENCY, 1e9 * (options.link or _USUAL_LINK))
+    is_auto, link = (
+        options.zero_stage == "auto",
+        Link(USUAL_LINK.latency, 1e9 * options.link) if options.link else USUAL_LINK,
+    )
     budget = options.memory_budget or (_AUTO_BUDGET if is_auto else None)
     costs = Costs(budget or 0, link, link)
     memories = _memory_models(job, model, optimizers, options, costs)
@@ -125,12 +127,17 @@ def _memory_models(
     allowed, may_offload = stages_for(optimizers, False, False) if is_auto else ([], False)
     for stages in [allowed] if is_auto else [[int(each)] for each in options.zero_stage or "0123"]:
         config = replace(plain, zero_stage=stages[0])
-        config = choice.choose(config, stages, layout_of, costs, "cuda") if costs.budget else config
+        config = (
+            choice.choose(config, stages, layout_of, costs if is_auto else Costs(costs.budget), "cuda")
+            if costs.budget
+            else config
+        )
         with job.running(f"the optimizer at stage {config.zero_stage}", "Choose another with --zero-stage."):
             needs = {each: probe(each, config, cpu, world) for each in optimizers}
         wanted = BudgetOptions(
             offload_optimizer="auto" if may_offload and config.shards_state else False,
             recompute="auto" if options.recompute or is_auto else False,
+            keeps_local=is_auto,
         )
         memory = MemoryModel(layout_of(config), config, wanted, {}, one_pass_step=True)
         if options.micro_batches > 1:

@@ -6,7 +6,6 @@
 #include <torch/library.h>
 
 #include "autograd/backward.h"
-#include "autograd/hand_back.h"
 
 TORCH_LIBRARY(dc, library) {
   library.set_python_module("deepcompile._torch.ops");

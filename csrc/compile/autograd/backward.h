@@ -23,4 +23,16 @@ void join_backward_if_training(const std::shared_ptr<Runtime>& runtime);
 // Called with the leaves of a backward that belong to no runtime yet; it may create runtimes for them.
 void set_adopter(std::function<void(const std::vector<Tensor>&)> adopter);
 
+// A gradient in a compiled graph: `left`, or with `right` the matrix product of the two.
+struct Gradient {
+  const Tensor& left;
+  const Tensor* right = nullptr;
+};
+
+// False if this backward doesn't lead along the edge, or the edge feeds only outputs that it doesn't use.
+bool wants_gradient(Node& node, int64_t edge);
+
+// Makes a copy of the gradient the running node's result for this edge.
+void hand_back(Node& node, int64_t edge, Gradient gradient);
+
 }  // namespace dc

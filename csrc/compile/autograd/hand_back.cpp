@@ -1,9 +1,10 @@
-#include "autograd/hand_back.h"
-
+// Gradients that no slot takes: those that go back to autograd, and those that eager would never have made.
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
+
+#include "autograd/backward.h"
 
 namespace dc {
 namespace {

@@ -12,10 +12,28 @@ namespace dc {
 // more than sending them. It never holds much more than was once in use at a time.
 class Buffers : public std::enable_shared_from_this<Buffers> {
  public:
-  Tensor empty(int64_t numel, at::ScalarType dtype, at::Device device);
+  Tensor empty(int64_t numel, at::ScalarType dtype, at::Device device) {
+    const auto options = at::device(device).dtype(dtype);
+    if (!device.is_cpu()) return at::empty({numel}, options);
+    const Tensor block = take(numel * c10::elementSize(dtype));
+    const auto give_back = [block, pool = weak_from_this()](void*) {
+      if (const auto buffers = pool.lock()) {
+        const std::lock_guard lock(buffers->mutex_);
+        buffers->idle_.emplace(block.numel(), block);
+      }
+    };
+    return at::from_blob(block.data_ptr(), {numel}, give_back, options);
+  }
 
  private:
-  Tensor take(int64_t bytes);
+  Tensor take(int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto fitting = idle_.lower_bound(bytes);
+    if (fitting != idle_.end() && fitting->first < 2 * bytes) return std::move(idle_.extract(fitting).mapped());
+    // The new block replaces idle ones that are too small.
+    for (int64_t freed = 0; freed < bytes && idle_.begin() != fitting;) freed += idle_.extract(idle_.begin()).key();
+    return at::empty({bytes}, at::kByte);
+  }
 
   std::mutex mutex_;                     // any thread may free a tensor
   std::multimap<int64_t, Tensor> idle_;  // by size

@@ -1,5 +1,4 @@
-// Launches collectives through c10d. Each returns a Transfer at once, and runs beside the graph until that is waited
-// for.
+// Launches collectives through c10d. Each returns a Transfer at once, and runs beside the graph until its wait().
 #include "comm/collectives.h"
 
 namespace dc {

@@ -85,8 +85,7 @@ bool GradientStore::has_unsent(int bucket) const {
   return std::any_of(slots.begin(), slots.end(), [&](int slot) { return marks[slot].written; });
 }
 
-// Takes the local bucket out of the store, with zeros where this rank has no gradient. Later gradients start a new
-// buffer.
+// Takes the local bucket out of the store, with zeros where this rank has no gradient. Later ones start a new buffer.
 Tensor GradientStore::take_local(int index) {
   const Tensor local = converted(local_bucket(index), model_.buckets[index].reduce_dtype);
   buckets_[index].local.reset();

@@ -16,15 +16,55 @@ class WeightStore {
 
   explicit WeightStore(Model& model) : model_(model), buckets_(model.buckets.size()) {}
 
-  void gather(int bucket);           // into a new buffer
-  void gather_in_place(int bucket);  // where each rank keeps the whole, and has updated its shard of it
-  void wait(int bucket);
-  void release(int bucket, bool still_read);
+  // Into a new buffer.
+  void gather(int index) {
+    const Bucket& bucket = model_.buckets[index];
+    const Tensor& shard = *bucket.weights;
+    Gathered& gathered = buckets_[index];
+    gathered.whole = model_.ranks->size == 1 ? shard : model_.empty(bucket.numel, bucket.dtype);
+    if (can_poison(gathered.whole)) gathered.landing = at::empty_like(gathered.whole.fill_(NAN));
+    model_.gathered_bytes += gathered.whole.nbytes();
+    model_.peak_gathered_bytes = std::max(model_.peak_gathered_bytes, model_.gathered_bytes);
+    const Tensor& target = gathered.landing.defined() ? gathered.landing : gathered.whole;
+    start(index, target, shard.scalar_type() == bucket.dtype ? shard : model_.ranks->own_shard(target).copy_(shard));
+  }
+
+  // Where each rank keeps the whole, and has updated its shard of it.
+  void gather_in_place(int index) {
+    const Tensor& whole = *model_.buckets[index].weights;
+    start(index, whole, model_.ranks->own_shard(whole));
+  }
+
+  void wait(int index) {
+    Gathered& gathered = buckets_[index];
+    if (!gathered.transfer.pending()) return;
+    model_.note("wait", index);
+    model_.waits.time(Waits::kGathers, gathered.transfer, model_.device);
+    if (gathered.landing.defined()) gathered.whole.copy_(std::exchange(gathered.landing, {}));
+    model_.note("gathered", index);
+  }
+
+  void release(int index, bool still_read) {
+    wait(index);
+    const Tensor whole = std::exchange(buckets_[index].whole, {});
+    if (!still_read && can_poison(whole)) whole.fill_(NAN);
+    model_.gathered_bytes -= whole.nbytes();
+    model_.note("release", index);
+  }
+
   Undo undo() { return undo_of(buckets_); }
   const Gathered& operator[](int bucket) const { return buckets_.at(bucket); }
 
  private:
-  void start(int bucket, const Tensor& whole, const Tensor& shard);
+  bool can_poison(const Tensor& whole) const {
+    return model_.debug && model_.ranks->size > 1 && whole.is_floating_point();
+  }
+
+  void start(int index, const Tensor& whole, const Tensor& shard) {
+    buckets_[index].transfer = model_.ranks->all_gather(whole, shard, model_.buckets[index].label);
+    ++buckets_[index].gathers;
+    model_.note("gather", index);
+  }
 
   Model& model_;
   std::vector<Gathered> buckets_;

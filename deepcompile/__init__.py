@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from ._features.capture.decision import capture
     from ._features.checkpoint.api import load, save
     from ._features.tools.explain.report import explain
-    from ._zero.whole_copies import full_grads, full_state_dict
+    from ._zero.state_dict import full_grads, full_state_dict
     from .integrations._deepspeed import accelerator, add_config_arguments, comm, get_accelerator, initialize, ops, zero
 
 _LOADED_ON_FIRST_USE = {
     "._features.capture": "capture",
     "._features.checkpoint": "load save",
     "._features.tools.explain": "explain",
-    "._zero.whole_copies": "full_grads full_state_dict",
+    "._zero.state_dict": "full_grads full_state_dict",
     ".integrations._deepspeed": "accelerator add_config_arguments comm get_accelerator initialize ops zero",
 }
 __all__ = [

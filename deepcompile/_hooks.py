@@ -21,11 +21,10 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from ._backend import Compilation
-    from ._zero.prepare import Draft
+    from ._zero.prepare import Draft, Swapper
     from ._zero.state import ModelState
     from ._zero.step.state import Work
     from ._zero.step.update import ShardOptimizer
-    from ._zero.swap import Swapper
 
 
 class Feature:

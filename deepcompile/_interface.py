@@ -55,16 +55,8 @@ def prepare(
     See docs/api.md for the keywords.
     """
     debug, is_auto = debug or debug_from_environment(), isinstance(zero_stage, str) and zero_stage == "auto"
-    config = Config(
-        3 if is_auto else cast(int, zero_stage),
-        param_dtype,
-        reduce_dtype,
-        bucket_mb,
-        grad_transform,
-        debug,
-        cast_inputs,
-        keep_fp32,
-    )
+    stage = 3 if is_auto else cast(int, zero_stage)
+    config = Config(stage, param_dtype, reduce_dtype, bucket_mb, grad_transform, debug, cast_inputs, keep_fp32)
     keywords = vars(config) | {
         "zero_stage": plain(zero_stage),
         "shard_size": plain(shard_size),

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ._zero.config import Config
-from ._zero.precision import AVERAGES, layers_to_widen, name_dtype_in
 from ._zero.registry import state_of
 from ._zero.sharded.param import ShardedParam
+from ._zero.specs import AVERAGES, layers_to_widen, name_dtype_in
 from ._zero.state import ModelState
 
 
@@ -128,9 +128,7 @@ def _convert_all_but_shards(module: nn.Module, convert: Callable[[Tensor], Tenso
                 f"{name} can't change its dtype or device after prepare(). Pass param_dtype= and device= to it."
             )
         if converted.is_cpu and converted.is_shared():
-            raise RuntimeError(
-                f"{name} is sharded, so share_memory() can't share it. Share a copy.deepcopy() of the model instead."
-            )
+            raise RuntimeError(f"{name} is sharded, so share_memory() can't share it. Share a deepcopy of the model.")
     own.update(dict.fromkeys(sharded))
     try:
         return type(module)._apply(module, convert, recurse)

@@ -16,8 +16,6 @@ def register_pass(model: nn.Module, fn: _Pass) -> None:
 
     `context.kind` is "forward", "backward", "inference" or "reduced". See docs/passes.md.
     """
-    if not callable(fn):
-        raise TypeError(f"a pass is a function of a graph module and a context, not {fn!r}.")
     state = _prepared_state(model, "register_pass()")
     passes = (*state.passes, fn)
     state.reduced_graph = _ReducedGraph(state.layout, state.config.grad_transform, passes)

@@ -17,10 +17,9 @@ from .. import _hooks
 from .._torch import compat, ops
 from .._zero.registry import states_of
 from .._zero.sharded.param import ShardedParam
-from . import alone, caching, like_eager
+from . import alone, like_eager, records
 from .compilers import Options, compile_with, read_options, with_gathers_in_order
-from .like_eager.shared_bases import return_shared_bases, without_last
-from .records import GraphRecord, parameter_names
+from .records import GraphRecord
 from .rewriter import Rewriter
 from .runner import Runner
 
@@ -59,27 +58,25 @@ class Compilation:
     def __init__(self, graph: GraphModule, inputs: list[Any], options: Options) -> None:
         self.graph, self.options, self.added_outputs = graph, options, 0
         params = [value for value in inputs if isinstance(value, nn.Parameter)]
-        self.names = parameter_names(graph, inputs)  # by their place among the inputs
+        self.names = records.parameter_names(graph, inputs)  # by their place among the inputs
         self.passes = tuple(dict.fromkeys(each for state in states_of(params) for each in state.passes))  # the user's
-        self.identity = caching.identity(inputs, options)
+        self.identity = records.identity(inputs, options.disabled)
         self.record = GraphRecord.of(graph, inputs, self.identity, options.compiler, len(self.passes))
-        self.can_cache = not self.passes and not caching.reads_numbers(graph)
+        self.can_cache = not self.passes and not records.reads_numbers(graph)  # no key would cover either
 
         placeholders = graph.graph.find_nodes(op="placeholder")
         if sharded := [node for node, value in zip(placeholders, inputs, strict=True) if type(value) is ShardedParam]:
             compat.detach_inputs_without_grad(graph, sharded)
-            self.added_outputs = return_shared_bases(graph)
+            self.added_outputs = like_eager.return_shared_bases(graph)
             self.options = with_gathers_in_order(options)
 
     def compile(self, inputs: list[Any], make_rewriter: Callable[..., Rewriter] = Rewriter) -> Compiled:
         """Runs AOTAutograd, the rewriter's passes and the compiler. Torch's caches may skip all three."""
         rewriter = make_rewriter(self.names, self.passes, self.options, self.identity, self.record)
-        with caching.allowed(self.can_cache):
-            run = compile_with(self.options, self.graph, inputs, rewriter)
+        run = compile_with(self.options, self.graph, inputs, rewriter, self.can_cache)
         if not rewriter.record.listings and not rewriter.record.restore():  # the cache had the graph, but no record
-            with caching.allowed(False):
-                run = compile_with(self.options, self.graph, inputs, rewriter)
-        return Compiled(without_last(run, self.added_outputs), rewriter.record)
+            run = compile_with(self.options, self.graph, inputs, rewriter, can_cache=False)
+        return Compiled(like_eager.without_last(run, self.added_outputs), rewriter.record)
 
 
 def install() -> None:

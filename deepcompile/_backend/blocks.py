@@ -11,7 +11,7 @@ from torch import nn
 from .._hooks import BlockAdapter
 from .._torch import compat
 from .._zero.blocks import form_of, parts_to_compile
-from .._zero.methods import Override
+from .._zero.loop import Override
 from .compilers import read_options
 
 _MOST_GRAPHS_IN_A_ROW = 4  # half of Dynamo's recompile limit, since new shapes take as many again

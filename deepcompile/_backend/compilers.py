@@ -1,16 +1,16 @@
-"""What runs a rewritten graph: Inductor, or the graph itself."""
+"""What runs a rewritten graph: the graph itself, or Inductor, which is told here how to call the operators."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
 from .._torch import compat
 from .._torch.ops import dc
-from .lowerings import register_lowerings
 from .passes.gather_params import ReleaseAfterLastUse
 from .passes.graphs import calls
+from .passes.verify import verify_gathers
 from .rewriter import Rewriter
 
 OPTIONAL_PASSES = ("matmul_into_slot",)
@@ -30,9 +30,7 @@ def read_options(mode: str | None, options: dict[str, Any] | None) -> Options:
     if compiler not in ("inductor", "eager"):
         raise ValueError(f'the option "compiler" must be "inductor" or "eager", not {compiler!r}.')
     if isinstance(disabled, str) or not set(disabled) <= set(OPTIONAL_PASSES):
-        raise ValueError(
-            f'the option "disable_passes" must be a list of names from {OPTIONAL_PASSES}, not {disabled!r}.'
-        )
+        raise ValueError(f'the option "disable_passes" must list names from {OPTIONAL_PASSES}, not {disabled!r}.')
     settings = compat.inductor_settings(mode, options)
     if settings.get("triton.cudagraphs", compat.inductor_config.triton.cudagraphs):
         culprit = f'mode="{mode}"' if mode else "the option triton.cudagraphs"
@@ -44,10 +42,12 @@ def read_options(mode: str | None, options: dict[str, Any] | None) -> Options:
     return Options(compiler, disabled, settings, partitioner)
 
 
-def compile_with(options: Options, graph: GraphModule, inputs: list[Any], rewriter: Rewriter) -> Any:
-    if options.compiler == "eager":
-        return compile_eagerly(graph, inputs, rewriter)
-    return _compile_with_inductor(graph, inputs, rewriter, options.settings)
+def compile_with(options: Options, graph: GraphModule, inputs: list[Any], rewriter: Rewriter, can_cache: bool) -> Any:
+    """Without `can_cache`, AOTAutograd's cache is off. Inductor's, which is keyed on the result, still works."""
+    with compat.functorch_config.patch({} if can_cache else {"enable_autograd_cache": False}):
+        if options.compiler == "eager":
+            return compile_eagerly(graph, inputs, rewriter)
+        return _compile_with_inductor(graph, inputs, rewriter, options.settings)
 
 
 def compile_eagerly(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, decompositions: Any = None) -> Any:
@@ -68,7 +68,7 @@ def compile_eagerly(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, d
 
 def _compile_with_inductor(graph: GraphModule, inputs: list[Any], rewriter: Rewriter, settings: dict[str, Any]) -> Any:
     inductor = compat.inductor()
-    register_lowerings()
+    _register_lowerings()
 
     def inner_compile(part: GraphModule, part_inputs: Any, **kwargs: Any) -> Any:
         kind = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
@@ -100,3 +100,45 @@ def _reduces_data_dependent_length(module: GraphModule) -> bool:
     gradients = [reduce.all_input_nodes[0] for reduce in calls(module.graph, dc.reduce_grad)]
     in_gradients = compat.data_dependent_sizes(gradients)
     return bool(in_gradients) and len(compat.data_dependent_sizes(list(module.graph.nodes))) == 1
+
+
+@functools.cache
+def _register_lowerings() -> None:
+    inductor = compat.inductor()
+    for name in ("reduce_grad", "reduce_grad_mm", "sync_grad", "allgather_param", "wait_allgather", "release_param"):
+        op = getattr(dc, name).default
+        inductor.make_fallback(op, warn=False)
+        inductor.lowerings[op] = _called_unboxed(name, inductor.lowerings[op])
+    release = dc.release_param.default
+    inductor.lowerings[release] = _after_its_readers(inductor.lowerings[release])
+
+
+def _called_unboxed(name: str, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    """Has Inductor's code call the operator without torch.ops, whose host time shows at seven calls a parameter."""
+    inductor = compat.inductor()
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        lowering = inductor.current.graph
+        before = len(lowering.operations)
+        result = fallback(*args, **kwargs)
+        for operation in lowering.operations[before:]:
+            if isinstance(operation, inductor.MultiOutput):
+                operation.skip_size_stride_alignment_checks = True  # it is an alias, or a slot
+            elif getattr(operation, "op_overload", None) is getattr(dc, name).default and not lowering.cpp_wrapper:
+                operation.python_kernel_name = f"torch.ops.dc.unboxed.{name}"
+        return result
+
+    return lower
+
+
+def _after_its_readers(release: Callable[..., Any]) -> Callable[..., Any]:
+    """Lowers a release after its tensor's pending readers, which Inductor would emit too late."""
+
+    def lower(param: Any, handle: Any) -> Any:
+        lowering = compat.inductor().current.graph
+        if lowering.current_node is calls(lowering.module.graph, dc.release_param)[0]:
+            verify_gathers(lowering.module)
+        lowering.mark_buffer_mutated(param.get_name())
+        return release(param, handle)
+
+    return lower

@@ -10,81 +10,64 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._torch import compat
+from .._torch.compat import descriptors as aot
 from .passes.graphs import Gradient
 
-_descriptors = compat.descriptors
 Names = dict[int, str]  # of the parameters, by their place among Dynamo's inputs
+_INPUTS = aot.PlainAOTInput, aot.ParamAOTInput, aot.BufferAOTInput, aot.ViewBaseAOTInput, aot.SyntheticBaseAOTInput
+_OUTPUTS = aot.PlainAOTOutput, aot.InputMutationAOTOutput, aot.MetadataMutationAOTOutput, aot.IntermediateBaseAOTOutput
 
 
 def find_gradients(backward: GraphModule, edges: dict[Any, int], names: Names) -> Iterator[Gradient]:
     """The parameters' gradients among backward's results."""
-    output: Any = backward.graph.output_node()
-    for index, (node, description) in enumerate(zip(output.args[0], output.meta.get("desc") or (), strict=False)):
+    for place, description in _results(backward).items():
         # The gradient of a tensor subclass has another description, and takes the eager path.
-        is_plain = isinstance(node, Node) and isinstance(description, _descriptors.GradAOTOutput)
-        if is_plain and (name := _name_of(description.grad_of, names)):
-            yield Gradient(name, index, edges[description.grad_of])
+        if isinstance(description, aot.GradAOTOutput) and (name := _name_of(description.grad_of, names)):
+            yield Gradient(name, place, edges[description.grad_of])
 
 
 def name_placeholders(module: GraphModule, names: Names) -> dict[str, str]:
     """The parameters' names, by those of their placeholders."""
-    inputs = {node.name: _outermost(node.meta.get("desc")) for node in module.graph.find_nodes(op="placeholder")}
-    return {placeholder: name for placeholder, each in inputs.items() if (name := _name_of(each, names))}
+    return {node.name: name for node, each in _inputs(module).items() if (name := _name_of(each, names))}
 
 
 def _name_of(description: Any, names: Names) -> str | None:
-    return names.get(description.idx) if isinstance(description, _descriptors.PlainAOTInput) else None
+    return names.get(description.idx) if isinstance(description, aot.PlainAOTInput) else None
 
 
 def _outermost(description: Any) -> Any:
     """The input or output itself, or the tensor subclass that it is an inner tensor of."""
-    while isinstance(description, _descriptors.SubclassGetAttrAOTInput | _descriptors.SubclassGetAttrAOTOutput):
+    while isinstance(description, aot.SubclassGetAttrAOTInput | aot.SubclassGetAttrAOTOutput):
         description = description.base
     return description
 
 
 def number_edges(joint: GraphModule) -> dict[Any, int]:
     """Each tensor input's edge, by its description. Dynamo's inputs would miscount aliases that are merged."""
-    edges: dict[Any, int] = {}
-    kinds = (
-        _descriptors.PlainAOTInput,
-        _descriptors.ParamAOTInput,
-        _descriptors.BufferAOTInput,
-        _descriptors.ViewBaseAOTInput,
-        _descriptors.SyntheticBaseAOTInput,
-    )
-    for node in joint.graph.find_nodes(op="placeholder"):
-        if isinstance(node.meta.get("val"), torch.Tensor) and isinstance(
-            description := _outermost(node.meta.get("desc")), kinds
-        ):
-            edges.setdefault(description, len(edges))
-    return edges
+    tensors = [each for node, each in _inputs(joint).items() if isinstance(node.meta.get("val"), torch.Tensor)]
+    return {each: edge for edge, each in enumerate(dict.fromkeys(t for t in tensors if isinstance(t, _INPUTS)))}
 
 
 def edges_of_results(backward: GraphModule, edges: dict[Any, int]) -> dict[int, int]:
     """The edges, by the place of each gradient among backward's results."""
-    output: Any = backward.graph.output_node()
-    results = enumerate(zip(output.args[0], map(_outermost, output.meta.get("desc") or ()), strict=False))
-    return {
-        place: edges[description.grad_of]
-        for place, (node, description) in results
-        if isinstance(node, Node) and isinstance(description, _descriptors.GradAOTOutput)
-    }
+    results = {place: _outermost(each) for place, each in _results(backward).items()}
+    return {place: edges[each.grad_of] for place, each in results.items() if isinstance(each, aot.GradAOTOutput)}
 
 
 def number_outputs(joint: GraphModule) -> dict[str, int]:
     """For each tangent, by name, the place of its output among those of the autograd node."""
-    kinds = (
-        _descriptors.InputMutationAOTOutput,
-        _descriptors.PlainAOTOutput,
-        _descriptors.MetadataMutationAOTOutput,
-        _descriptors.IntermediateBaseAOTOutput,
-    )
     results = map(_outermost, compat.tree_leaves(joint.graph.output_node().meta.get("desc")))
-    outputs: list[Any] = list(dict.fromkeys(each for each in results if isinstance(each, kinds)))
-    inputs = {node.name: _outermost(node.meta.get("desc")) for node in joint.graph.find_nodes(op="placeholder")}
-    return {
-        name: outputs.index(each.output)
-        for name, each in inputs.items()
-        if isinstance(each, _descriptors.TangentAOTInput)
-    }
+    outputs: list[Any] = list(dict.fromkeys(each for each in results if isinstance(each, _OUTPUTS)))
+    tangents = {node: each for node, each in _inputs(joint).items() if isinstance(each, aot.TangentAOTInput)}
+    return {node.name: outputs.index(each.output) for node, each in tangents.items()}
+
+
+def _inputs(module: GraphModule) -> dict[Node, Any]:
+    return {node: _outermost(node.meta.get("desc")) for node in module.graph.find_nodes(op="placeholder")}
+
+
+def _results(backward: GraphModule) -> dict[int, Any]:
+    """The descriptions of the results that are not None, by their place."""
+    output: Any = backward.graph.output_node()
+    described = zip(output.args[0], output.meta.get("desc") or (), strict=False)
+    return {place: each for place, (node, each) in enumerate(described) if isinstance(node, Node)}

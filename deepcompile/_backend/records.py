@@ -1,10 +1,11 @@
-"""What explain() knows of each compiled graph.
+"""What tells a compiled graph from others in torch's caches, and what explain() knows of it.
 
 A cache hit skips the passes, so a record is kept on disk beside Inductor's cache. A graph whose record is lost is
 traced again.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
@@ -65,13 +66,10 @@ class GraphRecord:
             self.notes["saved bytes"] = sum(nbytes(node) for node in results if node.op != "placeholder")
         path = self._path()
         temporary = path.with_suffix(f".{secrets.token_hex(8)}")  # nodes that share the cache may share a process id
-        try:
+        with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary.write_text(json.dumps([self.listings, self.notes]))
             temporary.replace(path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
 
     def restore(self) -> bool:
         """Reads the saved record, and tells whether a whole one was found."""
@@ -114,3 +112,28 @@ def _name(param: Tensor, placeholder: str) -> str:
         return state.layout.slots[state.slot_of[id(param)]].name
     path = re.sub(r"^[lg]_(self_|fn_)?(modules_|parameters_)?", "", placeholder.lower()).rstrip("_")
     return re.sub(r"_(modules|parameters)_", ".", path)
+
+
+def identity(inputs: list[Any], disabled_passes: Iterable[str]) -> str:
+    """What shapes the rewritten graphs, and is missing from torch's keys."""
+    params = [index for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)]
+    subclasses = [each for each in inputs if isinstance(each, Tensor) and type(each) not in (Tensor, nn.Parameter)]
+    return repr((source_digest(), params, sorted(disabled_passes), list(map(_wrapping, subclasses))))
+
+
+def reads_numbers(graph: GraphModule) -> bool:
+    """Whether tracing can build the value of an input into the graph, which AOTAutograd's key omits."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    return any(compat.has_traced_value(node.meta.get("example_value")) for node in inputs)
+
+
+def _wrapping(tensor: Any) -> Any:
+    """The classes of a tensor and of those inside it. Torch's key misses an async tensor inside another wrapper."""
+    return type(tensor).__name__, list(map(_wrapping, compat.inner_tensors(tensor)))
+
+
+@functools.cache
+def source_digest() -> str:
+    """A hash of the whole package, so that no file that shapes a compiled graph can be missed."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

@@ -75,7 +75,7 @@ class Rewriter(compat.CustomPartitionerFn):
 
         self._gradients = tuple(edges.find_gradients(backward, numbers, self.names))
         if len(tangents_of(backward.graph)) > 1:  # a backward may then start from only some of the outputs
-            from .like_eager.unused_outputs import mind_unused_outputs
+            from .like_eager.idle_edges import mind_unused_outputs
 
             mind_unused_outputs(backward, outputs, edges.edges_of_results(backward, numbers))
         return forward, backward

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .._torch import compat
-from .._zero import precision, settle
+from .._zero import settle
 from .._zero.registry import state_of, states_of
 from .._zero.runtime import refuse_cuda_graph
 from .._zero.sharded.param import ShardedParam
+from .._zero.specs import name_dtype_in
 from .._zero.state import ModelState
 from .passes.graphs import Pass
 from .records import GraphRecord
@@ -74,7 +75,7 @@ class Runner:
             yield
         except RuntimeError as error:
             for state in states_of(inputs):
-                precision.name_dtype_in(error, state.config.param_dtype)
+                name_dtype_in(error, state.config.param_dtype)
             raise
 
 

@@ -48,12 +48,6 @@ def load() -> ModuleType:
             return built
     spec = importlib.util.spec_from_file_location(_NAME, library)
     assert spec is not None and spec.loader is not None
-    try:
-        module = importlib.util.module_from_spec(spec)
-    except ImportError as error:
-        raise RuntimeError(
-            f"deepcompile can't load its runtime ({error}). If {library} is damaged, delete it. If it was built on "
-            "another system that shares this cache, give each system its own TORCH_EXTENSIONS_DIR."
-        ) from error
+    module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -1,7 +1,7 @@
 """The private torch APIs that the core uses. extras.py has the rest, so a new torch version touches one folder."""
 
-import contextlib
 import functools
+import operator
 import os
 import sys
 import traceback
@@ -48,6 +48,12 @@ __all__ = [
 TESTED_TORCH = ("2.11", "2.13", "2.16")
 VIEW_BASE = "_base"  # the attribute, for graphs
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+view_base = operator.attrgetter(VIEW_BASE)
+version_of = operator.attrgetter("_version")
+post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+schema_of = operator.attrgetter("_schema")
+number_of = operator.methodcaller("_sequence_nr")  # of an autograd node. Each thread counts its nodes as it makes them
+no_autocast = torch._C._DisableAutocast
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 foreach_norm = torch._foreach_norm
 current_autograd_node = torch._C._current_autograd_node
@@ -174,9 +180,8 @@ def frame_has_side_effects() -> bool:
         )
 
     existing = AttributeMutationExisting | ValueMutationExisting
-    return any(
-        isinstance(each.mutation_type, existing) and not is_restored(each) for each in effects._get_modified_vars()
-    )
+    changed = (each for each in effects._get_modified_vars() if isinstance(each.mutation_type, existing))
+    return not all(map(is_restored, changed))
 
 
 def has_traced_value(example: Any) -> bool:
@@ -218,11 +223,6 @@ def is_traced_in_backward(node: torch.fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
-def number_of(node: Any) -> int:
-    """An autograd node's number. Each thread counts its nodes as it makes them."""
-    return node._sequence_nr()
-
-
 def skip_backward(node: Any, skips: bool) -> None:
     """Makes the node of a Python function return no gradients without running, or undoes that."""
     nothing = (None,) * len(node.needs_input_grad)
@@ -252,22 +252,10 @@ def parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     return list({id(param): param for param in found if param is not None}.values())
 
 
-def has_post_accumulate_hooks(param: torch.Tensor) -> bool:
-    return bool(param._post_accumulate_grad_hooks)
-
-
 def inner_tensors(tensor: Any) -> list[Any]:
     """The tensors that a wrapper subclass holds."""
     names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ()
     return [getattr(tensor, name) for name in names]
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -308,10 +296,6 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def schema_of(op: OpOverload) -> Any:
-    return op._schema
-
-
 def written_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     for position, argument in enumerate(schema_of(op).arguments):
         if argument.alias_info and argument.alias_info.is_write:
@@ -329,9 +313,3 @@ def lazy_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta)
     device = gloo.create_device(interface=interface, lazy_init=True) if interface else gloo.create_default_device(True)
     options._devices, options._timeout, options._threads = [device], timeout, 1
     return gloo(store, rank, size, options)
-
-
-@contextlib.contextmanager
-def no_autocast() -> Iterator[None]:
-    with torch._C._DisableAutocast():
-        yield

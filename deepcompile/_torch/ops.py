@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -19,30 +19,17 @@ def load() -> ModuleType:
         tested = ", ".join(compat.TESTED_TORCH)
         warnings.warn(f"deepcompile is tested with torch {tested}, not {torch.__version__}.", stacklevel=2)
     extension = build.load()
-    fakes: dict[str, Callable[..., object]] = {
-        "reduce_grad": _alias,
-        "reduce_grad_mm": _nothing,
-        "sync_grad": _alias,
-        "wait_grad": _part,
-        "allgather_param": _whole,
-        "wait_allgather": _alias,
-        "release_param": _nothing,
-        "read_param": _whole,
-    }
-    for name, fake in fakes.items():
-        torch.library.register_fake(f"dc::{name}", fake)
+    for name in ("reduce_grad", "sync_grad", "wait_allgather"):
+        torch.library.register_fake(f"dc::{name}", lambda tensor, *_: torch.ops.aten.alias(tensor))
+    for name in ("reduce_grad_mm", "release_param"):
+        torch.library.register_fake(f"dc::{name}", lambda *_: None)
+    for name in ("allgather_param", "read_param"):
+        torch.library.register_fake(f"dc::{name}", _whole)
+    torch.library.register_fake("dc::wait_grad", _part)
     for op in (dc.reduce_grad, dc.reduce_grad_mm, dc.release_param):
         torch.fx.node.has_side_effect(op.default)
     vars(dc)["unboxed"] = extension  # where the code that Inductor writes can find it
     return extension
-
-
-def _alias(tensor: Tensor, *_: object) -> Tensor:
-    return torch.ops.aten.alias(tensor)
-
-
-def _nothing(*_: object) -> None:
-    return None
 
 
 def _part(handle: Tensor) -> Tensor:

@@ -55,7 +55,5 @@ def _may_be_a_block(module: nn.Module) -> bool:
 
 def form_of(module: nn.Module) -> str:
     """A name that modules share if they have the same class and the same shapes of parameters."""
-    shapes = [
-        (name, tuple(param.shape)) for name, param in module.named_parameters() if not nn.parameter.is_lazy(param)
-    ]
+    shapes = [(name, tuple(each.shape)) for name, each in module.named_parameters() if not nn.parameter.is_lazy(each)]
     return f"{type(module).__name__}_{hashlib.sha256(repr(shapes).encode()).hexdigest()[:8]}"

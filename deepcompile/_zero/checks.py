@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch.modules import bucketed_parameters, is_quantized, wrapper_of
-from .checksum import checksum
 from .config import Config
-from .overlap import check_no_overlap
+from .homes import check_no_overlap
+from .kernels import checksum
 from .ranks.ranks import Ranks
 from .registry import states_of
 from .specs import specs_of
@@ -54,19 +54,14 @@ def check_job(module: nn.Module, optimizers: list[Optimizer]) -> None:
         if isinstance(param, nn.UninitializedParameter):
             raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward before prepare().")
         if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ or param.layout != torch.strided:
-            raise ValueError(
-                f"{name} is a {type(param).__name__} of layout {param.layout}. prepare() takes plain dense parameters."
-            )
+            raise ValueError(f"{name} is a {type(param).__name__} of layout {param.layout}, not a plain dense tensor.")
     check_no_overlap(module)
     check_optimizers(module, optimizers)
 
 
 def _refuse_wrapper_inside(module: nn.Module) -> None:
     if wrapper := wrapper_of(module):
-        raise RuntimeError(
-            f"this model is distributed by {wrapper} as well as by prepare(). Remove {wrapper}: prepare() replaces DDP "
-            "and FSDP."
-        )
+        raise RuntimeError(f"this model is distributed by {wrapper} too. Remove {wrapper}: prepare() replaces it.")
 
 
 def refuse_later_fsdp(module: nn.Module, optimizer: Optimizer, state: ModelState) -> None:
@@ -137,6 +132,4 @@ def check_ranks_agree(
         f"the buffer {name} of shape {tuple(buffer.shape)}, {buffer.dtype}" for name, buffer in module.named_buffers()
     ]
     if difference := ranks.first_difference([*options, *params, *buffers]):
-        raise RuntimeError(
-            f"the models differ between ranks: {difference}. Build and prepare the same model on every rank."
-        )
+        raise RuntimeError(f"the models differ between ranks: {difference}. Prepare the same model on every rank.")

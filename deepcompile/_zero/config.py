@@ -28,37 +28,21 @@ class Config:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             object.__setattr__(self, name, plain(value))
-        require(
-            "zero_stage",
-            self.zero_stage,
-            type(self.zero_stage) is int and 0 <= self.zero_stage <= 3,
-            '0, 1, 2, 3 or "auto"',
-        )
+
+        def check(name: str, holds: object, expected: str) -> None:
+            require(name, getattr(self, name), holds, expected)
+
+        check("zero_stage", type(self.zero_stage) is int and 0 <= self.zero_stage <= 3, '0, 1, 2, 3 or "auto"')
         for name in ("param_dtype", "reduce_dtype"):
-            require(
-                name,
-                getattr(self, name),
-                getattr(self, name) in (None, *_FLOAT_DTYPES),
-                f"None or one of {_FLOAT_DTYPES}",
-            )
+            check(name, getattr(self, name) in (None, *_FLOAT_DTYPES), f"None or one of {_FLOAT_DTYPES}")
         is_size = self.bucket_mb is None or is_number(self.bucket_mb, math.ulp(0), MAX_BUCKET_MB)
-        require("bucket_mb", self.bucket_mb, is_size, f"a positive number of MiB, at most {MAX_BUCKET_MB:g}")
-        require(
-            "grad_transform",
-            self.grad_transform,
-            self.grad_transform is None or callable(self.grad_transform),
-            "a function",
-        )
+        check("bucket_mb", is_size, f"a positive number of MiB, at most {MAX_BUCKET_MB:g}")
+        check("grad_transform", self.grad_transform is None or callable(self.grad_transform), "a function")
         for name in ("debug", "cast_inputs"):
-            require(name, getattr(self, name), isinstance(getattr(self, name), bool), "True or False")
+            check(name, isinstance(getattr(self, name), bool), "True or False")
         is_list = isinstance(self.keep_fp32, Collection) and not isinstance(self.keep_fp32, str)
         are_names = is_list and all(isinstance(pattern, str) and len(pattern) <= 1000 for pattern in self.keep_fp32)
-        require(
-            "keep_fp32",
-            self.keep_fp32,
-            are_names,
-            'a list of name patterns of at most 1,000 characters, such as ["router"]',
-        )
+        check("keep_fp32", are_names, 'a list of name patterns of at most 1,000 characters, such as ["router"]')
         object.__setattr__(self, "keep_fp32", tuple(sorted(self.keep_fp32)))  # ranks compare it as text
 
     @property

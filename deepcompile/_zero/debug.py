@@ -2,7 +2,7 @@
 
 import warnings
 
-from .checksum import checksum
+from .kernels import checksum
 from .state import ModelState
 
 

@@ -1,20 +1,21 @@
-"""Keeps plain parameters in their slots, at stages 0 to 2.
+"""Who else holds a parameter's memory. Keeps plain parameters in their slots, and refuses those that overlap.
 
 A parameter whose memory the user also holds, as through an earlier state_dict(), must not leave that memory. It stays
-*away* from its slot: its values are copied in before an update, and out after it.
+*away* from its slot: its values are copied in before an update, and out after it. Memory that it shares with another
+tensor of the model is a tie, which separate slots would cut.
 """
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._torch import compat, ops
 from .layout import Layout
-from .overlap import refuse_overlap
 
 
 class Homes:
@@ -40,7 +41,8 @@ class Homes:
         """Gives the parameters their slots' values, and where nothing else holds their memory, their slots' too."""
         params = {slot: self._params[slot] for slot in slots}
         holders = Counter(param.untyped_storage() for param in params.values())
-        held = {each for each, count in holders.items() if compat.tensors_on(each) > count or _is_shared(each)}
+        held = {each for each, count in holders.items() if compat.tensors_on(each) > count}
+        held |= {each for each in holders if each.device.type == "cpu" and each.is_shared()}  # by other processes
         away = {slot for slot, param in params.items() if param.untyped_storage() in held and self._fits(slot)}
         for slot in params.keys() - away:
             params[slot].data = self._view(slot)
@@ -89,6 +91,61 @@ class Homes:
         return [*map(Tensor.data_ptr, self._params), *map(Tensor.stride, self._params)]
 
 
-def _is_shared(storage: torch.UntypedStorage) -> bool:
-    """Whether other processes may hold it."""
-    return storage.device.type == "cpu" and storage.is_shared()
+class _Span(NamedTuple):
+    name: str
+    tensor: Tensor
+    begin: int  # addresses
+    end: int
+
+
+def check_no_overlap(model: nn.Module) -> None:
+    refuse_overlap(_tensors(model), params=set(map(id, model.parameters())))
+
+
+def refuse_overlap(tensors: Iterable[tuple[str, Tensor]], params: set[int]) -> None:
+    """Raises if two of these named tensors share a byte, and one of them has its id in `params`."""
+    by_memory: dict[object, list[_Span]] = {}
+    for tensor, name in {tensor: name for name, tensor in tensors if tensor.numel()}.items():
+        storage = tensor.untyped_storage()
+        begin = storage.data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        span = _Span(name, tensor, begin, begin + (last + 1) * tensor.itemsize)
+        by_memory.setdefault(tensor.device if storage.data_ptr() else storage, []).append(span)  # meta has no address
+    for spans in by_memory.values():
+        open_spans: list[_Span] = []
+        for span in sorted(spans, key=lambda span: span.begin):
+            open_spans = [other for other in open_spans if other.end > span.begin]
+            for other in open_spans:
+                if params & {id(span.tensor), id(other.tensor)} and _share_a_byte(other, span):
+                    raise ValueError(
+                        f"{span.name} and {other.name} are on the same memory, and would be trained apart. To tie "
+                        "them, keep one parameter and take any view of it in forward(). Otherwise clone() one of them."
+                    )
+            open_spans.append(span)
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules():
+        attributes = dict(vars(module))
+        members = attributes.pop("_parameters") | attributes.pop("_buffers")
+        # spectral_norm's hook makes `weight` afresh from `weight_orig` before each forward.
+        for name, value in ({k: v for k, v in attributes.items() if f"{k}_orig" not in members} | members).items():
+            for leaf in compat.tree_leaves(value):
+                is_plain = isinstance(leaf, Tensor) and type(leaf).__torch_dispatch__ is Tensor.__torch_dispatch__
+                if is_plain and leaf.layout == torch.strided and not (leaf.is_nested or is_lazy(leaf)):
+                    yield f"{prefix}.{name}".lstrip("."), leaf
+
+
+def _share_a_byte(first: _Span, second: _Span) -> bool:
+    """Ranges may cross with no element in common, as those of a matrix's columns do."""
+    if all(compat.is_non_overlapping_and_dense_or_false(span.tensor) for span in (first, second)):
+        return True
+    marks = torch.zeros(max(first.end, second.end) - first.begin, dtype=torch.bool, device="cpu")
+
+    def bytes_of(span: _Span) -> Tensor:
+        width = span.tensor.itemsize
+        strides = [stride * width for stride in span.tensor.stride()]
+        return marks.as_strided((*span.tensor.shape, width), (*strides, 1), span.begin - first.begin)
+
+    bytes_of(first).fill_(True)
+    return bool(bytes_of(second).any())

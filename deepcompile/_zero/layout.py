@@ -160,9 +160,8 @@ def _fill_buckets(specs: Sequence[Spec], bucket_bytes: int) -> list[list[int]]:
         is_small = spec.block and 16 * of_part[spec.block, kinds[index]] <= of_block[spec.block]
         key = kinds[index], None if is_small else spec.block
         current, filled = filling.get(key, ([], 0))
-        if not current or filled + sizes[index] > min(
-            bucket_bytes, of_block[spec.block] // 4 if is_small else math.inf
-        ):
+        most = min(bucket_bytes, of_block[spec.block] // 4) if is_small else bucket_bytes
+        if not current or filled + sizes[index] > most:
             current, filled = [], 0
             members.append(current)
         current.append(index)
@@ -173,9 +172,8 @@ def _fill_buckets(specs: Sequence[Spec], bucket_bytes: int) -> list[list[int]]:
 def with_own_storage(dense: torch.Tensor) -> torch.Tensor:
     """The same memory under a storage object that spans nothing else. Savers write whole storages, and tie by them."""
     start = dense.storage_offset() * dense.itemsize
-    return dense.new_empty(0).set_(
-        dense.untyped_storage()[start : start + dense.nbytes], 0, dense.shape, dense.stride()
-    )
+    storage = dense.untyped_storage()[start : start + dense.nbytes]
+    return dense.new_empty(0).set_(storage, 0, dense.shape, dense.stride())
 
 
 def round_up(value: int, multiple: int) -> int:

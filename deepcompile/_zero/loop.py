@@ -1,7 +1,9 @@
-"""What a training loop calls on a model, prepared or not."""
+"""What a training loop calls on a model, prepared or not, and the methods that are put on it for that."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,3 +84,30 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
         for bucket, whole in held.items():
             state.weights.flats[bucket].copy_(with_edits(state.weights.flats[bucket], state.shard.of_bucket(whole)))
             state.runtime.unhold(bucket)
+
+
+class Override:
+    """Calls `run(original, ...)` in place of a module's method. A copy or pickle of the module gets the original."""
+
+    def __init__(self, original: Callable[..., Any], run: Callable[..., Any]) -> None:
+        self.__wrapped__, self.run = original, run  # inspect.signature() follows the former
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.__wrapped__,)
+
+
+def add_methods(model: nn.Module, param: nn.Parameter) -> None:
+    """Gives the model the zero_grad() and no_sync() of DDP's wrapper. `param` is any of the prepared ones."""
+
+    def zero_grad(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if state := state_of(param):
+            state.runtime.notice_cleared()  # frees the gradients now
+
+    vars(model)["zero_grad"] = Override(model.zero_grad, torch.compiler.disable(zero_grad))
+    inherited = vars(model).get("no_sync")
+    if not hasattr(model, "no_sync") or getattr(inherited, "func", None) is contextlib.nullcontext:  # as in a copy
+        vars(model)["no_sync"] = Override(contextlib.nullcontext, lambda _: no_sync(model))

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from .. import _module_hooks
 from .._hooks import Feature
 from .._torch.modules import bucketed_parameters, is_quantized
-from . import checks, methods, precision, settle
+from . import checks, loop, settle
 from .blocks import callable_parts
 from .config import Config
 from .layout import Layout, Spec, make_layout
@@ -21,11 +22,10 @@ from .ranks.ranks import Ranks
 from .registry import forget, states_of
 from .runtime import attach, start_runtime
 from .sharded.param import ShardedParam
-from .specs import specs_of
+from .specs import narrows_weights, specs_of, warn_of_rounded_averages
 from .state import ModelState
 from .step.methods import take_over
 from .step.update import ShardOptimizer
-from .swap import Swapper
 
 
 @dataclass
@@ -55,9 +55,8 @@ def prepare(
     state = ModelState(params, draft.layout(), ranks, draft.config, draft.groups)
     for feature in features:
         feature.review(state, optimizers)
-    narrows_weights = precision.narrows_weights(params, draft.specs)
-    if narrows_weights:
-        precision.warn_of_rounded_averages(module, draft.specs)
+    if is_narrowed := narrows_weights(params, draft.specs):
+        warn_of_rounded_averages(module, draft.specs)
 
     grads = [param.grad for param in params]
     for earlier in states_of(params):
@@ -71,8 +70,8 @@ def prepare(
         if type(grad) is Tensor:
             param.grad = grad.to(param.device, param.dtype)
     _take_optimizers(state, module, optimizers, features)
-    methods.install(module, params[0])
-    _module_hooks.install(module, state, narrows_weights)
+    loop.add_methods(module, params[0])
+    _module_hooks.install(module, state, is_narrowed)
     for part in callable_parts(module) if state.gathers_weights else ():
         part.register_forward_hook(settle.after_forward, prepend=True)
     for feature in features:
@@ -149,3 +148,54 @@ def _fill_bucket(state: ModelState, index: int, has_values: Sequence[int]) -> No
         for param in params.values():
             param.grad = None
         weights.homes.move_in(params)
+
+
+class Swapper:
+    """Swaps a model's tensors under their Python objects, and back if prepare() fails."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._replaced: list[tuple[Tensor, Tensor]] = []
+
+    def make_replaceable(self) -> None:
+        # Hooks such as weight_norm's leave a result behind that keeps its parameters in use.
+        for attributes in map(vars, self.model.modules()):
+            attributes |= {
+                key: value.detach() for key, value in attributes.items() if isinstance(value, Tensor) and value.grad_fn
+            }
+
+    def replace(self, tensor: Tensor, value: Tensor) -> None:
+        """Puts a value under the tensor's Python object, which keeps its ties, attributes and place in optimizers."""
+        if isinstance(tensor, nn.Parameter):
+            value = nn.Parameter(value, tensor.requires_grad)
+        vars(value).update(vars(tensor) | vars(value))
+        hooks = {key: getattr(tensor, key) for key in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+        try:
+            torch.utils.swap_tensors(tensor, value)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "a parameter is still in use, probably by compiled code, by an earlier forward's output or by DDP "
+                "around the model. Call prepare() before the model's first compiled run, and delete the other two."
+            ) from error
+        for key, registered in hooks.items():
+            if registered is not None:
+                setattr(tensor, key, registered)
+        self._replaced.append((tensor, value))
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[None]:
+        # An RNN's weak references to its weights would forbid the swap.
+        rnns = [vars(module) for module in self.model.modules() if isinstance(module, nn.RNNBase)]
+        for rnn in rnns:
+            rnn["_flat_weight_refs"] = []
+        try:
+            yield
+        except Exception:
+            for tensor, original in reversed(self._replaced):
+                with contextlib.suppress(RuntimeError):  # the traceback may hold a view of it
+                    torch.utils.swap_tensors(tensor, original)
+            raise
+        finally:
+            self._replaced.clear()
+            for rnn in rnns:
+                rnn["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in rnn["_flat_weights"]]

@@ -51,9 +51,7 @@ def models_of(state: ModelState) -> list[nn.Module]:
 def prepared_state(model: nn.Module, caller: str) -> ModelState:
     states = [state for state in states_of(unwrap(model).parameters()) if state.prepared]
     if len(states) != 1:
-        raise RuntimeError(
-            f"{caller} needs one prepared model, but got {len(states)}. Call deepcompile.prepare() on it first."
-        )
+        raise RuntimeError(f"{caller} needs one prepared model, but got {len(states)}. Call deepcompile.prepare().")
     return states[0]
 
 

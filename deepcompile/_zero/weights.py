@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._hooks import Placement
-from .checksum import checksum
 from .config import Config
 from .homes import Homes
+from .kernels import checksum
 from .layout import Shard
 
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _hooks
 from .._torch import extras
-from .._zero.methods import Override
+from .._zero.loop import Override
 
 
 @dataclass

@@ -30,6 +30,6 @@ def _adopt(leaves: list[torch.Tensor]) -> None:
 @torch.compiler.disable
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not hasattr(optimizer, "_deepcompile"):
-        from .step_guard import before_unprepared_step
+        from .adopt import before_unprepared_step
 
         before_unprepared_step(optimizer)

@@ -1,4 +1,4 @@
-"""The backend without prepare(): models are found at their first backward, and run at stage 0.
+"""The backend without prepare(): finds models at their first backward, runs them at stage 0, and guards their steps.
 
 A graph shows only some parameters, in an order that may differ by rank. The module that holds them gives
 all of them, with names, and tells whether DDP or FSDP already reduces them.
@@ -9,28 +9,34 @@ import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import _hooks
 from ..._torch import compat
 from ..._torch.modules import plain_name, wrapper_of
-from ..._zero.checksum import checksum
+from ..._zero import debug
 from ..._zero.config import Config, debug_from_environment
-from ..._zero.debug import weight_difference
+from ..._zero.kernels import checksum
 from ..._zero.layout import make_layout
 from ..._zero.loop import is_paused
 from ..._zero.ranks.ranks import ranks_of
-from ..._zero.registry import state_of, states_of, wrapped
-from ..._zero.runtime import attach, start_runtime
+from ..._zero.registry import any_state, is_unreduced, state_of, states_of, wrapped
+from ..._zero.runtime import attach, start_runtime, step_purpose
 from ..._zero.specs import spec_of
 from ..._zero.state import ModelState
+from ..._zero.step.lending import is_lent
+from ..._zero.step.optimizers import family_of
 from ..._zero.step.update import TO_ADD_PARAMETERS
+from ..records import any_compiled, records_of
 
 Named = dict[str, nn.Parameter]
 
 plain_leaves: Any = WeakIdKeyDictionary()  # leaves that are no parameters, so that nothing reduces them
 _loose_states: list[ModelState] = []  # for parameters outside any module
+_for_the_backend: Any = WeakIdKeyDictionary()  # by optimizer
 
 
 def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
@@ -41,23 +47,17 @@ def _wrapped_parts(module: nn.Module) -> list[nn.Module]:
     return [part for child in module.children() for part in _wrapped_parts(child)]
 
 
-def _live_objects(wanted: set[int]) -> list[Any]:
-    """All objects on the heap, with those that gc.freeze() has hidden if any of the `wanted` ids is among them."""
-    objects = gc.get_objects()
-    if not wanted.difference(map(id, objects)) or not gc.get_freeze_count():  # counting walks all that is frozen
-        return objects
-    del objects
-    gc.collect()  # or freezing again would keep today's garbage for good
-    gc.unfreeze()
-    try:
-        return gc.get_objects()
-    finally:
-        gc.freeze()
-
-
 def _live_roots(wanted: set[int]) -> list[nn.Module]:
+    """The outermost modules on the heap, with those that gc.freeze() has hidden if a `wanted` id is hidden too."""
+    objects = gc.get_objects()
+    if wanted.difference(map(id, objects)) and gc.get_freeze_count():  # counting walks all that is frozen
+        objects.clear()
+        gc.collect()  # or freezing again would keep today's garbage for good
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
     # Asking isinstance() would wake lazy proxies; a module under construction has no tables yet.
-    modules = [each for each in _live_objects(wanted) if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+    modules = [each for each in objects if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
     children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
     return [module for module in modules if id(module) not in children]
 
@@ -138,7 +138,7 @@ def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
     ranks, specs = ranks_of(None, device), [spec_of(*entry) for entry in named.items()]
     layout = make_layout(specs, config, device.type, shards=1, replicas=ranks.size)
     state = ModelState(list(named.values()), layout, ranks, config)
-    if ranks.size > 1 and (difference := weight_difference(state)):
+    if ranks.size > 1 and (difference := debug.weight_difference(state)):
         if root is not None and is_prepared([root]):
             raise RuntimeError(f"{plain_name(next(iter(named)))} was not the model's at prepare(). {TO_ADD_PARAMETERS}")
         raise RuntimeError(
@@ -146,7 +146,7 @@ def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
             "apart in eager code. Call deepcompile.prepare(), which gives every rank rank 0's weights."
         )
     for name, param in named.items():
-        if ranks.size > 1 and param.grad is not None and compat.has_post_accumulate_hooks(param):
+        if ranks.size > 1 and param.grad is not None and compat.post_accumulate_hooks(param):
             raise RuntimeError(
                 f"a hook on {plain_name(name)} has run on this rank's own gradient, before any compiled graph's "
                 "backward. Call deepcompile.prepare() on the model."
@@ -156,3 +156,78 @@ def _start(root: nn.Module | None, named: Named, device: torch.device) -> None:
     state.runtime.sync = not is_paused(state)
     if root is None:
         _loose_states.append(state)
+
+
+def before_unprepared_step(optimizer: torch.optim.Optimizer) -> None:
+    """Completes the optimizer's gradients, and raises if one would still be this rank's own."""
+    if _hooks.observer:
+        _hooks.observer.note_step(optimizer)
+    if is_lent(optimizer):  # by the prepared optimizer that wraps this one
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    states = states_of(params)
+    # A wrapper such as SAM edits whole parameters, as any code may, and leaves the update to a prepared optimizer.
+    if any(hasattr(inner, "_deepcompile") for inner in family_of(optimizer)):
+        states = [state for state in states if not state.prepared]
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    for state in states:
+        if state.prepared and (state.config.shards_state or state.weights.masters):
+            raise RuntimeError(
+                f"this {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
+                "prepare(). Pass it there, in a list if there are several, and in place of any optimizer that wraps "
+                "it. A second prepare() with the same options adds an optimizer. To add parameters in mid-run, build "
+                "a new model, load this one's deepcompile.full_state_dict() into it, and prepare that."
+            )
+        if not state.prepared and state.ranks.size != world:
+            raise RuntimeError("this model's first backward came before init_distributed(). Call that first.")
+        if isinstance(optimizer, torch.optim.LBFGS) and state.ranks.size > 1:
+            raise RuntimeError("LBFGS steers by each rank's own loss, so the ranks would part. Use another optimizer.")
+        state.gradients.flush(step_purpose(optimizer))
+        if state.config.debug:
+            debug.check_weights(state)
+        state.end_step()
+    for number, group in enumerate(optimizer.param_groups):
+        for position, param in enumerate(group["params"]):
+            if is_unreduced(param) and (states or param in plain_leaves or _is_for_the_backend(optimizer, params)):
+                name = _describe(param, f"tensor {position} of parameter group {number}")
+                remedy = "Call deepcompile.prepare() on the model, of which it must be an nn.Parameter."
+                if is_prepared(roots_holding([param])):
+                    remedy = f"It was not the model's at prepare(). {TO_ADD_PARAMETERS}"
+                raise RuntimeError(
+                    f"the gradient of {name} was not averaged over the ranks, since no compiled graph took it. {remedy}"
+                )
+
+
+def _is_for_the_backend(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> bool:
+    """Whether the user expects this backend to average for the optimizer. Warns once if that can't be told."""
+    if optimizer not in _for_the_backend:
+        in_use = any_compiled() or any_state() or "deepcompile" in compat.requested_backends()
+        trained = [param for param in params if isinstance(param, nn.Parameter) and param.grad is not None]
+        compiled = _compiled_with_backend(trained) if in_use and trained else False
+        if compiled is None:  # it may be compiled through a function, be averaged by hand, or be meant to differ
+            warnings.warn(
+                f"the gradient of {_describe(trained[0], 'a parameter')} is this rank's own: no compiled graph holds "
+                "any part of its model. To have it averaged, call deepcompile.prepare() on that model.",
+                stacklevel=1,
+            )
+        _for_the_backend[optimizer] = bool(compiled)
+    return _for_the_backend[optimizer]
+
+
+def _compiled_with_backend(params: list[Any]) -> bool | None:
+    """Whether any of the parameters' model is compiled so, or prepared. None if nothing has compiled or wrapped it."""
+    roots = roots_holding(params)
+    if any(map(wrapper_of, roots)):
+        return False
+    if is_prepared(roots):
+        return True
+    backends = {compat.backend_of(module) for root in roots for module in root.modules()} - {None}
+    if "deepcompile" in backends or any(records_of(compat.parameters(root)) for root in roots):
+        return True
+    return False if backends else None
+
+
+def _describe(param: Tensor, otherwise: str) -> str:
+    named = (item for root in roots_holding([param]) for item in _named_parameters(root).items())
+    name = next((plain_name(name) for name, other in named if other is param), otherwise)
+    return f"{name}, of shape {tuple(param.shape)},"

@@ -1,9 +1,11 @@
 """Mends the places where a compiled graph would give another result than eager code."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-from torch.fx import GraphModule
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 
 from ..._torch import compat
 from .side_effects import skip_frame_if_run_twice
@@ -16,3 +18,32 @@ def guard(graph: GraphModule, inputs: list[Any]) -> None:
     for placeholder, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if isinstance(value, nn.Parameter) and not value.requires_grad:
             compat.recompile_when_unfrozen(placeholder)
+
+
+def return_shared_bases(module: GraphModule) -> int:
+    """Appends the tensors that several outputs view, as x[:, 0] and x[:, 1:] do, to the outputs. Returns their number.
+
+    AOTAutograd would add each by itself, but refuses to do so beside tensor subclasses, such as stage-3 parameters.
+    """
+    output: Any = module.graph.output_node()
+    views: dict[int, list[Node]] = defaultdict(list)
+    for node in output.all_input_nodes:
+        value = node.meta.get("example_value")
+        if isinstance(value, Tensor) and value.requires_grad and (base := compat.view_base(value)) is not None:
+            views[id(base)].append(node)
+    known = {id(node.meta.get("example_value")) for node in module.graph.find_nodes(op="placeholder")}
+    known |= {id(node.meta.get("example_value")) for node in output.all_input_nodes}
+    with module.graph.inserting_before(output):
+        bases = [
+            module.graph.call_function(getattr, (nodes[0], compat.VIEW_BASE))
+            for base, nodes in views.items()
+            if len(nodes) > 1 and base not in known
+        ]
+    if bases:
+        output.args = ((*output.args[0], *bases),)
+        module.recompile()
+    return len(bases)
+
+
+def without_last(compiled: Callable[..., Any], count: int) -> Callable[..., Any]:
+    return (lambda *args: compiled(*args)[:-count]) if count else compiled

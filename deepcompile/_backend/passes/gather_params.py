@@ -50,11 +50,9 @@ class ReleaseAfterLastUse(compat.CustomGraphPass):
 
 def _end_of_kernel(node: Node) -> Node:
     """The last node that Inductor could fuse with this one. A release before it would cost another kernel."""
-    fusing = is_elementwise(node)
-    while is_unpacking(after := node.next) or (
-        fusing and (is_elementwise(after) or is_reduction(after) or is_view(after))
-    ):
-        node = after
+    joins = (is_unpacking, is_elementwise, is_reduction, is_view) if is_elementwise(node) else (is_unpacking,)
+    while any(test(node.next) for test in joins):
+        node = node.next
     return node
 
 

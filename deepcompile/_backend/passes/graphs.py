@@ -1,7 +1,7 @@
 """What all passes share."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,9 +85,7 @@ def is_view(node: Node) -> bool:
         return False
     if is_unpacking(node):
         return is_view(node.all_input_nodes[0])
-    return isinstance(node.target, compat.OpOverload) and (
-        node.target.is_view or node.target is aten._unsafe_view.default
-    )
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
 def base_of(node: Node) -> Node:
@@ -98,14 +96,10 @@ def base_of(node: Node) -> Node:
 
 def uses_of(node: Node) -> list[Node]:
     """Whatever takes the node or a view of it, in the graph's order."""
-    return sorted({user for view in _with_views(node) for user in view.users})
-
-
-def _with_views(node: Node) -> Iterator[Node]:
-    yield node
-    for user in node.users:
-        if is_view(user) and user.all_input_nodes[0] is node:
-            yield from _with_views(user)
+    views = [node]
+    for view in views:
+        views += (user for user in view.users if is_view(user) and user.all_input_nodes[0] is view)
+    return sorted({user for view in views for user in view.users})
 
 
 def listing(graph: Graph) -> str:
@@ -118,11 +112,8 @@ def listing(graph: Graph) -> str:
         elif node.op == "output":
             lines.append(f"return {node.args[0]}")
         else:
-            target = (
-                node.target
-                if isinstance(node.target, compat.OpOverload | str)
-                else getattr(node.target, "__name__", "?")
-            )
+            is_operator = isinstance(node.target, compat.OpOverload | str)
+            target = node.target if is_operator else getattr(node.target, "__name__", "?")
             arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
             lines.append(f"{node.name} = {str(target).removesuffix('.default')}({arguments}){shape}")
     return "\n".join(lines)

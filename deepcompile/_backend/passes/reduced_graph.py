@@ -23,23 +23,21 @@ class ReducedGraph:
             assert transform
             return transform(grad) if grad.numel() else grad
 
-        self._slots = [slot for bucket in layout.buckets for slot in bucket.slots]
-        self._names = [layout.slots[slot].name for slot in self._slots]
-        graph = Graph()
-        handles = [graph.placeholder(f"pending_{index}") for index in range(len(self._slots))]
-        results = []
-        for handle, name in zip(handles, self._names, strict=True):
+        self._names = {slot: layout.slots[slot].name for bucket in layout.buckets for slot in bucket.slots}
+        graph, results = Graph(), []
+        handles = {graph.placeholder(f"pending_{index}"): name for index, name in enumerate(self._names.values())}
+        for handle, name in handles.items():
             grad = graph.call_function(dc.wait_grad.default, (handle,))
             grad.meta["parameter"] = name
             results.append(graph.call_function(grad_transform, (grad,)) if transform else grad)
         graph.output(tuple(results))
         self._module = GraphModule(torch.nn.Module(), graph)
-        parameters = {handle.name: name for handle, name in zip(handles, self._names, strict=True)}
+        parameters = {handle.name: name for handle, name in handles.items()}
         self.listings = run_passes(self._module, PassContext("reduced", parameters=parameters), passes)
 
     def run(self, runtime: Any, handles: Sequence[Tensor]) -> None:
-        results = self._module.forward(*(handles[slot] for slot in self._slots))
-        for slot, name, result in zip(self._slots, self._names, results, strict=True):
+        results = self._module.forward(*(handles[slot] for slot in self._names))
+        for (slot, name), result in zip(self._names.items(), results, strict=True):
             part = runtime.wait_grad(slot)
             if not isinstance(result, Tensor) or result.shape != part.shape:
                 got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)

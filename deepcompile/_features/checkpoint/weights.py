@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch.modules import plain_name
-from ..._zero.checksum import checksum
+from ..._zero.kernels import checksum
 from ..._zero.registry import state_of
 from ..._zero.sharded.tensor import ShardedTensor
 from ..._zero.state import ModelState

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from ..._torch import compat, forks
-from ..._zero.ranks.control import connect_gloo
 from ..._zero.ranks.peers import Peers
+from ..._zero.ranks.ranks import connect_gloo
 
 # By process group, the connections of its last save. New ones would leave their addresses in the store for good.
 _spares: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]] = weakref.WeakKeyDictionary()

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._hooks import Feature
+from ..._zero.prepare import Swapper
 from ..._zero.ranks.ranks import Ranks
 from ..._zero.state import ModelState
-from ..._zero.swap import Swapper
 from .initializers import InitFn, check_initializers, initializers, tensors_of
 from .receive import rank_0_has_values, receive_attributes, receive_settings
 

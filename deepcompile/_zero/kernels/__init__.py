@@ -1,4 +1,4 @@
-"""The passes over the shards that a step makes: clipping, and Adam. Triton on CUDA."""
+"""The passes over flat tensors, on their own device: clipping, Adam and a checksum. Triton on CUDA."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from ..._torch import compat
 
 _WORTH_A_LAUNCH = 2**25  # bytes; the host takes longer to launch a Triton kernel than a GPU to read fewer
 _ROW = 4096  # elements; one long sum loses digits on a CPU
+_CHUNK = 2**20  # words of a checksum, which bounds its temporaries
 
 
 @functools.cache
@@ -42,10 +43,10 @@ def sum_of_squares(flats: list[Tensor], device: torch.device) -> Tensor:
     if not flats:
         return torch.zeros((), device=device, dtype=torch.float32)
     if can_clip(flats, device):
-        from . import clip
+        from . import fused
 
         with on_device(device):
-            return clip.sum_of_squares(flats)
+            return fused.sum_of_squares(flats)
     return norms(flats, 2).square().sum()
 
 
@@ -55,9 +56,8 @@ def norms(flats: list[Tensor], order: float) -> Tensor:
         return torch.stack(compat.foreach_norm(flats, order, dtype=torch.float32))
 
     def norm_of(flat: Tensor) -> Tensor:
-        norm = functools.partial(
-            torch.linalg.vector_norm, ord=order, dtype=torch.promote_types(flat.dtype, torch.float32)
-        )
+        dtype = torch.promote_types(flat.dtype, torch.float32)
+        norm = functools.partial(torch.linalg.vector_norm, ord=order, dtype=dtype)
         if flat.is_cuda or flat.numel() <= _ROW:
             return norm(flat)
         rows, rest = flat.tensor_split([flat.numel() - flat.numel() % _ROW])
@@ -68,10 +68,10 @@ def norms(flats: list[Tensor], order: float) -> Tensor:
 
 def scale(flats: list[Tensor], factor: Tensor) -> None:
     """Multiplies the tensors by a factor, where can_clip(). A factor of one costs no pass over them."""
-    from . import clip
+    from . import fused
 
     with on_device(factor.device):
-        clip.scale(flats, factor)
+        fused.scale(flats, factor)
 
 
 def adam_numbers(group: dict[str, Any], count: int) -> tuple[float, ...]:
@@ -83,6 +83,19 @@ def adam_numbers(group: dict[str, Any], count: int) -> tuple[float, ...]:
 
 
 def adam_step(*args: Any) -> None:
-    from . import adam
+    from . import fused
 
-    adam.step(*args)
+    fused.adam_step(*args)
+
+
+def checksum(tensor: Tensor) -> int:
+    """A number that changes with any bit and with the order, but for a chance of 2**-48. Waits for the device."""
+    words = tensor.detach().contiguous().view(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    factors = _factors()[: len(words)].to(words.device)
+    sums = torch.stack([(chunk * factors[: len(chunk)]).sum() for chunk in words.split(_CHUNK)])
+    return hash(tuple(sums.tolist())) % 2**64
+
+
+@functools.cache
+def _factors() -> Tensor:
+    return torch.randint(2**62, (_CHUNK,), generator=torch.Generator().manual_seed(0), device="cpu")

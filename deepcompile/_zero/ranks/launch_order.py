@@ -13,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 _VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
+_HAS_SWITCH = not torch.version.hip  # AMD's port runs such collectives one after another
 _group_names: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()  # by the default group
 
 
 def request() -> None:
     """Switches the order on, unless the user has chosen, or a process group exists and so it may be too late."""
-    if not dist.is_initialized() and _has_switch():
+    if not dist.is_initialized() and _HAS_SWITCH:
         os.environ.setdefault(_VARIABLE, "1")
 
 
@@ -27,14 +28,10 @@ def note_use(group: dist.ProcessGroup) -> None:
     names = _group_names.setdefault(dist.group.WORLD, set())
     is_second = len(names) == 1 and group.group_name not in names
     names.add(group.group_name)
-    if is_second and _has_switch() and _VARIABLE not in os.environ:
+    if is_second and _HAS_SWITCH and _VARIABLE not in os.environ:
         warnings.warn(
             "shard_size, or models on several process groups, run NCCL communicators at the same time, which can "
             f"deadlock unless NCCL orders them. Export {_VARIABLE}=1 for the job, or let "
             "deepcompile.init_distributed() start the default process group.",
             stacklevel=1,
         )
-
-
-def _has_switch() -> bool:
-    return not torch.version.hip  # AMD's port runs such collectives one after another

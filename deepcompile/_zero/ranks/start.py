@@ -90,8 +90,6 @@ def _claim_gpu() -> torch.device:
     if not bound and index == 0 and count > 1:  # a launcher may show each rank only its own GPU
         index = launcher.place().local_rank or 0
     if index >= count:
-        raise RuntimeError(
-            f"local rank {index} has no GPU: this node has {count}. Start fewer ranks on it (--nproc-per-node)."
-        )
+        raise RuntimeError(f"local rank {index} has no GPU: this node has {count}. Lower --nproc-per-node.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

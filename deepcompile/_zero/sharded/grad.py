@@ -43,9 +43,8 @@ class ShardedGrad(ShardedTensor):
     def _locate(self, flush: bool = True) -> tuple[ModelState, int]:
         state, slot = locate(self.handle)
         name = state.layout.slots[slot].name
-        if state.gradients.tokens[slot] is not self.token or (
-            state.params[slot].grad is None and slot not in state.gradients.unused
-        ):
+        is_cleared = state.params[slot].grad is None and slot not in state.gradients.unused
+        if is_cleared or state.gradients.tokens[slot] is not self.token:
             raise RuntimeError(
                 f"rank {state.ranks.rank}: this gradient of {name} was cleared or replaced. "
                 "To keep a gradient, clone() it or call deepcompile.full_grads()."
@@ -101,22 +100,15 @@ class ShardedGrad(ShardedTensor):
                 state.gradients.norms.clear()
                 state.runtime.zero_grad(slot)
                 return self
-            if (
-                op.overloadpacket.__name__.endswith("_")
-                and torch.Tag.pointwise in op.tags
-                and all(value.dim() == 0 for value in others)
-            ):
+            is_edit = op.overloadpacket.__name__.endswith("_") and torch.Tag.pointwise in op.tags
+            if is_edit and all(value.dim() == 0 for value in others):
                 op(self._part(), *args[1:], **kwargs)
                 return self
-            if (
-                op is aten.linalg_vector_norm.default
-                and len(args) <= 2
-                and 0 < (order := args[1] if args[1:] else 2) < math.inf
-            ):
+            is_norm = op is aten.linalg_vector_norm.default and len(args) <= 2
+            if is_norm and 0 < (order := args[1] if args[1:] else 2) < math.inf:
                 state, slot = self._locate()
-                return state.gradients.norm(slot, order).to(
-                    kwargs.get("dtype") or torch.promote_types(self.dtype.to_real(), torch.float32)
-                )
+                dtype = kwargs.get("dtype") or torch.promote_types(self.dtype.to_real(), torch.float32)
+                return state.gradients.norm(slot, order).to(dtype)
         return super().run_without_gather(op, args, kwargs)
 
     def _run_on_list(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

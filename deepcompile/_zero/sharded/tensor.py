@@ -113,12 +113,8 @@ class ShardedTensor(Tensor):
         if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         first = args[0][0] if args and isinstance(args[0], list) and args[0] else args[0] if args else None
-        if (
-            isinstance(first, ShardedTensor)
-            and (result := first.run_without_gather(op, args, kwargs)) is not NotImplemented
-        ):
-            return result
-        return _run_on_wholes(op, args, kwargs)
+        result = first.run_without_gather(op, args, kwargs) if isinstance(first, ShardedTensor) else NotImplemented
+        return _run_on_wholes(op, args, kwargs) if result is NotImplemented else result
 
     def gathered_copy(self) -> Tensor:
         with self.reading() as whole:

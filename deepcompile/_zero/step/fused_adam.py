@@ -18,9 +18,8 @@ def is_plain_adam(optimizer: Optimizer) -> bool:
         return False
     groups = optimizer.param_groups
     flagged = any(group[flag] for group in groups for flag in ("amsgrad", "maximize", "differentiable"))
-    return not flagged and not any(
-        isinstance(value, Tensor) for group in groups for value in (group["lr"], *group["betas"])
-    )
+    numbers = (value for group in groups for value in (group["lr"], *group["betas"]))
+    return not flagged and not any(isinstance(value, Tensor) for value in numbers)
 
 
 def has_kernel(bucket: Bucket, device: torch.device) -> bool:

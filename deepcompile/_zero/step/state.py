@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -47,9 +47,7 @@ class OptimizerState:
 
     @property
     def optimizer(self) -> Optimizer:
-        optimizer = self._optimizer()
-        assert optimizer is not None  # it owns this object
-        return optimizer
+        return cast(Optimizer, self._optimizer())  # it owns this object, so it is alive
 
     def dtype_for(self, slot: int, key: str, value: Tensor) -> torch.dtype:
         """The dtype for a state tensor that was made for other weights: that of the masters."""
@@ -74,19 +72,15 @@ class OptimizerState:
         if value.numel() == 1 and self.is_counter(key):
             return value
         if value.is_meta:  # Adagrad fills its sums when it is built
-            value = torch.full_like(
-                value, self.optimizer.defaults.get("initial_accumulator_value", 0), device=state.device
-            )
-        value = value if not state.config.shards_state else state.shard.of_param(slot, value)
+            initial = self.optimizer.defaults.get("initial_accumulator_value", 0)
+            value = torch.full_like(value, initial, device=state.device)
+        value = state.shard.of_param(slot, value) if state.config.shards_state else value
         return value.to(state.device, self.dtype_for(slot, key, value), copy=True)
 
     def piece(self, slot: int, shard: Tensor) -> Tensor:
         """What the optimizer sees of a slot: this rank's part, or the true shape at stage 0."""
-        return (
-            self.state.layout.slots[slot].view(shard)
-            if not self.state.config.shards_state
-            else shard[self.state.shard.parts[slot]]
-        )
+        state = self.state
+        return shard[state.shard.parts[slot]] if state.config.shards_state else state.layout.slots[slot].view(shard)
 
     def relocate(self, bucket: int) -> None:
         """Moves the bucket's state to where the plan now has it."""
@@ -135,10 +129,8 @@ class OptimizerState:
 
     def is_per_weight(self, slot: int, key: str, value: Tensor) -> bool:
         """Whether a state tensor has an element for each weight, unlike a counter."""
-        part = self.state.shard.parts[slot]
-        shape = (
-            self.state.layout.slots[slot].spec.size if not self.state.config.shards_state else (part.stop - part.start,)
-        )
+        state, part = self.state, self.state.shard.parts[slot]
+        shape = (part.stop - part.start,) if state.config.shards_state else state.layout.slots[slot].spec.size
         return value.shape == shape and key != "step"
 
     def rebind(self, bucket: int, flats: Flats) -> None:

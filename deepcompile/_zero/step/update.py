@@ -93,10 +93,8 @@ class ShardOptimizer(OptimizerState):
             state.runtime.wait_allgather(bucket)
         updated = [slot for slots in work.values() for slot, _ in slots]
         state.weights.homes.copy_out(updated)
-        # Autograd can then tell that a graph from before the step is out of date.
-        torch.autograd.graph.increment_version(
-            [each[slot] for each in (state.params, state.handles) for slot in updated]
-        )
+        changed = [each[slot] for each in (state.params, state.handles) for slot in updated]
+        torch.autograd.graph.increment_version(changed)  # so autograd can tell that an earlier graph is out of date
 
     def run_on_parts(self, work: Work, method: Method, with_grads: bool = True) -> None:
         """Runs the optimizer's own code on this rank's parts of the masters, and rounds them into the weights."""

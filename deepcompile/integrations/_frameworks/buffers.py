@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ... import _hooks
 from ..._torch import compat, extras
-from ..._zero.checksum import checksum
+from ..._zero.kernels import checksum
 from ..._zero.state import ModelState
 
 _SMALL = 2**16  # bytes. Such buffers are sent in one piece without a look, for which the host would wait for the GPU

@@ -107,11 +107,11 @@ def test_each_trial_under_torchrun_gets_fresh_keys(cpu_ranks, tmp_path):
 @on_ranks(cpu=True, fresh=True)
 def test_a_control_group_that_cannot_connect_names_the_remedy_on_every_rank():
     group = dist.new_group(timeout=timedelta(minutes=30))
-    deepcompile._zero.ranks.control._coordinators.clear()  # that of an earlier test would serve this group too
+    deepcompile._zero.ranks.ranks._coordinators.clear()  # that of an earlier test would serve this group too
     # Rank 1 fails at once, as one that finds nobody at a loopback address does. Rank 0 is left waiting.
     with (
         mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="missing0" if dist.get_rank() else "lo"),
-        mock.patch.object(deepcompile._zero.ranks.control, "_CONNECT_SECONDS", 1),
+        mock.patch.object(deepcompile._zero.ranks.ranks, "_CONNECT_SECONDS", 1),
         pytest.raises(RuntimeError, match=f"rank {dist.get_rank()}: can't connect.*set GLOO_SOCKET_IFNAME"),
     ):
         start(2, process_group=group)

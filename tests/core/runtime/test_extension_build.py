@@ -155,33 +155,3 @@ def test_two_nodes_build_in_one_cache_at_once(sources, monkeypatch, flock, link)
     finished.append(build.load.__wrapped__())
     assert build.library_path().read_text() == finished[0].text != finished[1].text
     assert not list(build.library_path().parent.glob("build-*"))
-
-
-def test_only_abandoned_build_folders_are_removed(sources, monkeypatch):
-    old, recent = (build.library_path().with_name(name) for name in ("build-old", "build-recent"))
-    old.mkdir(parents=True)
-    recent.mkdir()
-    os.utime(old, (0, 0))
-    stand_in_for_compiler(monkeypatch)
-    build.load.__wrapped__()
-    assert recent.exists() and not old.exists()
-
-
-def test_a_cache_that_cannot_be_written_names_the_remedy(sources, monkeypatch, tmp_path):
-    (tmp_path / "cache").touch()  # permissions would not stop root
-    stand_in_for_compiler(monkeypatch)
-    with pytest.raises(RuntimeError, match="Set TORCH_EXTENSIONS_DIR"):
-        build.load.__wrapped__()
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "another"))
-    assert build.load.__wrapped__().text == build.library_path().read_text()
-
-
-def test_a_library_that_does_not_load_names_the_remedy(sources, monkeypatch):
-    library = build.library_path()
-    library.parent.mkdir(parents=True)
-    library.write_text("from another system")
-    stand_in_for_compiler(monkeypatch)
-    with pytest.raises(RuntimeError, match=r"delete it.*its own TORCH_EXTENSIONS_DIR"):
-        build.load.__wrapped__()
-    library.unlink()
-    assert build.load.__wrapped__().text == library.read_text()

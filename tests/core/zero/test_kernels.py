@@ -51,14 +51,14 @@ def clipped_steps(run):
 @on_ranks()
 def test_adam_and_the_norm_match_torch():
     """Without Triton, the same runs of slots go to torch's fused kernel."""
-    from deepcompile._zero.kernels import adam
+    from deepcompile._zero.kernels import fused
 
-    launches, step = [], adam.step
-    adam.step = lambda *args: launches.append(step(*args))
+    launches, step = [], fused.adam_step
+    fused.adam_step = lambda *args: launches.append(step(*args))
     for stage in STAGES:  # the heads' step counts differ, which splits the launches
         kind = torch.optim.Adam if stage % 2 else torch.optim.AdamW
         check(stage, clipped_steps, Heads, adam_of(kind), compiler=None)
-    adam.step = step
+    fused.adam_step = step
     assert bool(launches) == kernels.available(device())
 
 
@@ -106,7 +106,7 @@ def test_adam_on_extreme_values():
 def test_launches_go_to_the_models_device():
     """With one GPU or none, a mock stands for torch's switch of the current device."""
     use_kernels()
-    from deepcompile._zero.kernels import adam, clip
+    from deepcompile._zero.kernels import fused
 
     with mock.patch("torch.cuda.device") as switch:
         kernels.on_device(torch.device("cuda:1"))
@@ -126,14 +126,14 @@ def test_launches_go_to_the_models_device():
     run = start(0, optimizer=adam_of(torch.optim.Adam), compiler=None)
     with (
         mock.patch.multiple(kernels, on_device=on_device, _WORTH_A_LAUNCH=0),
-        noting(adam, "step"),
-        noting(clip, "scale"),
-        noting(clip, "sum_of_squares"),
+        noting(fused, "adam_step"),
+        noting(fused, "scale"),
+        noting(fused, "sum_of_squares"),
     ):
         run.loss(0).backward()
         run.clip(0.05)
         run.optimizer.step()
-    calls = ["sum_of_squares", "scale", "step"]
+    calls = ["sum_of_squares", "scale", "adam_step"]
     assert seen == dict.fromkeys(calls, next(run.model.parameters()).device)
 
 

@@ -28,7 +28,7 @@ def refused(match):
 OPTIONS = {
     "bucket": ("bucket_mb", 1e308, r"at most 1e\+12"),
     "whole bucket": ("bucket_mb", HUGE, r"at most 1e\+12"),
-    "stage": ("zero_stage", HUGE, "0, 1, 2 or 3"),
+    "stage": ("zero_stage", HUGE, "0, 1, 2, 3 or"),
     "dtype": ("param_dtype", LONG, "one of"),
     "pattern": ("keep_fp32", [LONG], "at most 1,000 characters"),
     "group": ("process_group", LONG, "a process group"),

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...._interface import prepare
 from ...._torch import compat
-from ...._zero.whole_copies import full_grads
+from ...._zero.state_dict import full_grads
 from ..explain.text import table
 from .inputs import BadInput, Job, loss_of, rank_count
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...._interface import compile_blocks, prepare
 from ...._zero.loop import clip_grad_norm_, no_sync
 from ...._zero.ranks.ranks import Ranks
-from ...._zero.whole_copies import full_state_dict
+from ...._zero.state_dict import full_state_dict
 from .check import relative_errors
 
 STAGES = 0, 1, 2, 3, "auto"

@@ -1,10 +1,12 @@
-"""Adam and AdamW in one pass: clip scale, update, and the cast into the all-gather's buffer."""
+"""The Triton kernels: Adam's one pass over flat tensors, and clipping's two. Importing this imports Triton."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 2048
+_ADAM_BLOCK = 2048
+_CLIP_BLOCK = 8192
 
 
 @triton.jit
@@ -49,7 +51,7 @@ def _adam_from_row(  # type: ignore[no-untyped-def]
     )  # fmt: skip
 
 
-def step(
+def adam_step(
     weights: Tensor,
     masters: Tensor,
     grads: Tensor,
@@ -61,13 +63,44 @@ def step(
     numbers: tuple[float, ...] | Tensor,
     find_edits: bool,
 ) -> None:
-    """A step on a range of flat tensors. `masters` is `weights` when those are fp32.
+    """Adam or AdamW on a range of flat tensors, in one pass with the clip scale and the cast into the weights.
 
-    A CUDA graph would keep the `numbers` of its recording, so it gives them as a tensor.
+    `masters` is `weights` when those are fp32. A CUDA graph would keep its first `numbers`, so it gives a tensor.
     """
     kernel, given = (_adam_from_row, (numbers,)) if isinstance(numbers, Tensor) else (_adam, numbers)
-    kernel[(triton.cdiv(stop - start, _BLOCK),)](
+    kernel[(triton.cdiv(stop - start, _ADAM_BLOCK),)](
         weights, masters, grads, means, squares, masters if scale is None else scale, start, stop, *given,
         HAS_MASTER=weights.dtype != masters.dtype, FIND_EDITS=find_edits, HAS_SCALE=scale is not None,
-        BLOCK=_BLOCK, num_warps=8,
+        BLOCK=_ADAM_BLOCK, num_warps=8,
     )  # fmt: skip
+
+
+@triton.jit
+def _sum_of_squares(values: tl.tensor, sums: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    block = tl.program_id(0).to(tl.int64)
+    index = block * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(values + index, mask=index < count, other=0.0).to(tl.float32)
+    tl.store(sums + block, tl.sum(value * value))
+
+
+def sum_of_squares(flats: list[Tensor]) -> Tensor:
+    # One sum per block and no atomics, so that replicas get the same bits.
+    blocks = [triton.cdiv(flat.numel(), _CLIP_BLOCK) for flat in flats]
+    sums = flats[0].new_empty(sum(blocks), dtype=torch.float32)
+    for flat, part in zip(flats, sums.split(blocks), strict=True):
+        _sum_of_squares[(part.numel(),)](flat, part, flat.numel(), BLOCK=_CLIP_BLOCK, num_warps=8)
+    return sums.sum()
+
+
+@triton.jit
+def _scale(values: tl.tensor, factor: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    by = tl.load(factor)
+    if by != 1.0:  # the host can't look without waiting for the device
+        index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        value = tl.load(values + index, mask=index < count)
+        tl.store(values + index, (value.to(tl.float32) * by).to(value.dtype), mask=index < count)
+
+
+def scale(flats: list[Tensor], factor: Tensor) -> None:
+    for flat in flats:
+        _scale[(triton.cdiv(flat.numel(), _CLIP_BLOCK),)](flat, factor, flat.numel(), BLOCK=_CLIP_BLOCK, num_warps=8)

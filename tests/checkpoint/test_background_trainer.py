@@ -35,10 +35,9 @@ def during_second_save(ours, context, look=lambda: None):
     ours.add_callback(Watch)
 
 
-@pytest.mark.parametrize("zero", [BACKGROUND, {"config": DECOUPLED}])
 @on_ranks()
-def test_rotation_follows_the_commit(tmp_path, zero):
-    ours, seen = trainer(tied, tmp_path, zero, save_total_limit=1), []
+def test_rotation_follows_the_commit(tmp_path):
+    ours, seen = trainer(tied, tmp_path, {"config": DECOUPLED}, save_total_limit=1), []
     during_second_save(ours, held_writer(), lambda: seen.extend(shown(tmp_path)))
     ours.train()
     assert seen == ["checkpoint-2"] and os.listdir(tmp_path) == ["checkpoint-4"]

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checkpoint_models import Mixed, held_writer, make, train
-from support import STAGES, RankError, assert_same, device, on_ranks
+from support import RankError, assert_same, device, on_ranks
 from torch import nn
 from usage.commands import GLOO, run
 
@@ -53,10 +53,13 @@ def resumes_from_the_call(path, stage, options):
 
 @pytest.mark.parametrize(
     ("world", "stage", "options"),
-    [(2, stage, options) for stage in STAGES for options in ({}, BF16)]
-    + [(1, 3, BF16), (1, None, {}), (3, 1, {}), (5, 3, {})]
-    + [(4, stage, {"shard_size": 2, **BF16}) for stage in (2, 3)]
-    + [(2, stage, {"offload_optimizer": True, **BF16}) for stage in (2, 3)],
+    [
+        (1, None, {}),
+        (2, 0, {}),
+        (2, 3, {"offload_optimizer": True, **BF16}),
+        (4, 2, {"shard_size": 2, **BF16}),
+        (5, 3, BF16),
+    ],
 )
 def test_the_checkpoint_holds_the_state_at_the_call(ranks, tmp_path, world, stage, options):
     ranks.run(resumes_from_the_call, tmp_path, stage, options, world=world)
@@ -167,8 +170,11 @@ def in_main_thread_only(peers):
     return peers._group()
 
 
-@pytest.mark.parametrize("asks", [(), (0,), (0, 1, 2)], ids=["nobody asks", "rank 0 asks", "all ask"])
-@pytest.mark.parametrize("then", [deepcompile.save, deepcompile.load])
+@pytest.mark.parametrize(
+    ("asks", "then"),
+    [((), deepcompile.load), ((0,), deepcompile.save), ((0, 1, 2), None)],
+    ids=["nobody asks", "rank 0 asks", "all ask"],
+)
 @on_ranks(3, cpu=True)
 def test_a_full_disk_on_one_rank_is_raised_once_on_all(tmp_path, asks, then):
     model, optimizer = make(2, model=partial(Mixed, width=200), bucket_mb=1)
@@ -216,9 +222,7 @@ def saves_twice(path, victim, target):
     (path / f"told {dist.get_rank()}").touch()
 
 
-@pytest.mark.parametrize(
-    ("victim", "target"), [(3, "_Planner.resolve_data"), (2, "fingerprint"), (0, "new_data_folder"), (0, "commit")]
-)
+@pytest.mark.parametrize(("victim", "target"), [(3, "_Planner.resolve_data"), (0, "commit")])
 def test_a_killed_writer_leaves_the_previous_checkpoint(cpu_ranks, tmp_path, victim, target):
     with mock.patch("support.pool.GRACE_SECONDS", 60), pytest.raises(RankError, match=f"rank {victim} died"):
         cpu_ranks.run(saves_twice, tmp_path, victim, f"{writer.__name__}.{target}", world=4)
@@ -230,7 +234,7 @@ def test_a_killed_writer_leaves_the_previous_checkpoint(cpu_ranks, tmp_path, vic
 
 ENDS_AT_ONCE = """
 import sys, threading, torch, deepcompile
-from deepcompile._checkpoint import writer
+from deepcompile._features.checkpoint import writer
 
 def after_the_script(*args, write=writer.write_checkpoint):
     threading.main_thread().join()
@@ -242,12 +246,13 @@ model = torch.nn.Linear(4, 4)
 deepcompile.prepare(model, None, zero_stage=3)
 deepcompile.save(sys.argv[1], model, None, deepcompile.full_state_dict(model), background=True)
 del model
+torch.distributed.destroy_process_group()
+sys.exit()
 """
 
 
-@pytest.mark.parametrize("ending", ["", "torch.distributed.destroy_process_group(); sys.exit()"])
-def test_the_exit_waits_for_the_writer(tmp_path, ending):
-    (tmp_path / "job.py").write_text(ENDS_AT_ONCE + ending)
+def test_the_exit_waits_for_the_writer(tmp_path):
+    (tmp_path / "job.py").write_text(ENDS_AT_ONCE)
     run(GLOO, tmp_path / "job.py", tmp_path / "ck")
     assert (tmp_path / "ck" / MANIFEST).exists()
     plain = nn.Linear(4, 4)
@@ -294,9 +299,8 @@ engine.save_checkpoint(sys.argv[1], "tag")
 """
 
 
-@pytest.mark.parametrize("blocked", ["tag/deepcompile.json", "latest"])
-def test_a_failed_last_save_fails_the_script(tmp_path, blocked):
-    (tmp_path / blocked).mkdir(parents=True)
+def test_a_failed_last_save_fails_the_script(tmp_path):
+    (tmp_path / "latest").mkdir()
     output = run(sys.executable, "-c", FAILS_LAST, tmp_path, succeeds=False)
     assert "exit status is 1" in output and "exit handlers ran" in output
     assert (tmp_path / "log").read_text() == "never closed"

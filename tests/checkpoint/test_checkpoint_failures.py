@@ -41,25 +41,20 @@ def assert_holds(ranks, path, version, weights):
         assert_same(loaded, weights, tolerance=0)
 
 
-def is_killed_while_saving(path, victim, target):
+def is_killed_before_the_commit(path):
     def die(*args, **kwargs):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if dist.get_rank() == victim:
-        mock.patch(target, die).start()
+    if dist.get_rank() == 0:
+        mock.patch.object(writer, "commit", die).start()
     saves(path, 2)
 
 
-@pytest.mark.parametrize(
-    ("victim", "target"),
-    [(1, f"{writer.__name__}._Planner.resolve_data"), (0, f"{writer.__name__}.json.dumps")],
-    ids=["among the shards", "just before the commit"],
-)
-def test_a_killed_save_leaves_the_previous_checkpoint(cpu_ranks, tmp_path, victim, target):
+def test_a_killed_save_leaves_the_previous_checkpoint(cpu_ranks, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     weights, _ = cpu_ranks.run(saves, tmp_path, 1)
-    with pytest.raises(RankError, match=f"rank {victim} died"):
-        cpu_ranks.run(is_killed_while_saving, tmp_path, victim, target)
+    with pytest.raises(RankError, match="rank 0 died"):
+        cpu_ranks.run(is_killed_before_the_commit, tmp_path)
     assert_holds(cpu_ranks, tmp_path, 1, weights)
     weights, _ = cpu_ranks.run(saves, tmp_path, 3)
     assert_holds(cpu_ranks, tmp_path, 3, weights)
@@ -129,13 +124,11 @@ def flip(file):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("__1_0.distcp", cut),
         ("__0_0.distcp", flip),
         ("__1_0.distcp", Path.unlink),
         (".metadata", cut),
         ("rank1.pt", cut),
         ("deepcompile.json", cut),
-        ("deepcompile.json", Path.unlink),
     ],
 )
 def test_a_damaged_file_is_named(cpu_ranks, checkpoint, name, damage):

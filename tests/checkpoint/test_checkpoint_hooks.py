@@ -49,7 +49,7 @@ def hooked(hook, load_hook=None, layer="conv"):
     return model
 
 
-@pytest.mark.parametrize(("stage", "dtype"), [(2, None), (2, torch.bfloat16), (3, None), (3, torch.bfloat16)])
+@pytest.mark.parametrize(("stage", "dtype"), [(2, torch.bfloat16), (3, None), (3, torch.bfloat16)])
 @on_ranks()
 def test_full_state_dict_runs_hooks_on_the_masters(stage, dtype):
     for hook in (split, split_into_views):

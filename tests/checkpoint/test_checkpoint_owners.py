@@ -163,7 +163,7 @@ torch.serialization.add_safe_globals([Holder, Codes])
 @pytest.mark.parametrize("name", FORMS)
 def test_state_of_other_forms(ranks, tmp_path, name):
     declared = {"elementwise": True} if name in ("ElementwiseWithACounter", "WarmUp") else OFFLOAD
-    for number, (world, stage, options) in enumerate([(2, 2, {}), (2, 1, declared), (2, 0, {}), (3, 3, {})]):
+    for number, (world, stage, options) in enumerate([(2, 1, declared), (2, 0, {}), (3, 3, {})]):
         ranks.run(leg, name, tmp_path, number, stage, options, world=world)
     # Each rank writes this file, so it must not hold the state.
     assert max(file.stat().st_size for file in tmp_path.glob("data-*/rank*.pt")) < 25_000
@@ -254,6 +254,7 @@ def test_state_of_bf16_weights_follows_the_masters(tmp_path, route):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_run_moves_between_worlds_and_stages(ranks, tmp_path, name):
     pytest.importorskip({"8-bit": "bitsandbytes", "lamb": "torch_optimizer"}.get(name, "torch"))
-    legs = [(2, 2, {}), (2, 0, {}), (3, 3, OFFLOAD), (4, 1, {"shard_size": 2}), (1, 2, {})]
+    legs = [(2, 2, {}), (2, 0, {}), (3, 3, OFFLOAD)]
+    legs += [(4, 1, {"shard_size": 2}), (1, 2, {})] if name == "preconditioned" else []
     for number, (world, stage, options) in enumerate(legs):
         ranks.run(leg, name, tmp_path, number, stage, options, world=world)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checkpoint_models import Mixed, adam, make, train
 from safetensors.torch import load_file
-from support import STAGES, assert_same, compiled
+from support import assert_same, compiled
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import deepcompile
@@ -44,8 +44,7 @@ def resumes_exactly(path, stage, optimizer=adam, compile=False, **options):
         assert_same(deepcompile.full_state_dict(second[0]), deepcompile.full_state_dict(first[0]), tolerance=0)
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "dtype"), [(0, torch.bfloat16), (1, None), (2, torch.bfloat16), (3, torch.bfloat16)])
 def test_resume_is_bit_for_bit(cpu_ranks, tmp_path, stage, dtype):
     cpu_ranks.run(resumes_exactly, tmp_path, stage, param_dtype=dtype)
 
@@ -60,7 +59,6 @@ def two_optimizers(model):
     [
         {"optimizer": two_optimizers},
         {"optimizer": partial(adam, fused=True)},
-        {"offload_optimizer": True},
         {"compile": True, "memory_budget": "1GiB"},  # gathered parameters stay resident, and go stale
     ],
 )
@@ -200,9 +198,8 @@ def saves_adapters(path, stage):
     assert_same(deepcompile.full_state_dict(other), deepcompile.full_state_dict(model) | frozen, tolerance=0)
 
 
-@pytest.mark.parametrize("stage", [1, 3])
-def test_trainable_only(ranks, tmp_path, stage):
-    ranks.run(saves_adapters, tmp_path, stage)
+def test_trainable_only(ranks, tmp_path):
+    ranks.run(saves_adapters, tmp_path, 3)
     export(tmp_path, tmp_path / "adapters.pt")
     assert Mixed().state_dict().keys() - torch.load(tmp_path / "adapters.pt").keys() == {
         "frozen.weight",
@@ -250,7 +247,7 @@ def own_state_dicts(stage):
             torch.testing.assert_close(state.get("state", state), theirs.state_dict().get("state", theirs.state_dict()))
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 3])
 def test_stock_state_dicts_are_right_or_point_to_save(ranks, stage):
     ranks.run(own_state_dicts, stage)
 

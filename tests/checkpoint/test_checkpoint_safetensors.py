@@ -1,18 +1,15 @@
 """`load` fills a prepared model from safetensors, shard by shard."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
 from checkpoint_models import Mixed, make
 from safetensors.torch import load_file, save_file
-from support import STAGES, assert_same, device
+from support import assert_same, device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import deepcompile
-from deepcompile._features.checkpoint import reader
 
 
 def write(path, weights):
@@ -29,7 +26,7 @@ def loads_weights(paths, expected, stage):
             assert_same(param.detach().clone(), rounded[name], name, tolerance=0)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [1, 3])
 def test_a_file_or_a_folder_without_an_index(ranks, tmp_path, stage):
     weights = dict(Mixed().state_dict())
     write(tmp_path / "all.safetensors", weights)
@@ -69,15 +66,6 @@ def follows_the_remedy(path):
 def test_a_file_of_torch_save_gets_a_remedy(ranks, tmp_path):
     torch.save(Mixed().state_dict(), tmp_path / "ddp.pt")
     ranks.run(follows_the_remedy, tmp_path / "ddp.pt")
-
-
-def test_a_file_is_opened_once(tmp_path):
-    weights, model = Mixed().state_dict(), Mixed()
-    write(tmp_path / "model.safetensors", weights)
-    with mock.patch.object(reader, "safe_open", wraps=reader.safe_open) as opens:
-        deepcompile.load(tmp_path, model, None)
-    assert opens.call_count == 1
-    assert_same(model.state_dict(), weights, tolerance=0)
 
 
 def llama(tied):

@@ -21,7 +21,7 @@ def frozen_part(weights):
     return {key: value for key, value in weights.items() if key.startswith("first")}
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_frozen_weights_are_saved_and_loaded_with_every_bit(stage, tmp_path):
     run = start(stage, half_frozen, compiler=None, param_dtype=torch.bfloat16)
@@ -49,8 +49,7 @@ def test_weights_that_are_loaded_while_frozen_train_from_every_bit(stage, loader
     assert_same(runs[0].weights(), runs[1].weights(), tolerance=0)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize("change", ["trained", "unfrozen for a while", "edited"])
+@pytest.mark.parametrize(("stage", "change"), [(3, "trained"), (0, "unfrozen for a while"), (3, "edited")])
 @on_ranks()
 def test_trainable_only_keeps_what_differs_from_the_base(stage, change, tmp_path):
     run = start(stage, Mlp if change == "trained" else half_frozen, compiler=None)

@@ -216,7 +216,7 @@ def export(checkpoint: str | os.PathLike, out: str | os.PathLike) -> None:
 
 
 def _serialize(local: dict[str, Any]) -> bytes:
-    """Refuses now what `load` would refuse later."""
+    """Pickles a rank's small state, and refuses now what `load` would refuse later."""
     stream = io.BytesIO()
     try:
         # Schedulers often leave numpy scalars, which torch doesn't load safely.

@@ -87,7 +87,7 @@ def _ends_in_failure() -> bool:
 
 @atexit.register
 def _set_exit_status() -> None:
-    """Python's exit handlers can't set the status. One of C's can, and runs after Python has closed its files."""
+    """Makes the exit status 1 after an untold failure. Only an exit handler of C's can, once files are closed."""
     if _ends_in_failure():
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
@@ -95,7 +95,7 @@ def _set_exit_status() -> None:
 
 @functools.cache
 def _watch_exit_of_child(pid: int) -> None:
-    """A forked child of multiprocessing runs no exit handlers, only that module's finalizers."""
+    """Does the same for a forked child of multiprocessing, which runs only that module's finalizers at its exit."""
 
     def end() -> None:
         if _ends_in_failure():
@@ -107,7 +107,7 @@ def _watch_exit_of_child(pid: int) -> None:
 
 
 def _forget_in_child() -> None:
-    """The thread and its failures stay with the parent."""
+    """Forgets the thread and its failures, which stay with the parent."""
     _pending.clear()
     _untold.clear()
 

@@ -24,7 +24,7 @@ _locks: set[int] = set()
 
 
 def _close_inherited_locks() -> None:
-    """Or a DataLoader worker that outlives a killed job would keep the job's lock."""
+    """Drops the locks in a forked child, or a DataLoader worker that outlives a killed job would keep them."""
     while _locks:
         os.close(_locks.pop())
 
@@ -34,7 +34,7 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 
 @contextlib.contextmanager
 def locked(path: Path, *, shared: bool) -> Iterator[None]:
-    """Waits for its turn, on file systems that can lock a folder. Readers share a turn."""
+    """Holds a lock on the folder, on file systems that have one. Readers share it."""
     descriptor = None
     try:
         with contextlib.suppress(OSError):
@@ -91,7 +91,7 @@ def _ticket(data: Path, world: int, kind: str) -> Path:
 
 
 def _tickets(path: Path, kind: str) -> list[tuple[Path, Path, int]]:
-    """Each with its data folder and number of ranks."""
+    """The tickets of one kind, each with its data folder and number of ranks."""
     matches = map(_TICKET.fullmatch, os.listdir(path))
     return [(path / match[0], path / match[1], int(match[2])) for match in matches if match and match[3] == kind]
 
@@ -107,7 +107,7 @@ def _current_data(path: Path) -> str | None:
 
 
 def _remove_unused(path: Path) -> None:
-    """Removes only the files that a save writes, and follows no link."""
+    """Removes the unused data folders: only the files that a save writes, and following no link."""
     with contextlib.suppress(RuntimeError, OSError):
         unused = _tickets(path, "unused")
         current = _current_data(path)  # read second: no folder listed above can become current after this

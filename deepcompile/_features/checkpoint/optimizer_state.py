@@ -52,7 +52,7 @@ class OptimizerEntries:
         return [line for member in self._members for line in member.describe()]
 
     def collect(self, outlines: list[bytes]) -> tuple[dict[str, FlatRange], dict[str, Any]]:
-        """`outlines` are those of all ranks."""
+        """This rank's shards by key, and a summary of the rest. `outlines` are those of all ranks."""
         shards: dict[str, FlatRange] = {}
         summaries, by_rank = [], list(map(pickle.loads, outlines))
         for place, member in enumerate(self._members):
@@ -218,7 +218,7 @@ class _Member:
                 raise RuntimeError(f"the optimizer's {key!r} can't be resharded. Use zero_stage=0.")
 
     def _shape_here(self, name: str) -> torch.Size:
-        """Of state with one value for each weight."""
+        """The shape that this rank holds of state with one value for each weight."""
         return self._shard(self._params[name]).values.shape if self._sharded else self._params[name].shape
 
     def _counters(self, entries: dict[str, dict[str, Any]]) -> set[str]:
@@ -268,7 +268,7 @@ class _Member:
         return self._cast(source, name, key, source.read(f"{self._prefix}.{name}.{key}", shard))
 
     def _cast(self, source: Checkpoint, name: str, key: str, value: Tensor) -> Tensor:
-        """State in the dtype of its weight follows that. Any other dtype was the optimizer's choice, and stays."""
+        """Casts state that had its weight's dtype to this run's. Any other was the optimizer's choice, and stays."""
         param = self._params[name]
         if not value.is_floating_point() or source.weight_dtype(name) not in (value.dtype, None):
             return value
@@ -277,7 +277,7 @@ class _Member:
         return value.to(param.dtype)
 
     def make_masters(self) -> None:
-        """A parameter with saved state was trained, though it may be frozen now."""
+        """Gives a master to each parameter with saved state: it was trained, though it may be frozen now."""
         for name in self._values:
             if place := slot_of(self._params[name]):
                 place[0].weights.ensure_master(place[0].layout.slots[place[1]].bucket)
@@ -325,13 +325,13 @@ def _plain(value: Any) -> Any:
 
 
 def _outline(tensor: Tensor) -> Tensor:
-    """A scalar, an empty tensor or an opaque subclass goes into the summary as it is."""
+    """A meta tensor like it, for the summary. A scalar, an empty tensor or an opaque subclass goes there itself."""
     is_stored = type(tensor) is Tensor and tensor.dim() and tensor.numel()
     return torch.empty_like(tensor, device="meta") if is_stored else tensor.detach().to("cpu", copy=True)
 
 
 def _whole(tensor: Tensor) -> FlatRange:
-    """Of another rank's tensor, this one holds nothing."""
+    """The range that this rank holds: all of its own tensor, and nothing of another rank's, which is on meta."""
     if tensor.is_meta:
         return FlatRange(torch.empty(0, dtype=tensor.dtype, device="cpu"), 0, tensor.shape, range(tensor.dim()))
     return FlatRange.whole(tensor)

@@ -26,7 +26,7 @@ def offer(shards: dict[str, FlatRange]) -> numpy.ndarray:
 
 
 def plan_save(shards: dict[str, FlatRange], offers: list[numpy.ndarray]) -> Plan:
-    """`shards` are any rank's, for their shapes; `offers` are by rank. Every rank gets the same plan."""
+    """Deals the ranges out to their holders, alike on every rank. `offers` are by rank; `shards` give the shapes."""
     plan = Plan(dcp.Metadata({}, planner_data={}), [[] for _ in offers])
     known_chunks: dict[tuple, list[dcp.ChunkStorageMetadata]] = {}  # most layers are cut alike
     ranges, load = dict(zip(sorted(shards), numpy.stack(offers, axis=1), strict=True)), [0] * len(offers)

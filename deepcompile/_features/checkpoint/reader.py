@@ -25,7 +25,7 @@ class _Properties:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch.distributed.checkpoint pickles its index, and would unpickle anything."""
+    """Unpickles the index, and allows only the classes that it is made of. torch's own reader would allow any."""
 
     _ALLOWED = re.compile(
         r"torch:Size|torch\.serialization:_get_layout|torch\.distributed\.checkpoint\.(filesystem:_StorageInfo"
@@ -53,7 +53,7 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 
 def _check_file(file: Path, expected: Any) -> None:
-    """Compares it with the manifest's entry. One of another size is not even read."""
+    """Compares a file with the manifest's entry. One of another size is not even read."""
     found = {"bytes": file.stat().st_size}
     if isinstance(expected, dict) and found["bytes"] == expected.get("bytes"):
         found = fingerprint(file)
@@ -88,7 +88,7 @@ class Checkpoint:
         self.shapes |= {alias: self.shapes[key] for alias, key in self.manifest["tied"].items()}
 
     def _check_manifest(self, file: Path) -> None:
-        """Against the index, since a manifest may have no checksum."""
+        """Checks the manifest against the index, since it may have no checksum."""
         tied, omitted = self.manifest["tied"], set(self.manifest["omitted"])
         if absent := set(tied.values()) - self.shapes.keys():
             raise damaged(file, f"'tied' refers to {min(absent)}, which the data lacks")

@@ -41,7 +41,7 @@ class _Planner(dcp.DefaultSavePlanner):
         return dcp.SavePlan(self._items)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        """With a storage of just its size, or torch's writer would clone it, and keep each clone to the end."""
+        """The block, on a storage of just its size, or torch's writer would clone it and keep the clone."""
         return with_own_storage(self._blocks[write_item.index])
 
 

@@ -21,7 +21,7 @@ class WriterPeers(Peers):
     """The ranks of `peers`, for one save. Values travel along a binomial tree, whose root is rank 0."""
 
     def __init__(self, peers: Peers, name: str) -> None:
-        """Collective. `name` is the same on all ranks, and new to the group's store."""
+        """Connects the writers. Collective. `name` is the same on all ranks, and new to the group's store."""
         super().__init__(None, torch.device("cpu"))
         self.rank, self.size, self._alone = peers.rank, peers.size, peers._alone
         reach = self.rank & -self.rank or self.size  # the lowest bit: how many ranks the subtree spans

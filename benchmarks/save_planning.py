@@ -1,6 +1,6 @@
 """CPU time to plan a save of a 70B Llama with Adam's state, as one rank of many spends it. Starts no ranks.
 
-    python benchmarks/save_planning.py --ranks 1000 [--shards 8] [--index]
+    python benchmarks/save_planning.py --ranks 1000 [--shards 8] [--index] [--torch]
 
 Tensors are on the meta device. Nothing is sent, and no weight is written.
 """
@@ -14,14 +14,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
 from deepcompile._features.checkpoint.plan import offer, plan_save
-from deepcompile._features.checkpoint.weights import shard_of
-from deepcompile._features.checkpoint.writer import _Files, _Planner
+from deepcompile._features.checkpoint.writer import _Files
 from deepcompile._zero.config import Config
+from deepcompile._zero.dcp.ranges import range_of
+from deepcompile._zero.dcp.tensor import RangeTensor
 from deepcompile._zero.layout import Shard, Spec, make_layout
 
 WIDTH, LAYERS, KEY_VALUE, FEED_FORWARD, VOCABULARY = 8192, 80, 1024, 28672, 128256
@@ -49,10 +51,22 @@ def llama():
 def shards_of(layout, shard):
     state, shards = SimpleNamespace(layout=layout, shard=Shard(layout, shard)), {}
     for slot, place in enumerate(layout.slots):
-        part = state.shard.parts[slot]
-        held = shard_of(state, slot, torch.empty(part.stop - part.start, device="meta"))
-        shards |= {f"{prefix}.{place.name}": held for prefix in PREFIXES}
+        shards |= {f"{prefix}.{place.name}": range_of(state, slot) for prefix in PREFIXES}
     return shards
+
+
+def local_plan(shards):
+    planner = dcp.DefaultSavePlanner()
+    planner.set_up_planner({key: RangeTensor.of(shard) for key, shard in shards.items()})
+    return planner.create_local_plan()
+
+
+def plan_as_torch_does(layout, ranks):
+    """What rank 0 does in dcp.save(): it unpickles every rank's blocks, deals them out, and checks them for overlap."""
+    messages = [pickle.dumps(local_plan(shards_of(layout, shard))) for shard in range(layout.shards)]
+    with timed("torch's planning, on rank 0"):
+        plans = [pickle.loads(messages[rank % layout.shards]) for rank in range(ranks)]
+        dcp.DefaultSavePlanner().create_global_plan(plans)
 
 
 @contextlib.contextmanager
@@ -82,6 +96,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=1000)
     parser.add_argument("--shards", type=int, help="fewer than --ranks makes replicas")
     parser.add_argument("--index", action="store_true", help="also time writing the index; needs several GB")
+    parser.add_argument("--torch", action="store_true", help="also time dcp.save()'s planning; try 64 ranks first")
     args = parser.parse_args()
 
     specs = llama()
@@ -92,9 +107,11 @@ def main():
         shards = shards_of(layout, 0)
         others = [pickle.loads(messages[rank % layout.shards]) for rank in range(1, args.ranks)]
         plan = plan_save(shards, [offer(shards), *others])
-        _Planner({key: shards[key] for key in plan.keys[0]}).create_local_plan()
+        local_plan({key: shards[key] for key in plan.keys[0]})
     blocks = sum(len(stored.chunks) for stored in plan.index.state_dict_metadata.values())
     print(f"{sum(spec.numel for spec in specs) / 1e9:.1f}B parameters, {len(shards):,} tensors, {blocks:,} blocks")
+    if args.torch:
+        plan_as_torch_does(layout, args.ranks)
     if args.index:
         write_index(plan, args.ranks)
 

@@ -85,10 +85,10 @@ class SkipsData(dcp.FileSystemWriter):
 
 
 def ours(job: Job, folder: Path) -> Save:
-    plan = writer._Planner.create_local_plan
+    write = writer._Files.write_data
 
     def save(in_full: bool) -> tuple[None, Future]:
-        writer._Planner.create_local_plan = plan if in_full else lambda _: dcp.SavePlan([])
+        writer._Files.write_data = write if in_full else SkipsData.write_data
         return None, deepcompile.save(folder, job.model, job.optimizer, background=True)
 
     return save

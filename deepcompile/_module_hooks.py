@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._torch import compat
 from ._zero.config import Config
 from ._zero.precision import AVERAGES, layers_to_widen, name_dtype_in
 from ._zero.registry import state_of
@@ -34,6 +35,8 @@ def install(model: nn.Module, state: ModelState, narrows_weights: bool) -> None:
             vars(module)["_apply"] = functools.partial(_convert_all_but_shards, module)
         if has_masters:
             module.register_load_state_dict_pre_hook(load_masters)
+        if has_masters or state.config.shards_weights:
+            module.register_state_dict_post_hook(_show_masters_to_dcp)
 
 
 def install_casts(model: nn.Module, config: Config) -> None:
@@ -93,6 +96,13 @@ def _do_nothing(*_: Any) -> None:
 
 
 refuse_running_ddp = _refuse_resized = _do_nothing
+
+
+def _show_masters_to_dcp(module: nn.Module, entries: dict[str, Any], prefix: str, _: Any) -> None:
+    if compat.dcp_calls():
+        from ._zero.dcp.weights import show_masters
+
+        show_masters(module, entries, prefix)
 
 
 def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:

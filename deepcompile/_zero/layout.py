@@ -117,6 +117,8 @@ class Shard:
     def of_param(self, slot: int, whole: torch.Tensor) -> torch.Tensor:
         """The part of a tensor of the parameter's shape."""
         spec = self.layout.slots[slot].spec
+        if own_part := getattr(whole, "own_part", None):  # it holds no more than that
+            return own_part(self.in_params[slot], spec.stride)
         if whole.stride() != spec.stride:
             whole = whole.new_empty_strided(spec.size, spec.stride).copy_(whole)
         return whole.as_strided((spec.numel,), (1,))[self.in_params[slot]]

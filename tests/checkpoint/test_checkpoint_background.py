@@ -222,7 +222,7 @@ def saves_twice(path, victim, target):
     (path / f"told {dist.get_rank()}").touch()
 
 
-@pytest.mark.parametrize(("victim", "target"), [(3, "_Planner.resolve_data"), (0, "commit")])
+@pytest.mark.parametrize(("victim", "target"), [(3, "RangeTensor.__get_tensor_shard__"), (0, "commit")])
 def test_a_killed_writer_leaves_the_previous_checkpoint(cpu_ranks, tmp_path, victim, target):
     with mock.patch("support.pool.GRACE_SECONDS", 60), pytest.raises(RankError, match=f"rank {victim} died"):
         cpu_ranks.run(saves_twice, tmp_path, victim, f"{writer.__name__}.{target}", world=4)

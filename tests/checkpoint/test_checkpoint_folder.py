@@ -141,7 +141,7 @@ def test_a_writer_waits_for_a_reader(tmp_path):
     assert (loaded.result(), load(tmp_path)) == (1, 2)
 
 
-@pytest.mark.parametrize("place", [(writer._Planner, "resolve_data"), (json, "dumps"), (os, "replace")])
+@pytest.mark.parametrize("place", [(writer.dcp.DefaultSavePlanner, "resolve_data"), (json, "dumps"), (os, "replace")])
 def test_without_locks_the_overtaken_writer_is_refused(tmp_path, place):
     save(tmp_path, 0)
     unsupported = mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "no locks"))

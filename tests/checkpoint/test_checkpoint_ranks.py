@@ -16,7 +16,7 @@ from support import assert_same, on_ranks
 from torch import nn
 
 import deepcompile
-from deepcompile._features.checkpoint import blocks
+from deepcompile._features.checkpoint import plan
 from deepcompile._features.checkpoint.api import export
 from deepcompile._features.checkpoint.manifest import MANIFEST, fingerprint
 
@@ -149,5 +149,5 @@ def test_coverage_agrees_with_counting_each_element(shape):
         for block in chosen:
             counts[tuple(slice(at, at + size) for at, size in zip(*block, strict=True))] += 1
         outcomes.add(expected := bool((counts == 1).all()))
-        assert blocks.covers(shape, chosen) == expected
+        assert plan.covers(shape, chosen) == expected
     assert outcomes == {False, True}

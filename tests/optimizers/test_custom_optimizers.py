@@ -26,7 +26,6 @@ from support import (
 )
 from support.models import Heads, Mlp
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import deepcompile
 from deepcompile._features.offload.optimizer_state import Offload
@@ -459,8 +458,6 @@ def test_copies_of_an_optimizer():
         for value in (run.optimizer, run.optimizer.state)[: 1 if route is copy.copy else 2]:
             with pytest.raises(RuntimeError, match=r"deepcompile\.save"):
                 route(value)
-    with pytest.raises(RuntimeError, match=r"deepcompile\.save"):
-        get_optimizer_state_dict(run.model, run.optimizer)
     run = start(0, optimizer=adam, compiler=None)
     train(run, 1)
     copied = pickle.loads(pickle.dumps(run.optimizer)).state_dict()["state"]

@@ -121,13 +121,13 @@ def test_distributed_checkpoint(tmp_path):
     first = run.weights()
     train(run, 1)
     with pytest.raises(dcp.CheckpointException, match=NO_MEMORY):
-        dcp.save(get_model_state_dict(run.model), checkpoint_id=tmp_path / "first")
+        dcp.save(run.model.state_dict(), checkpoint_id=tmp_path / "first")
     assert_same(read_back(tmp_path / "first"), first, "what the refused save would have replaced")
 
     dcp.async_save(run.weights(), checkpoint_id=tmp_path / "second").result()
     assert_same(read_back(tmp_path / "second"), run.weights())
 
-    entries = get_model_state_dict(run.model)
+    entries = run.model.state_dict()
     dcp.load(entries, checkpoint_id=tmp_path / "first")
     set_model_state_dict(run.model, entries)
     assert_same(run.weights(), first)
@@ -136,7 +136,7 @@ def test_distributed_checkpoint(tmp_path):
 @on_ranks(cpu=True)
 def test_async_save_of_sharded_weights(tmp_path):
     run = start(3, compiler=None)
-    for entries in [get_model_state_dict(run.model), *({"tensor": each} for each in tensors_of(run))]:
+    for entries in [run.model.state_dict(), *({"tensor": each} for each in tensors_of(run))]:
         with pytest.raises(RuntimeError, match=NO_MEMORY):
             dcp.async_save(entries, checkpoint_id=tmp_path).result()
     assert not list(tmp_path.iterdir())

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._torch import compat
+from ..._zero.dcp.ranges import FlatRange, range_of
 from ..._zero.step.optimizers import family_of, tables_of
 from ..optimizers.anatomy import add_hook_tables
 from ..optimizers.entries import is_plain, map_tensors, tensors_in
 from ..optimizers.whole import OwnerOptimizer
-from .blocks import FlatRange
-from .weights import Weights, listed, shard_of, slot_of
+from .weights import Weights, listed, slot_of
 
 if TYPE_CHECKING:
     from .reader import Checkpoint
@@ -166,9 +166,7 @@ class _Member:
     def _shard(self, param: Tensor, values: Tensor | None = None) -> FlatRange:
         place = slot_of(param)
         assert place
-        state, slot = place
-        part = state.shard.parts[slot]
-        return shard_of(state, slot, torch.empty(part.stop - part.start, device="meta") if values is None else values)
+        return range_of(*place, values)
 
     def describe(self) -> list[str]:
         kind = f"{self._prefix} ({type(self._optimizer).__name__})"

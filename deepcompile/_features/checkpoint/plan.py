@@ -3,14 +3,16 @@
 torch's own planner compares each block of a tensor with every other, which takes minutes for a thousand ranks.
 """
 
+import collections
 import dataclasses
+from collections.abc import Iterable, Sequence
 
 import numpy
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from .blocks import FlatRange, block_places, covers
+from ..._zero.dcp.ranges import FlatRange, block_places
 
 
 @dataclasses.dataclass
@@ -48,6 +50,25 @@ def plan_save(shards: dict[str, FlatRange], offers: list[numpy.ndarray]) -> Plan
             plan.keys[writer].append(key)
             load[writer] += (stop - start) * stored.properties.dtype.itemsize
     return plan
+
+
+def covers(shape: Sequence[int], blocks: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether the blocks, as offsets and sizes, hold each element exactly once. Linear in their number.
+
+    In one dimension, count +1 where a block starts and -1 where it stops short of the end. All that remains of blocks
+    with no gap or overlap is the +1 at the origin. In more dimensions, each corner counts the product of those signs.
+    """
+    counts: dict[tuple[int, ...], int] = collections.defaultdict(int)
+    for offsets, sizes in blocks:
+        corners: list[tuple[tuple[int, ...], int]] = [((), 1)]
+        for start, size, length in zip(offsets, sizes, shape, strict=True):
+            if not 0 <= start <= start + size <= length:
+                return False
+            edges = [(at, sign) for at, sign in ((start, 1), (start + size, -1)) if at < length]
+            corners = [((*corner, at), product * sign) for corner, product in corners for at, sign in edges]
+        for corner, sign in corners:
+            counts[corner] += sign
+    return 0 in shape or {corner: count for corner, count in counts.items() if count} == {(0,) * len(shape): 1}
 
 
 def _holders(ranges: numpy.ndarray) -> dict[tuple[int, int], list[int]]:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from ..._zero.dcp.ranges import FlatRange
+from ..._zero.dcp.tensor import RangeTensor
 from ..._zero.limits import brief
-from .blocks import FlatRange, covers
 from .manifest import MANIFEST, damaged, fingerprint, rank_files, read_json, read_manifest
+from .plan import covers
 
 
 class _Properties:
@@ -41,15 +42,6 @@ class _MetadataUnpickler(pickle.Unpickler):
         if not is_dtype and not self._ALLOWED.fullmatch(f"{module}:{name}"):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
         return super().find_class(module, name)
-
-
-class _Planner(dcp.DefaultLoadPlanner):
-    def __init__(self, blocks: dict[str, list[torch.Tensor]]) -> None:
-        super().__init__()
-        self._blocks = blocks
-
-    def lookup_tensor(self, index: Any) -> torch.Tensor:
-        return self._blocks[index.fqn][index.index]
 
 
 def _check_file(file: Path, expected: Any) -> None:
@@ -121,13 +113,13 @@ class Checkpoint:
         if (stored := self._tensors.get(key)) is None:
             raise RuntimeError(f"{self._data} is incomplete: it lacks {key}. Use another checkpoint.")
         values = torch.empty(shard.values.shape if shard else stored.size, dtype=stored.properties.dtype, device="cpu")
-        blocks = list((shard.holding(values) if shard else FlatRange.whole(values)).blocks())
-        chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in blocks]
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        target = RangeTensor.of(shard.holding(values) if shard else FlatRange.whole(values))
+        planner.set_up_planner({key: target}, self._metadata)
         files = dcp.FileSystemReader(self._data)
         files.set_up_storage_reader(self._metadata, False)
-        plan = dcp.LoadPlan(create_read_items_for_chunk_list(key, stored, chunks))
         with self._reading():
-            files.read_data(plan, _Planner({key: [block for _, block in blocks]})).wait()
+            files.read_data(planner.create_local_plan(), planner).wait()
         return values
 
     def weight_dtype(self, key: str) -> torch.dtype | None:

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ..._torch.modules import plain_name
 from ..._zero.checksum import checksum
+from ..._zero.dcp.ranges import FlatRange, range_of
 from ..._zero.registry import state_of
 from ..._zero.sharded.tensor import ShardedTensor
 from ..._zero.state import ModelState
 from ..._zero.state_dict import StateDict, has_master
-from .blocks import FlatRange
 
 if TYPE_CHECKING:
     from .reader import Checkpoint, Safetensors
@@ -30,12 +30,6 @@ _FROM_PRETRAINED = (
 def slot_of(param: Tensor) -> tuple[ModelState, int] | None:
     state = state_of(param)
     return (state, state.slot_of[id(param)]) if state and state.prepared else None
-
-
-def shard_of(state: ModelState, slot: int, values: Tensor) -> FlatRange:
-    spec = state.layout.slots[slot].spec
-    order = sorted(range(len(spec.size)), key=lambda dim: -spec.stride[dim])
-    return FlatRange(values, state.shard.in_params[slot].start, torch.Size(spec.size), order)
 
 
 def listed(keys: Any) -> str:
@@ -101,7 +95,7 @@ class Weights:
                 state, slot = place
                 bucket = state.layout.slots[slot].bucket
                 values = state.weights.master(bucket)[state.shard.parts[slot]]
-                shards[f"model.{key}"] = shard_of(state, slot, values)
+                shards[f"model.{key}"] = range_of(state, slot, values)
             else:
                 shards[f"model.{key}"] = FlatRange.whole(param)
         return shards, {"tied": tied, "omitted": omitted}
@@ -164,10 +158,7 @@ class Weights:
         stored = [key for key in self.buffers if key in own or key in source.shapes]
         values = {key: own[key] if key in own else source.weight(key) for key in stored}
         for keys in self.keys_of.values():
-            shard = None
-            if place := slot_of(self.entries[keys[0]]):
-                state, slot = place
-                shard = shard_of(state, slot, state.weights.part(slot))
+            shard = range_of(*place) if (place := slot_of(self.entries[keys[0]])) else None
             for key in (present := [key for key in keys if key in source.shapes]):
                 value = source.weight(key, shard)
                 first = values.setdefault(keys[0], value)

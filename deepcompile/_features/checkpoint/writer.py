@@ -10,39 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..._zero.layout import with_own_storage
+from ..._zero.dcp.ranges import FlatRange
+from ..._zero.dcp.tensor import RangeTensor
 from ..._zero.ranks.peers import Peers
-from .blocks import FlatRange
 from .files import sync
 from .folder import commit, new_data_folder
 from .manifest import VERSION, checksum_of, fingerprint, rank_files
-
-
-class _Planner(dcp.DefaultSavePlanner):
-    """Hands the blocks of these shards to torch's writer."""
-
-    def __init__(self, shards: dict[str, FlatRange]) -> None:
-        super().__init__()
-        self._items, self._blocks = [], {}
-        for key, shard in shards.items():
-            for offsets, block in shard.blocks():
-                index, chunk = MetadataIndex(key, offsets), ChunkStorageMetadata(offsets, block.shape)
-                data = TensorWriteData(chunk, TensorProperties(block.dtype), shard.shape)
-                self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._blocks[index] = block
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._items)
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        """The block, on a storage of just its size, or torch's writer would clone it and keep the clone."""
-        return with_own_storage(self._blocks[write_item.index])
 
 
 class _Files(dcp.FileSystemWriter):
@@ -51,7 +27,8 @@ class _Files(dcp.FileSystemWriter):
 
     def write_shards(self, shards: dict[str, FlatRange], rank: int, world: int) -> list[WriteResult]:
         """Writes this rank's file of blocks, and returns where each is in it."""
-        planner = _Planner(shards)
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner({key: RangeTensor.of(shard) for key, shard in shards.items()})
         self.set_up_storage_writer(rank == 0)
         plan = self.prepare_global_plan([planner.create_local_plan()] * world)[rank]  # names the file after the rank
         try:

@@ -41,6 +41,8 @@ class Round(NamedTuple):
 class OwnerOptimizer(CustomOptimizer):
     """Sends each tensor to its owner, steps it there, and sends it back."""
 
+    holds_parts = False
+
     def __init__(self, optimizer: Optimizer, state: ModelState, needs: Needs, owners: Owners) -> None:
         placement = state.weights.placement
         self.offload = placement if isinstance(placement, Offload) else Offload(state.device)

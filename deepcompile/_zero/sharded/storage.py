@@ -11,7 +11,7 @@ _NO_MEMORY = (
     "a stage-3 parameter or a sharded gradient has no memory to save, share or point to, since each rank holds only "
     "a part of it. Use a clone() of it, taken on every rank. To save a model, use deepcompile.save() or "
     "deepcompile.full_state_dict(), or call state_dict() or save_pretrained() inside deepcompile.gathered(). "
-    "For all gradients, use deepcompile.full_grads()."
+    "For dcp.save(), use torch's get_state_dict(). For all gradients, use deepcompile.full_grads()."
 )
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib
 import inspect
 import types
 import weakref
@@ -32,6 +33,7 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
     methods = {"step": torch.compiler.disable(step), "zero_grad": _zero_grad, **held.more_methods()}
     if sharded:
         _refuse_copies(optimizer, held)
+        methods["state_dict"] = _state_dict
     if sharded or held.state.weights.masters:
         methods["load_state_dict"] = _load_state_dict
     for name, method in methods.items():
@@ -40,6 +42,8 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
 
 def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     held = optimizer._deepcompile
+    if not optimizer.state and "_init_optim_state" in compat.dcp_calls():
+        return _dcp().start_state(held, lambda: unhooked_step(optimizer)(optimizer))
     refuse_cuda_graph()
     if _hooks.observer:
         _hooks.observer.note_step(optimizer)
@@ -71,12 +75,24 @@ def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     optimizer._deepcompile.state.runtime.notice_cleared()  # frees the gradients now
 
 
+def _dcp() -> Any:
+    return importlib.import_module("...dcp.optimizers", __name__)
+
+
+def _state_dict(optimizer: Any) -> dict[str, Any]:
+    """Shows sharded state only to torch.distributed.checkpoint, since any other saver would take a part for all."""
+    held = optimizer._deepcompile
+    if not held.shows_settings and ((for_dcp := compat.dcp_calls()) or held.has_state()):
+        return _dcp().state_dict(held) if for_dcp else _refuse_copy()
+    return type(optimizer).state_dict(optimizer)
+
+
 def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """Loads whole state and keeps this rank's parts. Torch casts to each parameter's dtype, so it sees fp32 ones."""
     held = optimizer._deepcompile
     if held.shows_settings:
         return type(optimizer).load_state_dict(optimizer, state_dict)
-    sharded = held.state.config.shards_state
+    sharded, earlier = held.state.config.shards_state, tables_of(optimizer)
 
     def empty(param: Tensor) -> Tensor:
         dtype = torch.promote_types(param.dtype, torch.float32)
@@ -84,6 +100,8 @@ def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
 
     with lending({param: empty(param) for param in parameters_of(optimizer)}):
         type(optimizer).load_state_dict(optimizer, state_dict)
+    if sharded and compat.dcp_calls():
+        _dcp().keep_memory(held, earlier)
     if sharded:
         held.take_whole_state()
         for bucket in held.placement.away:
@@ -129,7 +147,7 @@ def _refuse_pickles(optimizer: Optimizer) -> None:
 def _refuse_copy(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "at stages 1 to 3 an optimizer's state_dict(), and a copy or pickle of it or of its state, would hold only "
-        "this rank's parts. Use deepcompile.save() and deepcompile.load()."
+        "this rank's parts. Use deepcompile.save() and deepcompile.load(), or torch's get_state_dict()."
     )
 
 

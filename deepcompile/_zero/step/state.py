@@ -19,6 +19,8 @@ Work = dict[int, list[tuple[int, int]]]  # by bucket: the slots to update, each 
 
 
 class OptimizerState:
+    holds_parts = True  # whether the state of each parameter is cut as its weight is
+
     def __init__(self, optimizer: Optimizer, state: ModelState) -> None:
         self._optimizer, self.state, self.placement = weakref.ref(optimizer), state, state.weights.placement
         self.shows_settings = False  # whether state_dict() may run, because the caller has put the state aside

@@ -1,11 +1,13 @@
 """A rank holds a flat range of a tensor; files hold rectangular blocks. This maps one to the other."""
 
-import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+
+from ..state import ModelState
 
 
 @dataclasses.dataclass
@@ -19,8 +21,31 @@ class FlatRange:
     def whole(tensor: torch.Tensor) -> "FlatRange":
         return FlatRange(tensor.detach().contiguous().view(-1), 0, tensor.shape, range(tensor.dim()))
 
+    @staticmethod
+    def over(dense: torch.Tensor) -> "FlatRange":
+        """All of a tensor, in its own memory."""
+        return FlatRange(dense.as_strided((dense.numel(),), (1,)), 0, dense.shape, _order_of(dense.stride()))
+
     def holding(self, values: torch.Tensor) -> "FlatRange":
-        return dataclasses.replace(self, values=values)
+        return FlatRange(values, self.start, self.shape, self.order)
+
+    def current(self) -> "FlatRange":
+        """What a save reads."""
+        return self
+
+    def targets(self) -> list["FlatRange"]:
+        """What a load fills."""
+        return [self]
+
+    def is_view_of(self, tensor: torch.Tensor) -> bool:
+        return False
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        return self.start, len(self.values), self.shape, list(self.order)
+
+    def is_range(self, part: slice, stride: Sequence[int]) -> bool:
+        return self.place == (part.start, part.stop - part.start, self.shape, _order_of(stride))
 
     def describe(self) -> str:
         return f"{self.values.dtype} of shape {tuple(self.shape)} with its dimensions in the order {tuple(self.order)}"
@@ -43,23 +68,15 @@ def block_places(
         yield [offsets[dim] for dim in back], [sizes[dim] for dim in back]
 
 
-def covers(shape: Sequence[int], blocks: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
-    """Whether the blocks, as offsets and sizes, hold each element exactly once. Linear in their number.
+def range_of(state: ModelState, slot: int, values: torch.Tensor | None = None, dtype: Any = None) -> FlatRange:
+    """This rank's range of a slot's weight or state. Without `values`, it holds a meta tensor of their length."""
+    spec, part = state.layout.slots[slot].spec, state.shard.in_params[slot]
+    values = torch.empty(part.stop - part.start, dtype=dtype, device="meta") if values is None else values
+    return FlatRange(values, part.start, torch.Size(spec.size), _order_of(spec.stride))
 
-    In one dimension, count +1 where a block starts and -1 where it stops short of the end. All that remains of blocks
-    with no gap or overlap is the +1 at the origin. In more dimensions, each corner counts the product of those signs.
-    """
-    counts: dict[tuple[int, ...], int] = collections.defaultdict(int)
-    for offsets, sizes in blocks:
-        corners: list[tuple[tuple[int, ...], int]] = [((), 1)]
-        for start, size, length in zip(offsets, sizes, shape, strict=True):
-            if not 0 <= start <= start + size <= length:
-                return False
-            edges = [(at, sign) for at, sign in ((start, 1), (start + size, -1)) if at < length]
-            corners = [((*corner, at), product * sign) for corner, product in corners for at, sign in edges]
-        for corner, sign in corners:
-            counts[corner] += sign
-    return 0 in shape or {corner: count for corner, count in counts.items() if count} == {(0,) * len(shape): 1}
+
+def _order_of(stride: Sequence[int]) -> list[int]:
+    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
 
 
 def _rectangles(shape: list[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:

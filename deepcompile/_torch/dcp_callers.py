@@ -1,0 +1,30 @@
+"""What the calls into torch.distributed.checkpoint that are under way have been asked for.
+
+Torch passes none of it on to a state_dict() or a tensor, so it is read from the callers' variables.
+"""
+
+from typing import Any
+
+from .compat import dcp_calls
+
+
+def _variable(name: str, *functions: str) -> Any:
+    frames = (frame for function, frame in dcp_calls().items() if function in functions)
+    return next((frame.f_locals[name] for frame in frames), None)
+
+
+def state_dict_options() -> Any:
+    """The StateDictOptions of get_state_dict() or its kin, or None outside them."""
+    return _variable("info", "_get_model_state_dict", "_get_optim_state_dict")
+
+
+def saving_ranks() -> int | None:
+    """How many ranks write one index in this dcp.save(), or None outside it."""
+    if (ranks := _variable("distW", "_save_state_dict")) is None:
+        return None
+    return ranks.get_world_size() if _variable("use_collectives", "_save_state_dict") else 1
+
+
+def saves_safetensors() -> bool:
+    kind = getattr(_variable("storage_writer", "_save_state_dict"), "serialization_format", None)
+    return getattr(kind, "value", None) == "safetensors"

@@ -9,9 +9,13 @@ import torch
 
 from ..state import ModelState
 
+Block = tuple[torch.Size, torch.Tensor]  # its offsets in the whole tensor, and its values
+
 
 @dataclasses.dataclass
 class FlatRange:
+    """The elements that one rank holds of a tensor."""
+
     values: torch.Tensor  # flat and contiguous
     start: int  # where `values` begin in the whole tensor's memory
     shape: torch.Size  # of the whole tensor
@@ -21,11 +25,6 @@ class FlatRange:
     def whole(tensor: torch.Tensor) -> "FlatRange":
         return FlatRange(tensor.detach().contiguous().view(-1), 0, tensor.shape, range(tensor.dim()))
 
-    @staticmethod
-    def over(dense: torch.Tensor) -> "FlatRange":
-        """All of a tensor, in its own memory."""
-        return FlatRange(dense.as_strided((dense.numel(),), (1,)), 0, dense.shape, _order_of(dense.stride()))
-
     def holding(self, values: torch.Tensor) -> "FlatRange":
         return FlatRange(values, self.start, self.shape, self.order)
 
@@ -33,11 +32,12 @@ class FlatRange:
         """What a save reads."""
         return self
 
-    def targets(self) -> list["FlatRange"]:
+    def targets(self) -> list[Block]:
         """What a load fills."""
-        return [self]
+        return list(self.blocks())
 
     def is_view_of(self, tensor: torch.Tensor) -> bool:
+        """Whether it follows this parameter, so that a copy into that would change nothing."""
         return False
 
     @property
@@ -50,8 +50,8 @@ class FlatRange:
     def describe(self) -> str:
         return f"{self.values.dtype} of shape {tuple(self.shape)} with its dimensions in the order {tuple(self.order)}"
 
-    def blocks(self) -> Iterator[tuple[torch.Size, torch.Tensor]]:
-        """Views that cover `values`, each with its offsets in the whole tensor."""
+    def blocks(self) -> Iterator[Block]:
+        """Views that cover `values`."""
         back, done = [self.order.index(dim) for dim in range(len(self.shape))], 0
         for offsets, sizes in block_places(self.shape, self.order, self.start, self.start + len(self.values)):
             block = self.values[done : done + math.prod(sizes)].view([sizes[dim] for dim in self.order])

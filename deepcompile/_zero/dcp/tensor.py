@@ -1,6 +1,6 @@
 """A tensor of the true shape that tells dcp which blocks of it this rank holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from ..._torch import compat, dcp_callers
 from ..layout import with_own_storage
-from .ranges import FlatRange
+from .ranges import Block, FlatRange
 
 aten = torch.ops.aten
 
@@ -28,16 +28,16 @@ class RangeTensor(Tensor):
 
     held: FlatRange
     shards: int  # the ranks that have the whole tensor between them
-    gather: Callable[[FlatRange], Tensor]  # makes the whole from each rank's range; collective
+    make_whole: Callable[[FlatRange], Tensor]  # from each rank's range; collective
     is_loading: bool
 
     __torch_function__ = compat.no_torch_function
 
     @staticmethod
-    def of(held: FlatRange, shards: int = 1, gather: Any = _refuse, device: Any = None) -> "RangeTensor":
+    def of(held: FlatRange, shards: int = 1, make_whole: Any = _refuse, device: Any = None) -> "RangeTensor":
         dtype, device = held.values.dtype, device or held.values.device
         tensor = compat.make_wrapper_subclass(RangeTensor, held.shape, dtype=dtype, device=device)
-        tensor.__dict__ = {"held": held, "shards": shards, "gather": gather, "is_loading": False}
+        tensor.__dict__ = {"held": held, "shards": shards, "make_whole": make_whole, "is_loading": False}
         return tensor
 
     def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
@@ -53,7 +53,7 @@ class RangeTensor(Tensor):
                 "torch's default format, or write deepcompile.full_state_dict() with safetensors."
             )
         self.is_loading, properties = False, TensorProperties(self.dtype)
-        data = [TensorWriteData(chunk, properties, self.shape) for chunk in _chunks([self.held])]
+        data = [TensorWriteData(chunk, properties, self.shape) for chunk in _chunks(self.held.blocks())]
         return [
             WriteItem(MetadataIndex(fqn, each.chunk.offsets), WriteItemType.SHARD, tensor_data=each) for each in data
         ]
@@ -65,7 +65,7 @@ class RangeTensor(Tensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         if self.is_loading:  # targets may overlap, so an offset doesn't name a block
-            return [block for target in self.held.targets() for _, block in target.blocks()][index.index]
+            return self.held.targets()[index.index][1]
         # Torch's writer clones a block that has a larger storage, and keeps each clone to the end.
         return with_own_storage(dict(self.held.current().blocks())[index.offset])
 
@@ -85,20 +85,20 @@ class RangeTensor(Tensor):
         if op is aten.copy_.default and isinstance(args[1], RangeTensor):
             return args[1]._copy_into(first, *args[2:])
         if op in (aten.detach.default, aten.alias.default):
-            return cls.of(first.held, first.shards, first.gather, first.device)
+            return cls.of(first.held, first.shards, first.make_whole, first.device)
         if op in (aten.clone.default, aten._to_copy.default):
             held = first.held.current()
-            return cls.of(held.holding(op(held.values, **kwargs)), first.shards, first.gather)
+            return cls.of(held.holding(op(held.values, **kwargs)), first.shards, first.make_whole)
         if op is aten.zeros_like.default or (op is aten.new_empty.default and torch.Size(args[1]) == first.shape):
             make = torch.zeros if op is aten.zeros_like.default else torch.empty
             values = make(len(first.held.values), **{"dtype": first.dtype, "device": first.device} | kwargs)
-            return cls.of(first.held.holding(values), first.shards, first.gather)
+            return cls.of(first.held.holding(values), first.shards, first.make_whole)
         _refuse()
 
     def _copy_into(self, target: Tensor, non_blocking: bool = False) -> Tensor:
         """Copies a range into its like, or the whole into a plain tensor, which is collective."""
         if not isinstance(target, RangeTensor):
-            return target if self.held.is_view_of(target) else target.copy_(self.gather(self.held))
+            return target if self.held.is_view_of(target) else target.copy_(self.make_whole(self.held))
         if type(target.held) is not FlatRange or target.held.place != self.held.place:
             _refuse()
         target.held.values.copy_(self.held.current().values, non_blocking)
@@ -113,8 +113,8 @@ class RangeTensor(Tensor):
     __reduce_ex__ = __dlpack__ = untyped_storage = _refuse
 
 
-def _chunks(ranges: list[FlatRange]) -> list[ChunkStorageMetadata]:
-    return [ChunkStorageMetadata(offsets, block.shape) for each in ranges for offsets, block in each.blocks()]
+def _chunks(blocks: Iterable[Block]) -> list[ChunkStorageMetadata]:
+    return [ChunkStorageMetadata(offsets, values.shape) for offsets, values in blocks]
 
 
 # dcp.async_save() may hand its copies to a process of its own. No other pickler gets them.

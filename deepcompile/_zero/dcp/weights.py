@@ -12,7 +12,7 @@ from ..sharded.param import ShardedParam
 from ..sharded.tensor import ShardedTensor
 from ..state import ModelState
 from ..weights import with_edits
-from .ranges import FlatRange, range_of
+from .ranges import Block, FlatRange, range_of
 from .tensor import RangeTensor, aten
 
 
@@ -37,16 +37,17 @@ class LiveWeight(FlatRange):
         is_intact = weights.dtype == master.dtype or on_device.to(weights.dtype).equal(weights)
         return self.holding(master if is_intact else with_edits(on_device, weights))
 
-    def targets(self) -> list[FlatRange]:
+    def targets(self) -> list[Block]:
         """The master and the 16-bit weight, which is whole below stage 3. So a load needs no exchange afterwards."""
         state, master, param = self.state, self._master(), self.state.params[self.slot]
         if not state.config.shards_weights:
-            return [self.holding(master), FlatRange.over(param.detach())]
+            return [*self.holding(master).blocks(), (torch.Size([0] * param.dim()), param.detach())]
         state.weights.refuse_inside_gathered("dcp.load()")
         state.runtime.shard_changed(state.layout.slots[self.slot].bucket)  # drops a gathered copy
         torch.autograd.graph.increment_version([param, state.handles[self.slot]])
         weights = state.weights.part(self.slot)
-        return [self.holding(master), *[self.holding(weights)] * (weights.dtype != master.dtype)]
+        parts = [master] if weights.dtype == master.dtype else [master, weights]
+        return [block for part in parts for block in self.holding(part).blocks()]
 
     def is_view_of(self, tensor: Tensor) -> bool:
         return tensor is self.state.params[self.slot]
@@ -78,10 +79,11 @@ def as_asked(state: ModelState, tensor: Tensor) -> Tensor:
     options = dcp_callers.state_dict_options()
     if not (isinstance(tensor, RangeTensor) and options and options.full_state_dict):
         return tensor
-    whole = tensor.gather(tensor.held).contiguous()  # broadcast_from_rank0 sends memory without its strides
+    whole = tensor.make_whole(tensor.held).contiguous()  # broadcast_from_rank0 sends memory without its strides
     if not options.cpu_offload:
         return whole
-    return tensor if torch.distributed.is_initialized() and torch.distributed.get_rank() else whole.cpu()  # rank 0's
+    is_dropped = torch.distributed.is_initialized() and torch.distributed.get_rank()  # torch keeps only rank 0's
+    return tensor if is_dropped else whole.cpu()
 
 
 def show_masters(module: nn.Module, entries: dict[str, Any], prefix: str) -> None:
@@ -109,7 +111,7 @@ def _is_alias(entry: Any, param: Tensor) -> bool:
 
 
 def run_without_whole(param: ShardedParam, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs the two operators by which dcp would make a stage-3 parameter whole for nothing."""
+    """Spares a stage-3 parameter the copy into itself in set_state_dict(), and the whole gradient of a dummy step."""
     if op is aten.copy_.default and isinstance(args[1], RangeTensor) and args[1].held.is_view_of(param):
         return param
     if op is aten.zeros_like.default and "_init_optim_state" in compat.dcp_calls():

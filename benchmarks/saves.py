@@ -85,10 +85,10 @@ class SkipsData(dcp.FileSystemWriter):
 
 
 def ours(job: Job, folder: Path) -> Save:
-    write = writer._Files.write_data
+    write = writer._Files.write_shards
 
     def save(in_full: bool) -> tuple[None, Future]:
-        writer._Files.write_data = write if in_full else SkipsData.write_data
+        writer._Files.write_shards = write if in_full else lambda files, _, *place: write(files, {}, *place)
         return None, deepcompile.save(folder, job.model, job.optimizer, background=True)
 
     return save

@@ -1,6 +1,7 @@
 """Plans a save: the blocks that each tensor is stored as, and the rank that writes each. It needs no process group.
 
-torch's own planner compares each block of a tensor with every other, which takes minutes for a thousand ranks.
+torch's own planner takes in every rank's blocks on rank 0, which is a hundred times slower at 128 ranks. See
+benchmarks/save_planning.py.
 """
 
 import collections

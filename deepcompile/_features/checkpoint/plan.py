@@ -1,16 +1,19 @@
 """Plans a save: the blocks that each tensor is stored as, and the rank that writes each. It needs no process group.
 
-torch's own planner compares each block of a tensor with every other, which takes minutes for a thousand ranks.
+torch's own planner takes in every rank's blocks on rank 0, which is a hundred times slower at 128 ranks. See
+benchmarks/save_planning.py.
 """
 
+import collections
 import dataclasses
+from collections.abc import Iterable, Sequence
 
 import numpy
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from .blocks import FlatRange, block_places, covers
+from ..._zero.dcp.ranges import FlatRange, block_places
 
 
 @dataclasses.dataclass
@@ -26,7 +29,7 @@ def offer(shards: dict[str, FlatRange]) -> numpy.ndarray:
 
 
 def plan_save(shards: dict[str, FlatRange], offers: list[numpy.ndarray]) -> Plan:
-    """`shards` are any rank's, for their shapes; `offers` are by rank. Every rank gets the same plan."""
+    """Deals the ranges out to their holders, alike on every rank. `offers` are by rank; `shards` give the shapes."""
     plan = Plan(dcp.Metadata({}, planner_data={}), [[] for _ in offers])
     known_chunks: dict[tuple, list[dcp.ChunkStorageMetadata]] = {}  # most layers are cut alike
     ranges, load = dict(zip(sorted(shards), numpy.stack(offers, axis=1), strict=True)), [0] * len(offers)
@@ -48,6 +51,25 @@ def plan_save(shards: dict[str, FlatRange], offers: list[numpy.ndarray]) -> Plan
             plan.keys[writer].append(key)
             load[writer] += (stop - start) * stored.properties.dtype.itemsize
     return plan
+
+
+def covers(shape: Sequence[int], blocks: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether the blocks, as offsets and sizes, hold each element exactly once. Linear in their number.
+
+    In one dimension, count +1 where a block starts and -1 where it stops short of the end. All that remains of blocks
+    with no gap or overlap is the +1 at the origin. In more dimensions, each corner counts the product of those signs.
+    """
+    counts: dict[tuple[int, ...], int] = collections.defaultdict(int)
+    for offsets, sizes in blocks:
+        corners: list[tuple[tuple[int, ...], int]] = [((), 1)]
+        for start, size, length in zip(offsets, sizes, shape, strict=True):
+            if not 0 <= start <= start + size <= length:
+                return False
+            edges = [(at, sign) for at, sign in ((start, 1), (start + size, -1)) if at < length]
+            corners = [((*corner, at), product * sign) for corner, product in corners for at, sign in edges]
+        for corner, sign in corners:
+            counts[corner] += sign
+    return 0 in shape or {corner: count for corner, count in counts.items() if count} == {(0,) * len(shape): 1}
 
 
 def _holders(ranges: numpy.ndarray) -> dict[tuple[int, int], list[int]]:

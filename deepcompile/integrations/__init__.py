@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Each framework is optional, and is imported when it is first named."""
+    """Imports a framework's module when it is first named, since each framework is optional."""
     if name not in ("accelerate", "lightning", "transformers"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

@@ -18,7 +18,7 @@ class AfterSave:
         self._steps: Future[None] | None = None  # the last one
 
     def then(self, step: Callable[[], object]) -> None:
-        """Without a background save, runs it at once."""
+        """Runs the step after the commit and the earlier steps. Without a background save, that is at once."""
         if (save := self._save) is None:
             step()
             return
@@ -38,13 +38,13 @@ class AfterSave:
         (earlier or save).add_done_callback(run)
 
     def wait_for_commit(self) -> None:
-        """Raises the save's failure, once. That is the same on all ranks."""
+        """Waits for the save. Its failure is the same on all ranks, and is raised once."""
         save, self._save = self._save, None
         if save:
             save.result()
 
     def wait(self) -> None:
-        """Also waits for this rank's steps, and raises their failure."""
+        """Waits for the save and for this rank's steps, and raises their failure."""
         self.wait_for_commit()
         self.wait_for_steps()
 

@@ -95,7 +95,7 @@ class _Unfilled:
 
 
 class ModelCall:
-    """Stands before a model's forward. By default transformers fills a cache, even where nothing will read it."""
+    """Runs a model's forward, and notes whether its caller wants a cache. By default transformers always fills one."""
 
     def __init__(self, model: nn.Module) -> None:
         self._takes_use_cache = "use_cache" in inspect.signature(type(model).forward).parameters
@@ -122,9 +122,10 @@ class ModelCall:
 
 
 class BlockMasks:
-    """While a CUDA graph is recorded, transformers builds a dense mask where it would pass None, which is faster.
+    """Gives a block None for each mask that it didn't get in its rehearsal, which keeps attention fast.
 
-    If the model got nothing to make a mask from, the shapes decide. So the block gets None as in its rehearsal.
+    While a CUDA graph is recorded, transformers builds a dense mask where it would pass None. Leaving that out is
+    safe if the model got nothing to make a mask from, since the shapes then decide.
     """
 
     def __init__(self) -> None:

@@ -1,9 +1,5 @@
 """ZeRO for Hugging Face's Trainer and its subclasses. See docs/frameworks.md."""
 
-from ._frameworks import require
-
-require("transformers", "transformers", "accelerate")
-
-from ._frameworks.trainer import with_zero  # noqa: E402
+from ._frameworks.trainer import with_zero
 
 __all__ = ["with_zero"]

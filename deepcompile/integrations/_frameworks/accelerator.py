@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 import deepcompile
 
 from ..._interface import optimizer_list
+from ..._torch.modules import unwrap
 from ..._zero.ranks import launch_order
 from ..._zero.ranks.ranks import Ranks, ranks_of
 from . import folders, sharding
@@ -34,7 +35,7 @@ _COMPILERS = {DynamoBackend.INDUCTOR: "inductor", DynamoBackend.EAGER: "eager", 
 
 
 class Accelerator(accelerate.Accelerator):
-    """`zero` holds the options of `deepcompile.prepare`. The other arguments are Accelerate's."""
+    """Accelerate's Accelerator with ZeRO in place of DDP. `zero` holds the options of `deepcompile.prepare`."""
 
     def __init__(self, *args: Any, zero: Mapping[str, Any] | None = None, **accelerator_options: Any) -> None:
         options = sharding.checked_options(zero or {}, "zero=")
@@ -209,12 +210,9 @@ class Accelerator(accelerate.Accelerator):
             super().save_model(model, hidden, *args, **kwargs)
 
     def save_state(self, output_dir: Any = None, *args: Any, background: bool = False, **kwargs: Any) -> Path:
-        """Every rank calls it. With `background` the shards are written beside training."""
-        ranks, project, purpose = (
-            self._all_ranks(),
-            self.project_configuration,
-            "save_state(), which all ranks must call",
-        )
+        """Saves a checkpoint. Every rank calls it. With `background` the shards are written beside training."""
+        ranks, project = self._all_ranks(), self.project_configuration
+        purpose = "save_state(), which all ranks must call"
         is_numbered = project.automatic_checkpoint_naming
         if is_numbered:
             output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
@@ -288,7 +286,7 @@ class Accelerator(accelerate.Accelerator):
             super().load_state(input_dir and os.fspath(input_dir), *args, **kwargs)
 
     def _trained(self) -> dict[str, tuple[nn.Module, list[Optimizer]]]:
-        """By the name of their folder in a checkpoint."""
+        """The trained models with their optimizers, by the name of their folder in a checkpoint."""
         pairs = [(root, optimizers) for root, optimizers in self._optimizers_by_root().items() if optimizers]
         return {f"{SHARDS}_{number}" if number else SHARDS: pair for number, pair in enumerate(pairs)}
 
@@ -303,7 +301,7 @@ class Accelerator(accelerate.Accelerator):
 
 
 def _make_forward_a_method(model: nn.Module) -> None:
-    """Accelerate's autocast would tie any other callable to this very model, in copies too, and not come off again."""
+    """Makes forward a bound method. Accelerate's autocast would tie anything else to this model, even in copies."""
     if isinstance(model.forward, types.MethodType):
         return
 
@@ -334,4 +332,4 @@ def _load_weights(folder: str, number: int, model: nn.Module, strict: bool) -> N
         deepcompile.load(file, model, None, strict=strict)
     else:
         weights = torch.load(Path(folder, f"pytorch_{stem}.bin"), map_location="cpu", weights_only=True, mmap=True)
-        sharding.uncompiled(model).load_state_dict(weights, strict=strict)
+        unwrap(model).load_state_dict(weights, strict=strict)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._torch.modules import unwrap
 from . import sharding
 
 
@@ -15,8 +16,8 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def weights_for_peft(model: Any) -> dict[str, Any]:
-    """On rank 0: whatever PEFT may pick from as it saves. Collective."""
-    model = sharding.uncompiled(model)
+    """Gathers on rank 0 the weights that PEFT may pick from as it saves. Collective."""
+    model = unwrap(model)
     biases = [param for name, param in model.named_parameters() if name.endswith(".bias")]
     with sharding.requiring_grad([*_adapters(model), *_embeddings(model), *biases], True):
         weights = sharding.whole_state_dict(model, rank0_only=True, trainable_only=True)
@@ -39,7 +40,7 @@ def names_in_file(adapter: str, key: str) -> list[str]:
 
 def not_from_base(model: Any) -> list[Tensor]:
     """The parameters that loading the base doesn't bring back, even if they never train. Collective."""
-    if not has_adapters(model := sharding.uncompiled(model)):
+    if not has_adapters(model := unwrap(model)):
         return []
     ranks = sharding.ranks_of(model)
     ranks.meet("a save")
@@ -60,7 +61,7 @@ def _embeddings(model: Any) -> list[Tensor]:
 
 
 def _may_be_resized(model: Any) -> bool:
-    """Unless the base's config is on the disk, and has the same vocabulary."""
+    """Whether the vocabulary may differ from the base's. Only a config on the disk can rule that out."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         if name := model.config.name_or_path:
             base = type(model.config).from_pretrained(name, local_files_only=True)

@@ -23,7 +23,7 @@ _of_model: weakref.WeakKeyDictionary[nn.Module, "_Buffers"] = weakref.WeakKeyDic
 
 
 class Broadcasts:
-    """For the models that a framework trains."""
+    """Broadcasts the buffers of the models that a framework trains."""
 
     def __init__(self) -> None:
         self._models: list[weakref.ref[nn.Module]] = []
@@ -48,7 +48,7 @@ class Broadcasts:
 
 
 def before_forward(model: nn.Module, args: Any) -> None:
-    """Does nothing in a copy of the model. Pickled models name this."""
+    """Broadcasts the buffers if a forward may have changed them. Pickled models name this; there it does nothing."""
     if torch.compiler.is_compiling() or _hooks.observer or not (model.training and torch.is_grad_enabled()):
         return
     if buffers := _of_model.get(model):
@@ -64,7 +64,7 @@ class _Buffers:
 
     @torch.no_grad()
     def broadcast(self, model: nn.Module) -> None:
-        """Leaves alone those whose shapes differ between the ranks, such as a cache that grows with its inputs."""
+        """Sends rank 0's buffers, except those whose shapes differ between the ranks, such as a growing cache."""
         ranks, self.is_due = self.state.ranks, False
         buffers = {name: each for name, each in model.named_buffers() if each.device == ranks.device}
         persistent = set(map(id, extras.persistent_buffers(model)))
@@ -90,7 +90,7 @@ class _Buffers:
             torch.split_with_sizes_copy(flat, [len(each) for each in small], out=small)
 
     def _checksum(self, name: str, buffer: Tensor, is_persistent: bool) -> int | None:
-        """None for a small buffer. A table that no checkpoint holds is read again only once it has been written to."""
+        """A large buffer's checksum, else None. A table that no checkpoint holds is read again only after a write."""
         if buffer.nbytes <= _SMALL and buffer.is_contiguous():
             return None
         if is_persistent or buffer.is_inference():

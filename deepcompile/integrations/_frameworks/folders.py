@@ -24,7 +24,7 @@ _NUMBERED = r"-\d{5}-of-\d{5}"
 
 
 def hidden_beside(path: Path) -> Path:
-    """Holds nothing of the path's name, for which scripts and frameworks look when they resume."""
+    """A hidden path beside this one. It holds nothing of the name, for which scripts look when they resume."""
     return path.with_name(f".deepcompile-{zlib.crc32(os.fsencode(path.name)):08x}.partial")
 
 

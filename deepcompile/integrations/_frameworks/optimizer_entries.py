@@ -59,7 +59,7 @@ def is_in_shards(entry: dict[str, Any]) -> bool:
 def restore(
     optimizers: Sequence[Optimizer], entries: Sequence[dict[str, Any]], load_shards: Callable[[], None]
 ) -> None:
-    """Optimizers beyond the entries start afresh, as under DDP."""
+    """Loads each optimizer from its entry or the shards. Those beyond the entries start afresh, as under DDP."""
     fresh: list[dict[str, Any]] = [entry_of(optimizer) | {"state": {}} for optimizer in optimizers[len(entries) :]]
     pairs = list(zip(optimizers, [*entries, *fresh], strict=False))
     if any([is_in_shards(entry) for _, entry in pairs]):

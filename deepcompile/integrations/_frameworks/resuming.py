@@ -37,7 +37,7 @@ class Parameters(nn.Module):
 
 @torch.no_grad()
 def load_optimizers(folder: Path, model: nn.Module, optimizers: Any) -> None:
-    """Leaves the weights as they are, and gives those that nobody has edited their masters back. Collective."""
+    """Loads the optimizers' state, and the masters of the weights that nobody has edited. Collective."""
     held = Parameters(model)
     weights = Weights(held, states_of(held.parameters()))
     stored = weights.entries.keys() - read_manifest(folder)["omitted"]

@@ -18,7 +18,7 @@ from . import folders
 
 @contextlib.contextmanager
 def together(ranks: Ranks, purpose: str) -> Iterator[None]:
-    """If the block fails on one rank, it raises on all. A rank that is through serves the others' stage-3 reads."""
+    """Ends a block on all ranks together, with the failure of any. Those that wait serve the others' stage-3 reads."""
     failure = None
     try:
         yield
@@ -31,7 +31,7 @@ def together(ranks: Ranks, purpose: str) -> Iterator[None]:
 
 
 def finish_commit(ranks: Ranks, folder: Path, purpose: str) -> None:
-    """Before the ranks read a folder. Collective."""
+    """Completes a commit that was cut off, so that the ranks can read the folder. Collective."""
     with together(ranks, purpose):
         if ranks.rank == 0:
             folders.finish(folder)
@@ -68,11 +68,11 @@ class Saves:
             raise
 
     def save_shards(self, folder: Path, model: nn.Module, optimizers: Any, **options: bool) -> None:
-        """Inside `staging`. Each waits for the one before."""
+        """Saves a model's shards, inside `staging`. Each such save waits for the one before."""
         self._shards = deepcompile.save(folder, model, optimizers, **options)
 
     def then(self, step: Callable[[], object]) -> None:
-        """Runs it once the last save is published, and never if that fails."""
+        """Runs the step once the last save is published, and never if that fails."""
         self._after.then(step)
 
     def wait(self, ranks: Ranks, purpose: str) -> None:

@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 
 import deepcompile
 
-from ..._torch import compat
-from ..._torch.modules import bucketed_parameters, plain_name
+from ..._torch.modules import bucketed_parameters, plain_name, unwrap
 from ..._zero import registry
 from ..._zero.ranks.ranks import Ranks
 from ..._zero.registry import states_of
@@ -25,7 +24,7 @@ from .._deepspeed.config import suggestion
 
 _PARAMETERS = inspect.signature(deepcompile.prepare).parameters
 _OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "process_group"}
-_FOR_TRAINING = ("grad_transform", "memory_budget", "offload_optimizer", "recompute")
+_FOR_TRAINING = ("grad_transform", "memory_budget", "offload_optimizer", "offload_activations", "recompute")
 
 
 class Original(NamedTuple):
@@ -49,27 +48,30 @@ def checked_options(options: Mapping[str, Any], caller: str) -> dict[str, Any]:
 
 
 def under_autocast(options: dict[str, Any], is_on: bool) -> dict[str, Any]:
-    """Autocast casts the inputs that need it, even where param_dtype is given."""
+    """The options for a model that may run under autocast, which casts the inputs that need it by itself."""
     return {"cast_inputs": False} | options if is_on else options
 
 
 def stage_of(options: Mapping[str, Any]) -> int:
-    return options.get("zero_stage", _PARAMETERS["zero_stage"].default)
+    """The stage whose rules hold until the model is prepared. "auto" may pick any, so that is 3."""
+    stage = options.get("zero_stage", _PARAMETERS["zero_stage"].default)
+    return 3 if stage == "auto" else stage
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    return model.get_submodule("_orig_mod") if isinstance(model, compat.OptimizedModule) else model
+def is_sharded(model: nn.Module) -> bool:
+    """Whether the model is prepared at stage 3."""
+    return any(state.config.shards_weights for state in states_of(model.parameters()))
 
 
 def is_prepared(model: nn.Module) -> bool:
-    """Goes by the parameters, so it also holds for a part of a prepared model, such as a merged adapter's base."""
+    """Whether a framework has prepared all its parameters. They may be a part of a model, as after merging adapters."""
     return all(
         (state := registry.state_of(param)) and state in _originals for param in bucketed_parameters(model).values()
     )
 
 
 def state_of(model: nn.Module) -> ModelState | None:
-    """That of the first parameter which is prepared."""
+    """The state of the model's first prepared parameter."""
     return next((state for state in map(registry.state_of, model.parameters()) if state and state.prepared), None)
 
 
@@ -89,8 +91,8 @@ def is_attached(optimizer: Optimizer) -> bool:
 
 
 def compile_once(model: nn.Module, **settings: Any) -> None:
-    """A model that the user has compiled whole stays as it is."""
-    if uncompiled(model) is model and not is_prepared(model):
+    """Compiles the model's blocks, unless it is prepared already or the user has compiled it whole."""
+    if unwrap(model) is model and not is_prepared(model):
         deepcompile.compile_blocks(model, **settings)
 
 
@@ -106,19 +108,19 @@ def refuse_fp16_gradients(model: nn.Module, options: Mapping[str, Any]) -> None:
 def prepare(
     root: nn.Module, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], options: dict[str, Any]
 ) -> None:
-    """`root` is the one model, or a container of several. Does only what hasn't been done yet. Collective."""
-    new_models = [uncompiled(model) for model in models if not is_prepared(model)]
+    """Prepares the models and optimizers that are new. `root` is the model, or a container of several. Collective."""
+    new_models = [unwrap(model) for model in models if not is_prepared(model)]
     new_optimizers = [each for each in optimizers if not is_attached(each)]
     if not new_models and not new_optimizers:
         return
-    originals = _note_originals(uncompiled(root))
+    originals = _note_originals(unwrap(root))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "param_dtype rounds this model")  # its optimizer may yet come
         deepcompile.prepare(root, new_optimizers, **options)
     for state in states_of(root.parameters()):
         _originals.setdefault(state, originals)
     _attached.update(new_optimizers)
-    for module in root.modules() if new_models and stage_of(options) == 3 else ():
+    for module in root.modules() if new_models and is_sharded(root) else ():
         for name in ("generate", "generate_batch"):
             if hasattr(type(module), name) and hasattr(module, "generation_config"):
                 vars(module)[name] = functools.partial(generate_gathered, module, getattr(module, name))
@@ -133,13 +135,14 @@ def _note_originals(root: nn.Module) -> dict[int, Original]:
 
 
 def prepare_for_inference(model: nn.Module, options: dict[str, Any]) -> None:
-    """Without master weights. Collective."""
+    """Prepares a model that never trains, so without master weights or a plan of its memory. Collective."""
+    options = {key: value for key, value in options.items() if key not in _FOR_TRAINING}
     with requiring_grad(model.parameters(), False):
-        prepare(model, [model], [], {key: value for key, value in options.items() if key not in _FOR_TRAINING})
+        prepare(model, [model], [], options | {"zero_stage": stage_of(options)})
 
 
 def generate_gathered(module: nn.Module, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A rank whose text ends early would leave the others waiting for its shards. Pickled models name this."""
+    """Generates on whole weights, since the ranks' texts end at different times. Pickled models name this."""
     is_whole = all(type(param.detach()) is Tensor for param in module.parameters() if param.is_floating_point())
     with contextlib.nullcontext() if is_whole or kwargs.get("synced_gpus") else deepcompile.gathered(module):
         return generate(*args, **kwargs)
@@ -158,11 +161,11 @@ def requiring_grad(params: Iterable[Tensor], value: bool) -> Iterator[None]:
 
 
 def whole_state_dict(model: nn.Module, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
-    """On the CPU, in the dtypes that the model came in, with tied weights still tied.
+    """The whole weights on the CPU, in the dtypes that the model came in, with tied weights still tied.
 
     Collective only at stage 3 or under param_dtype. Otherwise one rank may ask by itself, as under DDP.
     """
-    model, states = uncompiled(model), states_of(model.parameters())
+    model, states = unwrap(model), states_of(model.parameters())
     entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
     if any(state.config.shards_weights or state.config.param_dtype for state in states):
         weights = deepcompile.full_state_dict(model, rank0_only=rank0_only, trainable_only=trainable_only)

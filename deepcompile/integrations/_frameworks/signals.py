@@ -15,7 +15,7 @@ from ..._zero.ranks.ranks import Ranks
 
 
 class DeferredSignals(Callback):
-    """Lightning puts the original handlers back when it ends."""
+    """Counts signals, and calls their handlers between batches. Lightning restores the handlers when it ends."""
 
     def __init__(self, ranks: Ranks, before_handling: Callable[[], None]) -> None:
         self._ranks, self._before_handling = ranks, before_handling

@@ -34,7 +34,7 @@ _KEY = "deepcompile_shards"  # in a checkpoint: the name of the folder beside it
 
 
 class Strategy(DDPStrategy):
-    """For `lightning.Trainer(strategy=...)`. `broadcast_buffers` is DDP's, and the rest are `deepcompile.prepare`'s."""
+    """ZeRO for `lightning.Trainer(strategy=...)`. It takes DDP's `broadcast_buffers` and the options of `prepare`."""
 
     strategy_name = "deepcompile"
 
@@ -42,7 +42,7 @@ class Strategy(DDPStrategy):
         super().__init__()
         launch_order.request()
         self._options = sharding.checked_options(prepare_options, "Strategy()")
-        self._loaded_from = Path()
+        self._loaded_from, self._is_sharded = Path(), False
         self._broadcasts = Broadcasts() if broadcast_buffers else None
         self._saves, self._in_background, self._has_failed = Saves(), False, False
         self._to_save: Parameters | None = None  # a background save's host buffers live as long
@@ -68,7 +68,7 @@ class Strategy(DDPStrategy):
         sharding.prepare(self.model, [self.model], self.optimizers * is_fitting, options | {"device": self.root_device})
         self.model_to_device()  # the weights are there; this tells the module, and moves its metrics
         self.setup_precision_plugin()
-        self._to_save = Parameters(self.model)
+        self._to_save, self._is_sharded = Parameters(self.model), sharding.is_sharded(self.model)
         if is_fitting:
             self._setup_fitting(trainer)
 
@@ -113,7 +113,7 @@ class Strategy(DDPStrategy):
     def _settle(self, call: str, group: Any = None) -> None:
         """Serves the ranks on which a callback still reads stage-3 weights."""
         is_for_all = torch.distributed.is_initialized() and group in (None, torch.distributed.group.WORLD)
-        if is_for_all and self._to_save is not None and sharding.stage_of(self._options) == 3:
+        if is_for_all and self._is_sharded:
             self._ranks.meet(f"strategy.{call}")
 
     @contextlib.contextmanager
@@ -134,7 +134,7 @@ class Strategy(DDPStrategy):
         return optimizer_entries.entry_of(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """The shards get a new folder, so the rename of the file that names it commits both."""
+        """Saves the file, and the shards in a new folder that it names. So the file's rename commits both."""
         ranks, purpose, io = self._ranks, "save_checkpoint()", self.checkpoint_io
         if isinstance(io, AsyncCheckpointIO):  # its own thread would not tell when the file is written
             assert io.checkpoint_io is not None
@@ -171,7 +171,7 @@ class Strategy(DDPStrategy):
         self._last_saved = str(filepath)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        """A link to the file is first pointed at the one that has taken its place."""
+        """Removes the file and its shards. A link to it is first pointed at the one that has taken its place."""
         io, newest = getattr(self.checkpoint_io, "checkpoint_io", self.checkpoint_io), self._last_saved
 
         def remove() -> None:
@@ -223,7 +223,7 @@ class Strategy(DDPStrategy):
         super().on_exception(exception)
 
     def teardown(self) -> None:
-        """Leaves the model on its device, where its shards are."""
+        """Ends a run once its last save is in place. The model stays on its device, where its shards are."""
         self._undo.close()
         has_failed, self._has_failed = self._has_failed, False
         self._in_background = False  # nothing would wait for a later save
@@ -237,7 +237,7 @@ class Strategy(DDPStrategy):
 
 
 def _stem_of_shards(file: Path) -> str:
-    """Under SLURM, Lightning takes any name with "ckpt_" in it for a numbered checkpoint."""
+    """How the file's folders of shards begin. Under SLURM, Lightning takes any name with "ckpt_" for a checkpoint."""
     return file.name.replace("ckpt_", "ckpt~")
 
 

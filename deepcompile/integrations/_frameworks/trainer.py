@@ -59,7 +59,7 @@ def _overrides(trainer_class: type, name: str) -> bool:
 
 
 class _ZeroAccelerator(ShardedSaves):
-    """Stands behind the user's class, whose overrides reach it through super()."""
+    """Makes this package's Accelerator. It stands behind the user's class, whose overrides reach it by super()."""
 
     _zero_accelerator_args: dict[str, Any]
     _zero_accelerator_options: dict[str, Any]
@@ -71,7 +71,7 @@ class _ZeroAccelerator(ShardedSaves):
 
 
 class _Zero(StagedSaves):
-    """Stands before the user's class, so that super() reaches that class's methods."""
+    """Applies with_zero()'s options. It stands before the user's class, so super() reaches that class's methods."""
 
     args: Any
     model: Any
@@ -124,7 +124,7 @@ class _Zero(StagedSaves):
         return options
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Left to prepare() where the whole model may not fit, unless TRL is about to run it."""
+        """Moves the model, or leaves that to prepare() if the whole may not fit and TRL isn't about to run it."""
         runs_now = getattr(self.args, "precompute_ref_log_probs", False)
         if runs_now or (self._zero_stage < 3 and not any(param.is_meta for param in model.parameters())):
             super()._move_model_to_device(model, device)

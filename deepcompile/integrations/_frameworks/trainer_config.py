@@ -38,7 +38,7 @@ def check_arguments(args: TrainingArguments, stage: int) -> None:
 
 
 def read_config(config: Any, args: TrainingArguments, steps: int = 1) -> Settings:
-    """The arguments fill what is "auto" or left out, and must equal the rest. `steps` is the length of the run."""
+    """Reads the config for a run of `steps`. The arguments fill what is "auto" or left out, and must equal the rest."""
     known = types.SimpleNamespace(**vars(args) | {"max_steps": steps})
     defaults = {key: auto.value_of(key, known) for key in _STATED_TWICE}
     settings = Settings(config, args.world_size, known, defaults=defaults)
@@ -57,7 +57,7 @@ def read_config(config: Any, args: TrainingArguments, steps: int = 1) -> Setting
 
 
 def loss_scaler(settings: Settings) -> GradScalerKwargs:
-    """Marks as ignored the keys that torch's scaler lacks."""
+    """The config's settings for torch's scaler. Marks as ignored the keys that this lacks."""
     if not settings["fp16.enabled"]:
         return GradScalerKwargs()
     lacking = {"hysteresis", "consecutive_hysteresis", "min_loss_scale"}

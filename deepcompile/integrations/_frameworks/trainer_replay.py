@@ -10,7 +10,7 @@ import deepcompile
 
 
 def replayed(training_step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Takes the trainer before the arguments of `training_step`."""
+    """A captured `training_step`, which takes the trainer as its first argument."""
 
     @deepcompile.capture
     def micro_batch(
@@ -33,7 +33,7 @@ def replayed(training_step: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _is_unpadded(model: nn.Module, inputs: Any) -> bool:
-    """transformers makes this test itself, for its faster attention, but can't while it is recorded."""
+    """Whether the batch can do without its mask. transformers tests that itself, but can't while it is recorded."""
     mask, config = inputs.get("attention_mask"), getattr(model, "config", None)
     # Without a mask, some translators make one from the text, and position_ids would mark packed sequences.
     is_optional = not getattr(config, "is_encoder_decoder", True) and "position_ids" not in inputs
@@ -42,7 +42,7 @@ def _is_unpadded(model: nn.Module, inputs: Any) -> bool:
 
 @contextlib.contextmanager
 def _without_mask(model: nn.Module, mask: Tensor) -> Iterator[None]:
-    """Only if the model gets that very mask: a loss may call it on others too."""
+    """Drops this very mask from the model's calls. A loss may call the model with others too."""
 
     def drop(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return args, kwargs | {"attention_mask": None} if kwargs.get("attention_mask") is mask else kwargs

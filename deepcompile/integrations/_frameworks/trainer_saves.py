@@ -17,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import deepcompile
 
+from ..._torch.modules import unwrap
 from . import adapters, folders, sharding
 from .folders import SHARDS
 from .resuming import load_edits, load_optimizers
@@ -70,7 +71,7 @@ class _Saving(Trainer):
             self._push_from_checkpoint(os.path.join(run, name))
 
     def _zero_load(self, checkpoint: Path, optimizer: Any) -> None:
-        """From the shards, with what an override, a callback or a person has changed in Trainer's own files."""
+        """Loads the shards, and then what an override, a callback or a person has changed in Trainer's own files."""
         deepcompile.load(checkpoint / SHARDS, self.model, optimizer)
         if any((checkpoint / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
             load_edits(checkpoint, self.model)
@@ -80,8 +81,8 @@ class _Saving(Trainer):
         self._zero_lacks_weights = False
 
     def _zero_correct_dtype(self, folder: Path) -> None:
-        """save_pretrained() notes param_dtype in the config, to which from_pretrained() would round the weights."""
-        model = sharding.uncompiled(self.model)
+        """Writes the saved weights' dtype into the config, where save_pretrained() has noted param_dtype."""
+        model = unwrap(self.model)
         if self.args.should_save and isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
             first = next(param for param in model.parameters() if param.is_floating_point())
             if (dtype := sharding.original(first).dtype) not in (first.dtype, model.config.dtype):
@@ -90,7 +91,7 @@ class _Saving(Trainer):
 
     @contextlib.contextmanager
     def _zero_whole_weights(self) -> Iterator[None]:
-        """For `_save`, which may run on rank 0 alone."""
+        """Gathers the weights for `_save`, which may run on rank 0 alone."""
         before, model = self._zero_weights, self.model
         if not sharding.state_of(model):
             yield
@@ -108,7 +109,7 @@ class _Saving(Trainer):
 
 
 class StagedSaves(_Saving):
-    """Stands before the user's class, for what must hold even if an override skips super()."""
+    """Does what must hold even if an override skips super(), and so stands before the user's class."""
 
     def _get_output_dir(self, trial: Any) -> str:
         return self._zero_staged_run or super()._get_output_dir(trial)
@@ -123,7 +124,7 @@ class StagedSaves(_Saving):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """At stage 3 or under param_dtype, every rank calls it."""
+        """Saves whole weights. At stage 3 or under param_dtype, every rank calls it."""
         may_skip_super = "save_model" in self._zero_overridden
         with self._zero_whole_weights() if may_skip_super else contextlib.nullcontext():
             super().save_model(output_dir, *args, **kwargs)
@@ -154,7 +155,7 @@ class StagedSaves(_Saving):
 
 
 class ShardedSaves(_Saving):
-    """Stands behind the user's class, and does with shards what Trainer does with whole tensors."""
+    """Does with shards what Trainer does with whole tensors. It stands behind the user's class."""
 
     _zero_has_shards = False  # in the checkpoint that is being saved
 

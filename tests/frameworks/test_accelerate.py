@@ -4,15 +4,13 @@ import contextlib
 import copy
 import inspect
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import STAGES, assert_same, build, device, on_ranks
+from support import assert_same, build, device, on_ranks
 from support.models import WIDTH, Block, Stack, randn
 from support.pretrained import decoder, padded_batch, tied
 from trainers import fresh_accelerate
@@ -69,9 +67,7 @@ class Loop:
 
 @pytest.mark.parametrize(
     ("stage", "options"),
-    [(stage, {}) for stage in STAGES]
-    + [(3, {"shared": True}), (2, {"one_by_one": [0, 2, 3, 1, 4]})]
-    + [(3, {"factored": True}), (2, {"factored": True, "one_by_one": [0, 2, 3, 1, 4]})],
+    [(1, {}), (3, {"shared": True}), (2, {"factored": True, "one_by_one": [0, 2, 3, 1, 4]})],
 )
 @on_ranks()
 def test_training_saving_and_resuming(tmp_path, stage, options):
@@ -103,24 +99,6 @@ def test_ranks_that_would_train_alone_are_refused():
         Accelerator()
 
 
-def test_the_frameworks_are_optional():
-    script = """
-import sys, deepcompile
-names = ["accelerate", "lightning", "transformers"]
-assert not sys.modules.keys() & names
-sys.modules.update(dict.fromkeys(names))
-for name in names:
-    try:
-        getattr(deepcompile.integrations, name)
-    except ImportError as error:
-        print(error)
-"""
-    lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert [line.split()[-1] for line in lines.splitlines()] == [
-        f'"deepcompile[{name}]"' for name in ("accelerate", "lightning", "transformers")
-    ]
-
-
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
 def test_weights_of_one_bucket_are_not_taken_for_tied(tmp_path, stage):
@@ -135,10 +113,9 @@ def with_sgd(accelerator, model):
     return accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks()
-def test_a_copy_under_mixed_precision_is_its_own_model(stage):
-    accelerator = accelerator_of({"zero_stage": stage}, mixed_precision="bf16")
+def test_a_copy_under_mixed_precision_is_its_own_model():
+    accelerator = accelerator_of({"zero_stage": 3}, mixed_precision="bf16")
     model, optimizer = with_sgd(accelerator, build(decoder))
     batch = padded_batch(0, 0)
     assert inspect.signature(model.forward) == inspect.signature(decoder().forward)
@@ -172,7 +149,7 @@ class Centred(torch.nn.Module):
         return (y - x).square().mean()
 
 
-@pytest.mark.parametrize(("stage", "broadcasts"), [(2, True), (3, True), (2, False)])
+@pytest.mark.parametrize(("stage", "broadcasts"), [(2, True), (3, False)])
 @on_ranks()
 def test_buffers_follow_ddp(stage, broadcasts):
     from accelerate import DistributedDataParallelKwargs

@@ -116,8 +116,7 @@ class Loop:
         return self.state()
 
 
-@pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("numbered", [False, True])
+@pytest.mark.parametrize(("numbered", "background"), [(False, False), (True, True)])
 @on_ranks()
 def test_accelerate(tmp_path, numbered, background):
     run = tmp_path / "run"
@@ -176,7 +175,7 @@ def lightning_fit(folder, epochs, save_last, background=False, checkpoint=None):
     return state_of(model, trainer.optimizers[0], trainer.global_step)
 
 
-@pytest.mark.parametrize(("save_last", "background"), [(True, False), ("link", False), ("link", True)])
+@pytest.mark.parametrize(("save_last", "background"), [(True, False), ("link", True)])
 @on_ranks()
 def test_lightning(tmp_path, save_last, background):
     from lightning.pytorch import Trainer

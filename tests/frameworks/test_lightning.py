@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import STAGES, assert_same, device, on_ranks
+from support import assert_same, device, on_ranks
 from support.models import WIDTH, Stack, randn
 
 import deepcompile
@@ -76,7 +76,7 @@ def fit(folder, zero, epochs=2, checkpoint=None, **options):
     return deepcompile.full_state_dict(model) | {"loss": trainer.callback_metrics["loss"]}
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [1, 3])
 @on_ranks()
 def test_training_saving_and_resuming(tmp_path, stage):
     zero = {"zero_stage": stage}

@@ -38,8 +38,15 @@ def resumed_with(folder, zero, hook, edit):
     return deepcompile.full_state_dict(model)
 
 
-@pytest.mark.parametrize("edit", [drop_the_optimizers, drop_the_state, edit_a_rate_and_a_weight])
-@pytest.mark.parametrize("hook", ["on_load_checkpoint", "on_save_checkpoint"])
+@pytest.mark.parametrize(
+    ("hook", "edit"),
+    [
+        ("on_load_checkpoint", drop_the_optimizers),
+        ("on_save_checkpoint", drop_the_state),
+        ("on_load_checkpoint", edit_a_rate_and_a_weight),
+        ("on_save_checkpoint", edit_a_rate_and_a_weight),
+    ],
+)
 @on_ranks()
 @uncompiled
 def test_edits_of_a_checkpoint_count(tmp_path, hook, edit):

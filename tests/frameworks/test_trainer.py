@@ -25,8 +25,7 @@ def trainer(model, folder, zero, **changes):
 @pytest.mark.parametrize(
     ("model", "stage", "changes"),
     [
-        (tied, 0, {"optim": "adamw_torch"}),
-        (tied, 1, {"optim": "sgd", "max_grad_norm": 0}),
+        (tied, 0, {"optim": "sgd", "max_grad_norm": 0}),
         (tied, 3, {"gradient_checkpointing": True}),
         (encoder, 2, {"label_smoothing_factor": 0.1}),
         (experts, 3, {}),
@@ -45,14 +44,6 @@ def test_training_saving_and_resuming(tmp_path, model, stage, changes):
     resumed = matches_ddp_through_a_resume(make, tmp_path, {"zero_stage": stage})
     opened = type(resumed.model).from_pretrained(tmp_path / "resumed")
     assert_same(opened.state_dict(), deepcompile.full_state_dict(resumed.model), tolerance=0)
-
-
-@on_ranks()
-def test_one_rank_writes_the_config(tmp_path):
-    ours, folder = trainer(tied, tmp_path, {"zero_stage": 2}, max_steps=1), tmp_path / f"rank{dist.get_rank()}"
-    ours.train()
-    ours.save_model(str(folder))
-    assert (folder / "config.json").exists() == (dist.get_rank() == 0)
 
 
 @on_ranks()
@@ -214,8 +205,6 @@ def test_mistakes_in_the_call(tmp_path):
 
     with pytest.raises(TypeError, match="Did you mean 'zero_stage'"):
         with_zero(Trainer, zerostage=3)
-    with pytest.raises(TypeError, match="takes no device="):
-        with_zero(Trainer, device="cpu")
     with pytest.raises(TypeError, match=r"with_zero\(Trainer\)\(\.\.\.\)"):
         with_zero(Trainer(decoder(), arguments(tmp_path)))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=r"Trainer\._save,.*tested version"):

@@ -80,9 +80,11 @@ class BlockAdapter:
     def install(self, model: nn.Module) -> None:
         """Runs once the blocks are compiled."""
 
-    def arguments(self, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """Those to call a compiled block with. None runs it eagerly."""
-        return args, kwargs
+    def call(
+        self, block: nn.Module, run: Callable[..., Any], method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Calls a block's method. `run(function, *args, **kwargs)` calls any function compiled."""
+        return run(method, *args, **kwargs)
 
 
 def compile_plainly(compilation: Compilation, inputs: list[Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """compile_blocks(): one graph for all repetitions of a block, and one for each part around them."""
 
+import inspect
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -35,7 +36,13 @@ def compile_blocks(model: nn.Module, compile_kwargs: dict[str, Any], adapter: Bl
 
 
 def has_compiled_blocks(model: nn.Module) -> bool:
-    return any(isinstance(getattr(each.forward, "run", None), _Compiled) for each in model.modules())
+    return any(map(compiled_forward, model.modules()))
+
+
+def compiled_forward(module: nn.Module) -> "_Compiled | None":
+    """What compile_blocks() has put before the module's forward, even if other wrappers have come since."""
+    forward = inspect.unwrap(module.forward, stop=lambda each: isinstance(getattr(each, "run", None), _Compiled))
+    return run if isinstance(run := getattr(forward, "run", None), _Compiled) else None
 
 
 def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +61,7 @@ class _Functions:
         self._copies: dict[str, Callable[..., Any]] = {}
         self._graphs_in_a_row: Counter[str] = Counter()
         self._numbers: dict[Hashable, int] = {}
+        self.breaks: dict[Callable[..., Any], list[Any]] = {}  # Dynamo's, by copy, for explain()
 
     def number_of(self, code: Hashable) -> int:
         return self._numbers.setdefault(code, len(self._numbers))
@@ -89,9 +97,11 @@ class _Compiled:
             if torch.compiler.is_compiling():  # Dynamo can't bind a method
                 return type(self._module).forward(self._module, *args, **kwargs)
             method = types.MethodType(type(self._module).forward, self._module)
-        if torch.compiler.is_compiling() or not (arguments := self._adapter.arguments(self._module, args, kwargs)):
+        if torch.compiler.is_compiling():
             return method(*args, **kwargs)
-        args, kwargs = arguments
+        return self._adapter.call(self._module, self._run, method, args, kwargs)
+
+    def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Hooks that come and go must not use up the recompiles of the usual calls.
         hooks = sum(map(len, self._hooks)) + len(compat.global_hooks())
         # torch 2.11 has no guard against a patched class.
@@ -99,7 +109,7 @@ class _Compiled:
         mode = self._module.training, torch.is_grad_enabled(), hooks, self._functions.number_of(code)
         # A checkpoint's second run needs the graph of its first, though a later one may accept the same arguments.
         compat.try_latest_graph_first(False)
-        undo = compat.allow_side_effects_in_checkpoints()
+        undo, breaks = compat.allow_side_effects_in_checkpoints(), len(compat.graph_breaks)
         try:
             if function := self._chosen.get(mode):
                 return function(method, *args, **kwargs)
@@ -111,3 +121,9 @@ class _Compiled:
         finally:
             undo()
             compat.try_latest_graph_first(True)
+            if new := compat.graph_breaks[breaks:]:
+                self._functions.breaks.setdefault(self._chosen[mode], []).extend(new)
+
+    def functions(self) -> dict[Callable[..., Any], list[Any]]:
+        """The compiled functions that it has used, each with its graph breaks."""
+        return {each: self._functions.breaks.get(each, []) for each in self._chosen.values()}

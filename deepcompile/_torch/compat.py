@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.eval_frame import OptimizedModule, cached_backends, innermost_backend, set_code_exec_strategy
 from torch._dynamo.exc import SkipFrame
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import tls as _tracing
 from torch._dynamo.types import FrameAction, FrameExecStrategy
@@ -39,7 +40,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
-    "AsyncCollectiveTensor", "CustomGraphPass", "CustomPartitionerFn", "OpOverload", "OptimizedModule", "SkipFrame",
+    "AsyncCollectiveTensor", "CustomGraphPass", "CustomPartitionerFn", "OpOverload", "OptimizedModule",
     "aot_autograd", "cache_dir", "descriptors", "functorch_config", "inductor_config", "is_fake",
     "is_non_overlapping_and_dense_or_false", "is_traceable_wrapper_subclass", "min_cut_rematerialization_partition",
     "register_backend", "traced_checkpoint", "tree_leaves", "tree_map_only",
@@ -56,6 +57,7 @@ current_autograd_node = torch._C._current_autograd_node
 allow_side_effects_in_checkpoints = torch._dynamo.config._make_closure_patcher(
     skip_fwd_side_effects_in_bwd_under_checkpoint="deepcompile"
 )
+graph_breaks = torch._dynamo.utils.graph_break_reasons  # all so far, each with a reason and a stack
 next_node_number = torch.autograd._get_sequence_nr
 try_latest_graph_first = torch._C._dynamo.eval_frame._set_lru_cache  # type: ignore[attr-defined]
 
@@ -182,6 +184,13 @@ def frame_has_side_effects() -> bool:
 def has_traced_value(example: Any) -> bool:
     """Whether tracing can read the number in this input: a float that has changed, or a scalar tensor on the CPU."""
     return getattr(example, "item_memo", None) is not None
+
+
+def skip_frame(why: str) -> NoReturn:
+    """Has Dynamo run the frame that it has just traced eagerly, and lists that among its graph breaks."""
+    code = _tracing.current_tx.f_code
+    GraphCompileReason(why, [traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)])
+    raise SkipFrame(why)
 
 
 def count_graphs() -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -80,6 +81,12 @@ def member_tables(module: torch.nn.Module) -> list[Any]:
 def is_inside_compiler() -> bool:
     """Whether this thread is compiling a graph just now, be it a backward one."""
     return CompileContext.try_get() is not None
+
+
+def is_at_recompile_limit(compiled: Callable[..., Any]) -> bool:
+    """Whether Dynamo will compile no more graphs for this result of torch.compile."""
+    graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list(inspect.unwrap(compiled).__code__)
+    return len(graphs) >= torch._dynamo.config.recompile_limit
 
 
 def free_blas_workspaces() -> None:

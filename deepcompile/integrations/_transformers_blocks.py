@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _hooks
 from .._torch import extras
 from .._zero.methods import Override
+from ._transformers_outputs import CapturedOutputs
 
 
 @dataclass
@@ -35,6 +36,7 @@ _needless_masks: Any = WeakIdKeyDictionary()  # checkpointing passes them again 
 class TransformersBlocks(_hooks.BlockAdapter):
     def __init__(self) -> None:
         self._masks: dict[int, BlockMasks] = {}  # by the id of a block
+        self._outputs: dict[int, CapturedOutputs] = {}
 
     def other_methods(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
         return [(each, "loss_function") for each in model.modules() if _has_plain_loss(each)]
@@ -44,10 +46,16 @@ class TransformersBlocks(_hooks.BlockAdapter):
             if _is_model(each) and not isinstance(getattr(each.forward, "run", None), ModelCall):
                 each.forward = Override(each.forward, ModelCall(each))
 
-    def arguments(self, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if (arguments := without_caches(args, kwargs)) and _hooks.observer:
-            return self._masks.setdefault(id(block), BlockMasks()).as_rehearsed(*arguments)
-        return arguments
+    def call(
+        self, block: nn.Module, run: Callable[..., Any], method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if not (arguments := without_caches(args, kwargs)):
+            return method(*args, **kwargs)
+        if _hooks.observer:
+            arguments = self._masks.setdefault(id(block), BlockMasks()).as_rehearsed(*arguments)
+        if id(block) not in self._outputs:
+            self._outputs[id(block)] = CapturedOutputs(block)
+        return self._outputs[id(block)].call(run, method, *arguments)
 
 
 def _has_plain_loss(module: Any) -> bool:

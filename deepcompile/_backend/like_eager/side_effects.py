@@ -19,10 +19,10 @@ def skip_frame_if_run_twice(module: GraphModule) -> None:
     """Has Dynamo run such a frame eagerly. It still compiles what that calls."""
     checkpoints: list[Any] = module.graph.find_nodes(op="call_function", target=compat.traced_checkpoint)
     if any(_changes_an_input(getattr(module, call.args[0].target)) for call in checkpoints):
-        raise compat.SkipFrame("a checkpoint changes a tensor in place")
+        compat.skip_frame("a checkpoint changes a tensor in place")
     if compat.frame_has_side_effects():
         if _is_in_checkpoint() or (checkpoints and compat.has_allowed_side_effects()):
-            raise compat.SkipFrame("a checkpoint would repeat its side effects")
+            compat.skip_frame("a checkpoint would repeat its side effects")
         compat.recompile_when(_is_in_checkpoint, "it runs inside a checkpoint")
 
 

@@ -18,7 +18,7 @@ from ...._zero.state import ModelState
 from ...budget.planner import planners
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
-from . import charts, facts
+from . import charts, eager_blocks, facts
 from .summary import summarize
 from .text import table
 
@@ -70,6 +70,8 @@ def explain(model: nn.Module) -> Report:
         sections.append(Section("Buckets", f"None. {facts.NO_STATE}"))
     breaks = [f"graph {number}: {each.graph_break}" for number, each in enumerate(records) if each.graph_break]
     sections.append(Section("Graph breaks", f"compiled graphs: {len(records)}, breaks: {len(breaks)}" + _lines(breaks)))
+    if causes := eager_blocks.causes(module, states):
+        sections.append(Section("Eager blocks", "\n".join(causes)))
     steps = [(state, events) for state in states if (events := charts.last_step(state))]
     return Report(
         f"deepcompile: {type(module).__name__}",

@@ -10,13 +10,14 @@ from ...._zero.config import MIB
 from ...._zero.state import ModelState
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
-from . import facts
+from . import eager_blocks, facts
 from .text import table
 
 _WIDTH = 100
 _USUAL_GRAPHS = 4  # for one parameter: training and evaluation, each with fixed and with varying shapes
 _WORTH_OVERLAPPING = MIB  # a smaller bucket costs its collective's latency, however it is cut
 _STEPS_TO_SETTLE = 3
+_MOST_CAUSES = 2
 
 
 def summarize(module: nn.Module, states: Sequence[ModelState], records: Sequence[GraphRecord]) -> str:
@@ -52,8 +53,9 @@ def _rows(state: ModelState, records: Sequence[GraphRecord]) -> Iterator[tuple[s
 
 
 def _graph_advice(module: nn.Module, states: Sequence[ModelState], records: Sequence[GraphRecord]) -> Iterator[str]:
+    yield from (causes := eager_blocks.causes(module, states))[:_MOST_CAUSES]
     if not records:
-        if any(state.steps for state in states):
+        if any(state.steps for state in states) and not causes:
             yield "Nothing is compiled. Call deepcompile.compile_blocks(model)."
         return
     if breaks := [record.graph_break for record in records if record.graph_break]:

@@ -56,12 +56,22 @@ def test_edits_of_a_checkpoint_count(tmp_path, hook, edit):
 
 @on_ranks()
 @uncompiled
-def test_an_edit_of_a_part_of_the_state_is_refused(tmp_path):
+def test_a_part_of_the_state_can_be_edited_only_once_training_starts(tmp_path):
     for edit in (lambda state: state.pop(0, None), lambda state: state[0]["exp_avg"].zero_()):
         with pytest.raises(RuntimeError, match="on_load_checkpoint"):
             resumed_with(
                 tmp_path, {}, "on_load_checkpoint", lambda all, edit=edit: edit(all["optimizer_states"][0]["state"])
             )
+    results = []
+    for name, zero in (("ddp", None), ("zero", {"zero_stage": 3})):  # as the error advises
+        for epochs in (1, 2):
+            trainer, model = start(tmp_path / name, zero, epochs)
+            model.on_train_start = lambda t=trainer: [
+                each["exp_avg"].zero_() for each in t.optimizers[0].state.values()
+            ]
+            trainer.fit(model, batches(), ckpt_path="last")
+        results.append(deepcompile.full_state_dict(model))
+    assert_same(results[1], results[0])
 
 
 @on_ranks()

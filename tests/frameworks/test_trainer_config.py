@@ -65,3 +65,20 @@ def test_a_config_that_contradicts_the_arguments(tmp_path, config, message):
     with pytest.raises(ValueError, match=message):
         trainer(tmp_path, {"config": config})
     assert trainer(tmp_path, {"config": {"train_batch_size": 8}})
+
+
+@on_ranks(cpu=True)
+def test_with_model_init_the_names_to_keep_in_fp32_come_as_a_keyword(tmp_path):
+    from transformers import Trainer
+
+    def make(**options):
+        config = {"bf16": {"enabled": True}, "data_types": {"keep_in_fp32_modules": ["norm"]}}
+        return trainer_of(
+            Trainer, None, tmp_path, {"config": config, **options}, None, {"model_init": lambda: decoder()}, bf16=True
+        )
+
+    with pytest.raises(ValueError, match="keep_fp32="):
+        make()
+    run = make(keep_fp32=["norm"])
+    model = run.accelerator.prepare_model(run.model)
+    assert (model.model.norm.weight.dtype, model.lm_head.weight.dtype) == (torch.float32, torch.bfloat16)

@@ -21,7 +21,7 @@ from ..._interface import optimizer_list
 from ..._torch.modules import unwrap
 from ..._zero.ranks import launch_order
 from ..._zero.ranks.ranks import Ranks, ranks_of
-from . import folders, sharding
+from . import folders, sharding, whole_weights
 from .buffers import Broadcasts
 from .folders import SHARDS
 from .resuming import Parameters, load_optimizers
@@ -47,7 +47,8 @@ class Accelerator(accelerate.Accelerator):
         self._options = sharding.under_autocast(options, self.native_amp) | {"device": self.device}
         self._compile_settings = self._read_dynamo_plugin()
         self._roots: dict[nn.Module, nn.Module] = {}  # for models that share an optimizer, their container
-        self._is_collecting = self._is_saving = False
+        self._is_collecting = False
+        self._saving: contextlib.ExitStack | None = None  # during save_state()
         self._ranks: Ranks | None = None  # once a model is prepared
         self._saves, self._broadcasts = Saves(), Broadcasts()
         self._to_save: dict[nn.Module, Parameters] = {}  # by root; a background save's host buffers live as long
@@ -57,7 +58,7 @@ class Accelerator(accelerate.Accelerator):
         if kind == DistributedType.NO and int(os.environ.get("WORLD_SIZE") or 1) > 1:
             raise RuntimeError(
                 "several ranks were launched without a GPU, and Accelerate would let each train alone. Pass "
-                "Accelerator(cpu=True), or use_cpu=True in a Trainer's arguments."
+                "Accelerator(cpu=True) or a Trainer's use_cpu=True, or export ACCELERATE_USE_CPU=1."
             )
         refused = {
             kind.value: kind not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU),
@@ -199,7 +200,10 @@ class Accelerator(accelerate.Accelerator):
         """Whole weights, on the CPU. At stage 3 or under param_dtype, every rank calls it."""
         if not sharding.state_of(model):
             return super().get_state_dict(model, unwrap)
-        return sharding.whole_state_dict(model, rank0_only=self._is_saving)
+        weights = sharding.whole_state_dict(model, rank0_only=self._saving is not None)
+        if self._saving is not None:  # hooks follow, and those of diffusers' scripts ignore these weights
+            self._saving.enter_context(whole_weights.showing(model, weights))
+        return weights
 
     def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         if not self.is_main_process or os.path.isfile(save_directory):
@@ -247,12 +251,11 @@ class Accelerator(accelerate.Accelerator):
     def _save_all_but_shards(self, *args: Any, **kwargs: Any) -> None:
         project = self.project_configuration
         is_numbered, project.automatic_checkpoint_naming = project.automatic_checkpoint_naming, False
-        self._is_saving = True
         try:
-            with self._hiding_sharded_optimizers():
+            with self._hiding_sharded_optimizers(), contextlib.ExitStack() as self._saving:
                 super().save_state(*args, **kwargs)
         finally:
-            self._is_saving, project.automatic_checkpoint_naming = False, is_numbered
+            self._saving, project.automatic_checkpoint_naming = None, is_numbered
 
     def wait_for_save(self) -> None:
         """Returns when a background save is complete and in its place, or raises. Every rank calls it."""

@@ -8,21 +8,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._torch.modules import unwrap
-from . import sharding
+from ..._zero.ranks.ranks import Ranks
 
 
 def has_adapters(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def weights_for_peft(model: Any) -> dict[str, Any]:
-    """Gathers on rank 0 the weights that PEFT may pick from as it saves. Collective."""
-    model = unwrap(model)
-    biases = [param for name, param in model.named_parameters() if name.endswith(".bias")]
-    with sharding.requiring_grad([*_adapters(model), *_embeddings(model), *biases], True):
-        weights = sharding.whole_state_dict(model, rank0_only=True, trainable_only=True)
-    rest = {key: each for key, each in model.state_dict(keep_vars=True).items() if not isinstance(each, nn.Parameter)}
-    return rest | weights if weights else {}
+def may_be_saved(model: Any) -> list[Tensor]:
+    """The parameters that save_pretrained() may pick from. Without adapters, that is all."""
+    if not has_adapters(model):
+        return list(model.parameters())
+    named = model.named_parameters()
+    others = [param for name, param in named if param.requires_grad or name.endswith(".bias")]
+    return [*_adapters(model), *_embeddings(model), *others]
 
 
 def files_in(checkpoint: Path, model: Any) -> dict[str, Path]:
@@ -38,11 +37,10 @@ def names_in_file(adapter: str, key: str) -> list[str]:
     return [name, f"base_model.model.{name}"]
 
 
-def not_from_base(model: Any) -> list[Tensor]:
+def not_from_base(model: Any, ranks: Ranks) -> list[Tensor]:
     """The parameters that loading the base doesn't bring back, even if they never train. Collective."""
     if not has_adapters(model := unwrap(model)):
         return []
-    ranks = sharding.ranks_of(model)
     ranks.meet("a save")
     return _adapters(model) + (_embeddings(model) if any(ranks.gather(_may_be_resized(model))) else [])
 

@@ -17,13 +17,15 @@ import deepcompile
 
 from ..._torch.modules import bucketed_parameters, plain_name, unwrap
 from ..._zero import registry
+from ..._zero.methods import Override
 from ..._zero.ranks.ranks import Ranks
 from ..._zero.registry import states_of
 from ..._zero.state import ModelState
 from .._deepspeed.config import suggestion
+from . import adapters, whole_weights
 
 _PARAMETERS = inspect.signature(deepcompile.prepare).parameters
-_OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "process_group"}
+OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "process_group"}
 _FOR_TRAINING = ("grad_transform", "memory_budget", "offload_optimizer", "offload_activations", "recompute")
 
 
@@ -40,10 +42,10 @@ _attached: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def checked_options(options: Mapping[str, Any], caller: str) -> dict[str, Any]:
     for name in options:
-        if name in _PARAMETERS.keys() - _OPTIONS:
+        if name in _PARAMETERS.keys() - OPTIONS:
             raise TypeError(f"{caller} takes no {name}=: the framework chooses it. Leave it out.")
-        if name not in _OPTIONS:
-            raise TypeError(f"{caller} takes prepare()'s options, and {name!r} is none.{suggestion(name, _OPTIONS)}")
+        if name not in OPTIONS:
+            raise TypeError(f"{caller} takes prepare()'s options, and {name!r} is none.{suggestion(name, OPTIONS)}")
     return dict(options)
 
 
@@ -124,6 +126,8 @@ def prepare(
         for name in ("generate", "generate_batch"):
             if hasattr(type(module), name) and hasattr(module, "generation_config"):
                 vars(module)[name] = functools.partial(generate_gathered, module, getattr(module, name))
+        if hasattr(type(module), "save_pretrained"):
+            vars(module)["save_pretrained"] = Override(module.save_pretrained, functools.partial(_save_whole, module))
 
 
 def _note_originals(root: nn.Module) -> dict[int, Original]:
@@ -148,6 +152,13 @@ def generate_gathered(module: nn.Module, generate: Any, /, *args: Any, **kwargs:
         return generate(*args, **kwargs)
 
 
+def _save_whole(module: nn.Module, save_pretrained: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a stage-3 model's save_pretrained(). If that gets no weights, it reads them from the other ranks."""
+    has_weights = any(isinstance(each, Mapping) for each in (*args, *kwargs.values()))
+    with contextlib.nullcontext() if has_weights else whole_weights.reading(module):
+        return save_pretrained(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def requiring_grad(params: Iterable[Tensor], value: bool) -> Iterator[None]:
     changed = [param for param in params if param.requires_grad != value]
@@ -158,6 +169,16 @@ def requiring_grad(params: Iterable[Tensor], value: bool) -> Iterator[None]:
     finally:
         for param in changed:
             param.requires_grad_(not value)
+
+
+def weights_to_save(model: nn.Module) -> dict[str, Any]:
+    """Gathers on rank 0 the whole weights, or those that PEFT may pick from. Collective as whole_state_dict() is."""
+    if not adapters.has_adapters(model := unwrap(model)):
+        return whole_state_dict(model, rank0_only=True)
+    with requiring_grad(adapters.may_be_saved(model), True):
+        weights = whole_state_dict(model, rank0_only=True, trainable_only=True)
+    rest = {key: each for key, each in model.state_dict(keep_vars=True).items() if not isinstance(each, nn.Parameter)}
+    return rest | weights if weights else {}
 
 
 def whole_state_dict(model: nn.Module, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:

@@ -151,7 +151,10 @@ class Strategy(DDPStrategy):
             checkpoint[_KEY] = shards
         if "://" in str(filepath):
             if shards:
-                raise ValueError(f"{filepath} is a URL, and the optimizer's shards need a disk that all ranks see.")
+                raise ValueError(
+                    f"{filepath} is a URL, and the optimizer's shards need a disk that all ranks see. Save to such a "
+                    "disk, or save the weights alone."
+                )
             return super().save_checkpoint(checkpoint, filepath, storage_options)
 
         def publish(hidden: Path) -> None:

@@ -13,8 +13,7 @@ from transformers import Trainer
 from .._deepspeed.config import Settings
 from .._deepspeed.engine import notify
 from .._deepspeed.optimizers import build_optimizer, build_scheduler
-from .._deepspeed.startup import keywords_for, matching_parameters
-from . import sharding, trainer_config, trainer_replay
+from . import deepspeed_config, sharding, trainer_config, trainer_replay, whole_weights
 from .accelerator import Accelerator
 from .saves import Saves
 from .trainer_saves import ShardedSaves, StagedSaves
@@ -61,13 +60,22 @@ def _overrides(trainer_class: type, name: str) -> bool:
 class _ZeroAccelerator(ShardedSaves):
     """Makes this package's Accelerator. It stands behind the user's class, whose overrides reach it by super()."""
 
+    _zero_accelerator_class = Accelerator
     _zero_accelerator_args: dict[str, Any]
     _zero_accelerator_options: dict[str, Any]
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()  # which has no hook for another class
-        self.accelerator = Accelerator(zero=self._zero_accelerator_options, **self._zero_accelerator_args)
+        self.accelerator = self._zero_accelerator_class(
+            zero=self._zero_accelerator_options, **self._zero_accelerator_args
+        )
         self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **self.gather_function.keywords)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        # sentence-transformers goes on to its evaluator. By this flag it tells whether all ranks must run that alike.
+        self.is_fsdp_enabled = getattr(self, "evaluator", None) is not None and sharding.is_sharded(self.model)
+        return output
 
 
 class _Zero(StagedSaves):
@@ -82,6 +90,16 @@ class _Zero(StagedSaves):
     _zero_step: Any = None
     _zero_options: dict[str, Any]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._zero_stage == 3 and getattr(self.args, "use_vllm", False):
+            if not hasattr(generation := getattr(self, "vllm_generation", None), "_iter_named_params"):
+                raise ValueError(
+                    f"{type(self).__name__} sends weights to vLLM in a way of its own, which needs them whole. Use "
+                    "zero_stage=2."
+                )
+            whole_weights.stream_to_vllm(generation)
+
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         arguments = self._zero_accelerator_args = super()._build_accelerator_args(**kwargs)
         arguments["kwargs_handlers"] = [*arguments.get("kwargs_handlers", ()), *self._zero_handlers]
@@ -90,10 +108,12 @@ class _Zero(StagedSaves):
     def create_accelerator_and_postprocess(self) -> None:
         options = self._zero_options
         self._zero_handlers: list[Any] = []
-        trainer_config.check_arguments(self.args, stage=0)
+        if self._zero_config is None:  # it is set with no plugin under `deepcompile run`
+            self._zero_config = self.args.deepspeed
+        trainer_config.check_arguments(self.args)
         if settings := self._zero_settings():
-            self._zero_handlers.append(trainer_config.loss_scaler(settings))
-            options = self._zero_options_from(settings) | options
+            self._zero_handlers.append(deepspeed_config.loss_scaler(settings))
+            options = deepspeed_config.options_of(settings, self.args.world_size, self.model, options)
             self._zero_in_background |= settings["checkpoint.writer.decoupled"]
         if self._zero_in_background and self.args.push_to_hub:
             raise ValueError(
@@ -102,7 +122,6 @@ class _Zero(StagedSaves):
             )
         self._zero_saves, self._zero_accelerator_options = Saves(), options
         self._zero_stage = sharding.stage_of(options)
-        trainer_config.check_arguments(self.args, self._zero_stage)
         super().create_accelerator_and_postprocess()
         if not isinstance(self.accelerator, Accelerator):
             raise TypeError(
@@ -112,16 +131,6 @@ class _Zero(StagedSaves):
 
     def _zero_settings(self, steps: int = 1) -> Settings | None:
         return None if self._zero_config is None else trainer_config.read_config(self._zero_config, self.args, steps)
-
-    def _zero_options_from(self, settings: Settings) -> dict[str, Any]:
-        options = keywords_for(settings, self.args.world_size)
-        if not (settings["bf16.enabled"] and settings.raw.keys() & {"bf16", "bfloat16"}):
-            del options["param_dtype"]  # the arguments' mixed precision is autocast alone, and so is fp16
-        if patterns := settings["data_types.keep_in_fp32_modules"]:
-            if self.model is None:
-                raise ValueError("With model_init, pass keep_fp32= in place of data_types.keep_in_fp32_modules.")
-            options["keep_fp32"] = matching_parameters(self.model, patterns)
-        return options
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Moves the model, or leaves that to prepare() if the whole may not fit and TRL isn't about to run it."""
@@ -158,4 +167,7 @@ class _Zero(StagedSaves):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not sharding.is_prepared(self.model):  # Trainer would prepare it for inference, and training may follow
             self.accelerator.prepare_model(self.model)
-        return super().evaluation_loop(*args, **kwargs)
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.is_fsdp_enabled = False  # see _ZeroAccelerator

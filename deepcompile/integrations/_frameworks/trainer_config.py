@@ -3,7 +3,6 @@
 import types
 from typing import Any
 
-from accelerate.utils import GradScalerKwargs
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
@@ -12,7 +11,7 @@ from .._deepspeed.config import Settings
 
 # Argument: what to do in its place.
 _REFUSED = {
-    "deepspeed": "Pass the file as with_zero(..., config=) instead.",
+    "deepspeed_plugin": "Give the config to with_zero(..., config=) alone, or use `deepcompile run` without that.",
     "fsdp": "Remove it: with_zero() does the sharding.",
     "parallelism_config": "Remove it: only data parallelism is supported.",
     "auto_find_batch_size": "Ranks can't recover together from running out of memory. Set the batch size yourself.",
@@ -21,13 +20,11 @@ _REFUSED = {
     "enable_jit_checkpoint": "All ranks must save at the same step. Use save_steps.",
     "save_on_each_node": "Remove it, and give all nodes one shared output_dir.",
 }
-_REFUSED_AT_STAGE_3 = {"use_vllm": "It reads whole weights on one rank. Use zero_stage=2."}
 _STATED_TWICE = [key for key in auto.FROM_ARGS if ".params." not in key]
 
 
-def check_arguments(args: TrainingArguments, stage: int) -> None:
-    refused = _REFUSED | (_REFUSED_AT_STAGE_3 if stage == 3 else {})
-    problems = [f"{name}: {remedy}" for name, remedy in refused.items() if getattr(args, name, None)]
+def check_arguments(args: TrainingArguments) -> None:
+    problems = [f"{name}: {remedy}" for name, remedy in _REFUSED.items() if getattr(args, name, None)]
     optim = OptimizerNames(args.optim).value
     if "lomo" in optim or "layerwise" in optim:
         problems.append(f'optim="{optim}": It updates weights before their gradients are averaged. Choose another.')
@@ -54,16 +51,3 @@ def read_config(config: Any, args: TrainingArguments, steps: int = 1) -> Setting
         headline = 'The config and the Trainer\'s arguments differ. Make them equal, or write "auto" in the config:'
         raise ValueError("\n  ".join([headline, *problems]))
     return settings
-
-
-def loss_scaler(settings: Settings) -> GradScalerKwargs:
-    """The config's settings for torch's scaler. Marks as ignored the keys that this lacks."""
-    if not settings["fp16.enabled"]:
-        return GradScalerKwargs()
-    lacking = {"hysteresis", "consecutive_hysteresis", "min_loss_scale"}
-    settings.ignored += [f"fp16.{key}" for key in settings.raw.get("fp16") or () if key in lacking]
-    if settings["fp16.loss_scale"]:
-        raise ValueError("Trainer's loss scale is always dynamic. Set fp16.loss_scale to 0 in the config.")
-    return GradScalerKwargs(
-        2.0 ** settings["fp16.initial_scale_power"], growth_interval=settings["fp16.loss_scale_window"]
-    )

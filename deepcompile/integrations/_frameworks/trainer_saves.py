@@ -18,7 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 import deepcompile
 
 from ..._torch.modules import unwrap
-from . import adapters, folders, sharding
+from . import adapters, folders, sharding, whole_weights
 from .folders import SHARDS
 from .resuming import load_edits, load_optimizers
 from .saves import Saves, finish_commit, together
@@ -83,7 +83,7 @@ class _Saving(Trainer):
     def _zero_correct_dtype(self, folder: Path) -> None:
         """Writes the saved weights' dtype into the config, where save_pretrained() has noted param_dtype."""
         model = unwrap(self.model)
-        if self.args.should_save and isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
+        if isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
             first = next(param for param in model.parameters() if param.is_floating_point())
             if (dtype := sharding.original(first).dtype) not in (first.dtype, model.config.dtype):
                 model.config.dtype = dtype
@@ -91,18 +91,18 @@ class _Saving(Trainer):
 
     @contextlib.contextmanager
     def _zero_whole_weights(self) -> Iterator[None]:
-        """Gathers the weights for `_save`, which may run on rank 0 alone."""
+        """Gathers the weights on rank 0, for `_save` and for any saver that calls state_dict() by itself."""
         before, model = self._zero_weights, self.model
         if not sharding.state_of(model):
             yield
             return
-        has_adapters = adapters.has_adapters(model)
-        self._zero_weights = (
-            adapters.weights_for_peft(model) if has_adapters else sharding.whole_state_dict(model, True)
-        )
+        self._zero_weights = sharding.weights_to_save(model)
         prompts = getattr(model, "prompt_encoder", None)  # PEFT runs it while saving
         try:
-            with deepcompile.gathered(prompts) if prompts else contextlib.nullcontext():
+            with (
+                deepcompile.gathered(prompts) if prompts else contextlib.nullcontext(),
+                whole_weights.showing(model, self._zero_weights),
+            ):
                 yield
         finally:
             self._zero_weights = before
@@ -130,14 +130,27 @@ class StagedSaves(_Saving):
             super().save_model(output_dir, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        if self.args.should_save and not self._zero_staged_run:
+        if not self.args.should_save:  # newer versions come here on all ranks, and only rank 0 has the weights
+            return
+        if not self._zero_staged_run:
             self._zero_saves.wait_alone()  # it may be filling the same folder
         super()._save(output_dir, state_dict=self._zero_weights if state_dict is None else state_dict)
         self._zero_correct_dtype(Path(output_dir or self.args.output_dir))
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         self._zero_saves.wait(self.accelerator._all_ranks(), "the end of training")
-        return super()._finalize_training(trial, *args, **kwargs)
+        handler = self.callback_handler
+        if sharding.is_sharded(self.model):
+            vars(handler)["on_train_end"] = functools.partial(self._zero_serving_savers, handler.on_train_end)
+        try:
+            return super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            vars(handler).pop("on_train_end", None)
+
+    def _zero_serving_savers(self, on_train_end: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs the callbacks, of which one may save the model on rank 0 alone, as those of W&B and DVCLive do."""
+        with whole_weights.reading(self.model), together(self.accelerator._all_ranks(), "on_train_end()"):
+            return on_train_end(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._zero_saves.wait(ranks := self.accelerator._all_ranks(), "resuming")
@@ -160,14 +173,15 @@ class ShardedSaves(_Saving):
     _zero_has_shards = False  # in the checkpoint that is being saved
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        # In a checkpoint a barrier follows, at which the other ranks would not hear of a failure.
-        ranks = self._zero_staged_run and self.accelerator._all_ranks()
+        # In a checkpoint a barrier follows, at which the other ranks would not hear of a failure. At stage 3 they
+        # must also serve rank 0, which may run the model for its model card.
+        ranks = (self._zero_staged_run or sharding.is_sharded(self.model)) and self.accelerator._all_ranks()
         with self._zero_whole_weights(), together(ranks, "save_model()") if ranks else contextlib.nullcontext():
             super().save_model(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        is_export = self.args.should_save and not self._zero_staged_run  # newer versions come here on all ranks
+        is_export = not self._zero_staged_run
         with folders.exporting(folder) if is_export else contextlib.nullcontext(folder) as hidden:
             if is_export and (card := folder / "README.md").is_file() and adapters.has_adapters(self.model):
                 shutil.copy(card, hidden)  # PEFT adds to it
@@ -200,7 +214,7 @@ class ShardedSaves(_Saving):
     def _zero_save_shards(self, checkpoint: Path, optimizer: Any) -> None:
         background = self._zero_in_background and bool(self._zero_staged_run)
         options = {"trainable_only": adapters.has_adapters(self.model), "background": background}
-        with sharding.requiring_grad(adapters.not_from_base(self.model), True):
+        with sharding.requiring_grad(adapters.not_from_base(self.model, self.accelerator._all_ranks()), True):
             self._zero_saves.save_shards(checkpoint / SHARDS, self.model, optimizer, **options)
         self._zero_has_shards = True
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -87,6 +88,14 @@ def is_at_recompile_limit(compiled: Callable[..., Any]) -> bool:
     """Whether Dynamo will compile no more graphs for this result of torch.compile."""
     graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list(inspect.unwrap(compiled).__code__)
     return len(graphs) >= torch._dynamo.config.recompile_limit
+
+
+def backend_failure(compiled: Callable[..., Any]) -> str | None:
+    """Why the backend lately failed on this result of torch.compile, which Dynamo then ran eagerly."""
+    name = inspect.unwrap(compiled).__code__.co_name
+    reasons = (each.fail_reason for each in torch._dynamo.utils.get_compilation_metrics() if each.co_name == name)
+    found = re.search(r"failed with (\S+?)\.?\s", " ".join(filter(None, reasons)))
+    return found and f"its forward or backward can't be traced at {found[1]}"
 
 
 def free_blas_workspaces() -> None:

@@ -18,6 +18,7 @@ QUICK = {"options": {"compiler": "eager"}}
 def test_an_moes_blocks_compile_under_checkpointing():
     def loop(run):
         run.model.gradient_checkpointing_enable({"use_reentrant": False})
+        run.model.set_experts_implementation("batched_mm")  # in fp32, transformers 5.17's default can't be traced
         if not run.is_oracle:
             deepcompile.compile_blocks(run.model, **QUICK)
         for _ in range(2):
@@ -62,11 +63,26 @@ class Changing(Block):
         return self.linear(x) * len(self.text)
 
 
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, grad: grad * (2 + 0 * grad.sum().item()))
+
+
+class Untraceable(Block):
+    def forward(self, x):
+        return doubled(self.linear(x))
+
+
 @pytest.mark.parametrize(
     ("block", "cause", "function", "offset"),
     [
         (Printing, "builtin", Printing.inner, 1),
         (Counting, "a checkpoint would repeat its side effects", Counting.forward, 0),
+        (Untraceable, "can't be traced", Untraceable.forward, 0),
         (Changing, "recompile limit", Changing.forward, 0),
     ],
 )

@@ -35,12 +35,17 @@ def _causes_of(part: nn.Module, eager: set[int]) -> Iterator[str]:
     for each in breaks:
         if (frame := each.user_stack[-1]).filename != blocks.__file__:
             places.setdefault(f"{frame.filename}:{frame.lineno}", each.reason.strip().splitlines()[0].rstrip("."))
+    places |= {_place_of(part): why for why in map(extras.backend_failure, functions) if why}
     yield from (f"{reason}, at {place}" for place, reason in places.items())
     trained = [id(param) for param in part.parameters() if param.requires_grad]
     if any(map(extras.is_at_recompile_limit, functions)):
         yield f"it has reached Dynamo's recompile limit, at {_place_of(part)}. TORCH_LOGS=recompiles tells why."
     elif not places and trained and eager.issuperset(trained) and not records_of(part.parameters()):
-        why = "compiling is switched off" if functions else "it fills a key-value cache, or its forward is never called"
+        why = (
+            "compiling has failed or is off"
+            if functions
+            else "it fills a key-value cache, or its forward is never called"
+        )
         yield f"{why}, at {_place_of(part)}"
 
 

@@ -126,8 +126,8 @@ def prepare(
         for name in ("generate", "generate_batch"):
             if hasattr(type(module), name) and hasattr(module, "generation_config"):
                 vars(module)[name] = functools.partial(generate_gathered, module, getattr(module, name))
-        if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = Override(module.save_pretrained, functools.partial(_save_whole, module))
+        if hasattr(type(module), name := "save_pretrained"):
+            vars(module)[name] = Override(getattr(module, name), functools.partial(_save_whole, module))
 
 
 def _note_originals(root: nn.Module) -> dict[int, Original]:

@@ -109,7 +109,7 @@ class Takeover:
 class _AfterImport(importlib.abc.MetaPathFinder):
     """Calls a function on each of some modules, as soon as it has been imported."""
 
-    def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
+    def __init__(self, callbacks: Mapping[str, Callable[[ModuleType], None]]) -> None:
         self._callbacks = callbacks
 
     @contextlib.contextmanager

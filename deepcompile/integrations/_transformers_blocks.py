@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _hooks
 from .._torch import extras
 from .._zero.loop import Override
+from ._transformers_outputs import CapturedOutputs
 
 
 @dataclass
@@ -35,6 +36,7 @@ _needless_masks: Any = WeakIdKeyDictionary()  # checkpointing passes them again 
 class TransformersBlocks(_hooks.BlockAdapter):
     def __init__(self) -> None:
         self._masks: dict[int, BlockMasks] = {}  # by the id of a block
+        self._outputs: dict[int, CapturedOutputs] = {}
 
     def other_methods(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
         return [(each, "loss_function") for each in model.modules() if _has_plain_loss(each)]
@@ -44,10 +46,16 @@ class TransformersBlocks(_hooks.BlockAdapter):
             if _is_model(each) and not isinstance(getattr(each.forward, "run", None), ModelCall):
                 each.forward = Override(each.forward, ModelCall(each))
 
-    def arguments(self, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if (arguments := without_caches(args, kwargs)) and _hooks.observer:
-            return self._masks.setdefault(id(block), BlockMasks()).as_rehearsed(*arguments)
-        return arguments
+    def call(
+        self, block: nn.Module, run: Callable[..., Any], method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if not (arguments := without_caches(args, kwargs)):
+            return method(*args, **kwargs)
+        if _hooks.observer:
+            arguments = self._masks.setdefault(id(block), BlockMasks()).as_rehearsed(*arguments)
+        if id(block) not in self._outputs:
+            self._outputs[id(block)] = CapturedOutputs(block)
+        return self._outputs[id(block)].call(run, method, *arguments)
 
 
 def _has_plain_loss(module: Any) -> bool:
@@ -95,7 +103,7 @@ class _Unfilled:
 
 
 class ModelCall:
-    """Stands before a model's forward. By default transformers fills a cache, even where nothing will read it."""
+    """Runs a model's forward, and notes whether its caller wants a cache. By default transformers always fills one."""
 
     def __init__(self, model: nn.Module) -> None:
         self._takes_use_cache = "use_cache" in inspect.signature(type(model).forward).parameters
@@ -122,9 +130,10 @@ class ModelCall:
 
 
 class BlockMasks:
-    """While a CUDA graph is recorded, transformers builds a dense mask where it would pass None, which is faster.
+    """Gives a block None for each mask that it didn't get in its rehearsal, which keeps attention fast.
 
-    If the model got nothing to make a mask from, the shapes decide. So the block gets None as in its rehearsal.
+    While a CUDA graph is recorded, transformers builds a dense mask where it would pass None. Leaving that out is
+    safe if the model got nothing to make a mask from, since the shapes then decide.
     """
 
     def __init__(self) -> None:

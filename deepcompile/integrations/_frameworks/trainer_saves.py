@@ -17,7 +17,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import deepcompile
 
-from . import adapters, folders, sharding
+from ..._torch.modules import unwrap
+from . import adapters, folders, sharding, whole_weights
 from .folders import SHARDS
 from .resuming import load_edits, load_optimizers
 from .saves import Saves, finish_commit, together
@@ -70,7 +71,7 @@ class _Saving(Trainer):
             self._push_from_checkpoint(os.path.join(run, name))
 
     def _zero_load(self, checkpoint: Path, optimizer: Any) -> None:
-        """From the shards, with what an override, a callback or a person has changed in Trainer's own files."""
+        """Loads the shards, and then what an override, a callback or a person has changed in Trainer's own files."""
         deepcompile.load(checkpoint / SHARDS, self.model, optimizer)
         if any((checkpoint / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
             load_edits(checkpoint, self.model)
@@ -80,9 +81,9 @@ class _Saving(Trainer):
         self._zero_lacks_weights = False
 
     def _zero_correct_dtype(self, folder: Path) -> None:
-        """save_pretrained() notes param_dtype in the config, to which from_pretrained() would round the weights."""
-        model = sharding.uncompiled(self.model)
-        if self.args.should_save and isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
+        """Writes the saved weights' dtype into the config, where save_pretrained() has noted param_dtype."""
+        model = unwrap(self.model)
+        if isinstance(model, PreTrainedModel) and not adapters.has_adapters(model):
             first = next(param for param in model.parameters() if param.is_floating_point())
             if (dtype := sharding.original(first).dtype) not in (first.dtype, model.config.dtype):
                 model.config.dtype = dtype
@@ -90,25 +91,25 @@ class _Saving(Trainer):
 
     @contextlib.contextmanager
     def _zero_whole_weights(self) -> Iterator[None]:
-        """For `_save`, which may run on rank 0 alone."""
+        """Gathers the weights on rank 0, for `_save` and for any saver that calls state_dict() by itself."""
         before, model = self._zero_weights, self.model
         if not sharding.state_of(model):
             yield
             return
-        has_adapters = adapters.has_adapters(model)
-        self._zero_weights = (
-            adapters.weights_for_peft(model) if has_adapters else sharding.whole_state_dict(model, True)
-        )
+        self._zero_weights = sharding.weights_to_save(model)
         prompts = getattr(model, "prompt_encoder", None)  # PEFT runs it while saving
         try:
-            with deepcompile.gathered(prompts) if prompts else contextlib.nullcontext():
+            with (
+                deepcompile.gathered(prompts) if prompts else contextlib.nullcontext(),
+                whole_weights.showing(model, self._zero_weights),
+            ):
                 yield
         finally:
             self._zero_weights = before
 
 
 class StagedSaves(_Saving):
-    """Stands before the user's class, for what must hold even if an override skips super()."""
+    """Does what must hold even if an override skips super(), and so stands before the user's class."""
 
     def _get_output_dir(self, trial: Any) -> str:
         return self._zero_staged_run or super()._get_output_dir(trial)
@@ -123,20 +124,33 @@ class StagedSaves(_Saving):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """At stage 3 or under param_dtype, every rank calls it."""
+        """Saves whole weights. At stage 3 or under param_dtype, every rank calls it."""
         may_skip_super = "save_model" in self._zero_overridden
         with self._zero_whole_weights() if may_skip_super else contextlib.nullcontext():
             super().save_model(output_dir, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        if self.args.should_save and not self._zero_staged_run:
+        if not self.args.should_save:  # newer versions come here on all ranks, and only rank 0 has the weights
+            return
+        if not self._zero_staged_run:
             self._zero_saves.wait_alone()  # it may be filling the same folder
         super()._save(output_dir, state_dict=self._zero_weights if state_dict is None else state_dict)
         self._zero_correct_dtype(Path(output_dir or self.args.output_dir))
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         self._zero_saves.wait(self.accelerator._all_ranks(), "the end of training")
-        return super()._finalize_training(trial, *args, **kwargs)
+        handler = self.callback_handler
+        if sharding.is_sharded(self.model):
+            vars(handler)["on_train_end"] = functools.partial(self._zero_serving_savers, handler.on_train_end)
+        try:
+            return super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            vars(handler).pop("on_train_end", None)
+
+    def _zero_serving_savers(self, on_train_end: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs the callbacks, of which one may save the model on rank 0 alone, as those of W&B and DVCLive do."""
+        with whole_weights.reading(self.model), together(self.accelerator._all_ranks(), "on_train_end()"):
+            return on_train_end(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._zero_saves.wait(ranks := self.accelerator._all_ranks(), "resuming")
@@ -154,19 +168,20 @@ class StagedSaves(_Saving):
 
 
 class ShardedSaves(_Saving):
-    """Stands behind the user's class, and does with shards what Trainer does with whole tensors."""
+    """Does with shards what Trainer does with whole tensors. It stands behind the user's class."""
 
     _zero_has_shards = False  # in the checkpoint that is being saved
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        # In a checkpoint a barrier follows, at which the other ranks would not hear of a failure.
-        ranks = self._zero_staged_run and self.accelerator._all_ranks()
+        # In a checkpoint a barrier follows, at which the other ranks would not hear of a failure. At stage 3 they
+        # must also serve rank 0, which may run the model for its model card.
+        ranks = (self._zero_staged_run or sharding.is_sharded(self.model)) and self.accelerator._all_ranks()
         with self._zero_whole_weights(), together(ranks, "save_model()") if ranks else contextlib.nullcontext():
             super().save_model(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        is_export = self.args.should_save and not self._zero_staged_run  # newer versions come here on all ranks
+        is_export = not self._zero_staged_run
         with folders.exporting(folder) if is_export else contextlib.nullcontext(folder) as hidden:
             if is_export and (card := folder / "README.md").is_file() and adapters.has_adapters(self.model):
                 shutil.copy(card, hidden)  # PEFT adds to it
@@ -199,7 +214,7 @@ class ShardedSaves(_Saving):
     def _zero_save_shards(self, checkpoint: Path, optimizer: Any) -> None:
         background = self._zero_in_background and bool(self._zero_staged_run)
         options = {"trainable_only": adapters.has_adapters(self.model), "background": background}
-        with sharding.requiring_grad(adapters.not_from_base(self.model), True):
+        with sharding.requiring_grad(adapters.not_from_base(self.model, self.accelerator._all_ranks()), True):
             self._zero_saves.save_shards(checkpoint / SHARDS, self.model, optimizer, **options)
         self._zero_has_shards = True
 

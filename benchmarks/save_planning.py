@@ -19,11 +19,11 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
+from deepcompile._features.checkpoint.dcp.ranges import range_of
+from deepcompile._features.checkpoint.dcp.tensor import RangeTensor
 from deepcompile._features.checkpoint.plan import offer, plan_save
 from deepcompile._features.checkpoint.writer import _Files
 from deepcompile._zero.config import Config
-from deepcompile._zero.dcp.ranges import range_of
-from deepcompile._zero.dcp.tensor import RangeTensor
 from deepcompile._zero.layout import Shard, Spec, make_layout
 
 WIDTH, LAYERS, KEY_VALUE, FEED_FORWARD, VOCABULARY = 8192, 80, 1024, 28672, 128256

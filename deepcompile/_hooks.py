@@ -3,6 +3,7 @@
     Feature        steps of prepare(), and a say before each update     one list for each model
     Placement      where masters and optimizer state live               one for each model
     BlockAdapter   what compile_blocks() knows of a library's models    one for each call of it
+    saver          may see a rank's parts in place of whole tensors     whichever is calling
     compile_graph  compiles one of Dynamo's graphs                      one for the process
     observer       watches steps, and may record them as a CUDA graph   one at a time
 
@@ -91,6 +92,23 @@ def compile_plainly(compilation: Compilation, inputs: list[Any]) -> Callable[...
 
 
 compile_graph = compile_plainly  # once it is replaced, graphs from before are compiled again
+
+
+class Saver(Protocol):
+    """A library that saves and loads each rank's parts. The core shows them to nobody else."""
+
+    def show_masters(self, module: nn.Module, entries: dict[str, Any], prefix: str) -> None: ...
+    def run_without_whole(self, param: Any, op: Any, args: Any, kwargs: Any) -> Any: ...
+    def start_state(self, held: ShardOptimizer, own_step: Callable[[], object]) -> bool: ...
+    def state_dict(self, held: ShardOptimizer) -> dict[str, Any]: ...
+    def keep_memory(self, held: ShardOptimizer, earlier: list[dict[Any, Any]]) -> None: ...
+
+
+def no_saver() -> Saver | None:
+    return None
+
+
+saver = no_saver  # gives the one that is among the current callers
 
 
 class Observer(Protocol):

@@ -158,3 +158,19 @@ def optimizer_list(optimizer: Any) -> list[Optimizer]:
                 f"optimizer must be a torch.optim.Optimizer, a list of them or None, not a {type(each).__name__}."
             )
     return optimizers
+
+
+def find_saver() -> _hooks.Saver | None:
+    """The core's saver hook: torch.distributed.checkpoint, while that is among the callers."""
+    if "torch.distributed.checkpoint" not in sys.modules:
+        return None
+    from ._torch.dcp_callers import dcp_calls
+
+    if not dcp_calls():
+        return None
+    from ._features.checkpoint.dcp import saver
+
+    return saver
+
+
+_hooks.saver = find_saver

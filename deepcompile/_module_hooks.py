@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._torch import compat
+from . import _hooks
 from ._zero.config import Config
 from ._zero.registry import state_of
 from ._zero.sharded.param import ShardedParam
@@ -36,7 +36,7 @@ def install(model: nn.Module, state: ModelState, narrows_weights: bool) -> None:
         if has_masters:
             module.register_load_state_dict_pre_hook(load_masters)
         if has_masters or state.config.shards_weights:
-            module.register_state_dict_post_hook(_show_masters_to_dcp)
+            module.register_state_dict_post_hook(_show_masters)
 
 
 def install_casts(model: nn.Module, config: Config) -> None:
@@ -98,11 +98,9 @@ def _do_nothing(*_: Any) -> None:
 refuse_running_ddp = _refuse_resized = _do_nothing
 
 
-def _show_masters_to_dcp(module: nn.Module, entries: dict[str, Any], prefix: str, _: Any) -> None:
-    if compat.dcp_calls():
-        from ._zero.dcp.weights import show_masters
-
-        show_masters(module, entries, prefix)
+def _show_masters(module: nn.Module, entries: dict[str, Any], prefix: str, _: Any) -> None:
+    if saver := _hooks.saver():
+        saver.show_masters(module, entries, prefix)
 
 
 def _load_masters(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: Any) -> None:

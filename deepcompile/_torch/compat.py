@@ -279,12 +279,6 @@ def running_modules() -> Iterator[torch.nn.Module]:
             yield frame.f_locals["self"]
 
 
-def dcp_calls() -> dict[str, Any]:
-    """The frames of torch.distributed.checkpoint's functions that are under way on this thread, by name."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return {f.f_code.co_name: f for f in frames if "torch/distributed/checkpoint/" in f.f_code.co_filename}
-
-
 def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._state_dict_hooks.values())
 

@@ -3,9 +3,15 @@
 Torch passes none of it on to a state_dict() or a tensor, so it is read from the callers' variables.
 """
 
+import sys
+import traceback
 from typing import Any
 
-from .compat import dcp_calls
+
+def dcp_calls() -> dict[str, Any]:
+    """The frames of torch.distributed.checkpoint's functions that are under way on this thread, by name."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return {f.f_code.co_name: f for f in frames if "torch/distributed/checkpoint/" in f.f_code.co_filename}
 
 
 def _variable(name: str, *functions: str) -> Any:

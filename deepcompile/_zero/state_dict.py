@@ -75,7 +75,7 @@ def has_master(param: Tensor) -> bool:
 
 def _hooks_of(module: nn.Module) -> list[str]:
     """The names of all that can change this module's entries."""
-    hooks = [each for each in compat.state_dict_hooks(module) if "_show_masters_to_dcp" not in repr(each)]
+    hooks = [each for each in compat.state_dict_hooks(module) if "_show_masters" not in repr(each)]
     for method in ("state_dict", "_save_to_state_dict"):
         if getattr(getattr(module, method), "__func__", None) is not getattr(nn.Module, method):
             hooks.append(getattr(module, method))

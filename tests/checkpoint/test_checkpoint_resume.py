@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import deepcompile
 from deepcompile._features.checkpoint.api import export
-from deepcompile._zero.dcp.ranges import FlatRange
+from deepcompile._features.checkpoint.dcp.ranges import FlatRange
 
 SAMPLE = Path(__file__).parent / "sample_v1"
 

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "_torch": set(),
     "_hooks": set(),
     "_zero": {"_torch", "_hooks", "_module_hooks"},
-    "_module_hooks": {"_torch", "_zero"},  # a part of _zero, which lies where pickled models look for it
+    "_module_hooks": {"_torch", "_hooks", "_zero"},  # a part of _zero, which lies where pickled models look for it
     "_backend": {"_torch", "_hooks", "_zero"},
 }
 MODULES = {

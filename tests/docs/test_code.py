@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from usage.commands import GLOO, run
 
 import deepcompile
-from deepcompile import _backend
+from deepcompile._backend import compilers
 
 SCRIPT = blocks(README, "python")[0]
 DEEPSPEED_CONFIG = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}, "zero_optimization": {"stage": 2}}
@@ -95,11 +95,11 @@ def as_a_job(folder):
     """In a folder of its own and without Inductor's wait. The pool keeps its process group."""
 
     def without_inductor(graph, inputs, rewriter, settings):
-        return _backend.compile_eagerly(graph, inputs, rewriter)
+        return compilers.compile_eagerly(graph, inputs, rewriter)
 
     with (
         contextlib.chdir(folder),
-        mock.patch.object(_backend, "compile_with_inductor", without_inductor),
+        mock.patch.object(compilers, "_compile_with_inductor", without_inductor),
         mock.patch.object(dist, "destroy_process_group"),
     ):
         yield

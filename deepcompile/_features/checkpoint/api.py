@@ -23,10 +23,10 @@ from ..._interface import optimizer_list
 from ..._torch import compat
 from ..._torch.modules import unwrap
 from ..._zero import kernels
-from ..._zero.dcp.ranges import FlatRange
 from ..._zero.ranks.peers import Peers
 from ..._zero.registry import states_of
 from .background import BackgroundSave, wait_for_writer
+from .dcp.ranges import FlatRange
 from .files import local_path, write_weights
 from .folder import locked
 from .manifest import MANIFEST

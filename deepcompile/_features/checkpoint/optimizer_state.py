@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._torch import compat
-from ..._zero.dcp.ranges import FlatRange, range_of
 from ..._zero.step.optimizers import family_of, tables_of
 from ..optimizers.anatomy import add_hook_tables
 from ..optimizers.entries import is_plain, map_tensors, tensors_in
 from ..optimizers.whole import OwnerOptimizer
+from .dcp.ranges import FlatRange, range_of
 from .weights import Weights, listed, slot_of
 
 if TYPE_CHECKING:

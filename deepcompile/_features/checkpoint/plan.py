@@ -13,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from ..._zero.dcp.ranges import FlatRange, block_places
+from .dcp.ranges import FlatRange, block_places
 
 
 @dataclasses.dataclass

@@ -11,9 +11,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 
-from ..._zero.dcp.ranges import FlatRange
-from ..._zero.dcp.tensor import RangeTensor
 from ..._zero.limits import brief
+from .dcp.ranges import FlatRange
+from .dcp.tensor import RangeTensor
 from .manifest import MANIFEST, damaged, fingerprint, rank_files, read_json, read_manifest
 from .plan import covers
 

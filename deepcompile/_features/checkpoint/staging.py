@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._torch import forks
-from ..._zero.dcp.ranges import FlatRange
+from .dcp.ranges import FlatRange
 
 _kept: Any = WeakIdKeyDictionary()  # by model
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ..._torch.modules import plain_name
 from ..._zero.kernels import checksum
-from ..._zero.dcp.ranges import FlatRange, range_of
 from ..._zero.registry import state_of
 from ..._zero.sharded.tensor import ShardedTensor
 from ..._zero.state import ModelState
 from ..._zero.state_dict import StateDict, has_master
+from .dcp.ranges import FlatRange, range_of
 
 if TYPE_CHECKING:
     from .reader import Checkpoint, Safetensors

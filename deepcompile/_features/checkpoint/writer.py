@@ -13,9 +13,9 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..._zero.dcp.ranges import FlatRange
-from ..._zero.dcp.tensor import RangeTensor
 from ..._zero.ranks.peers import Peers
+from .dcp.ranges import FlatRange
+from .dcp.tensor import RangeTensor
 from .files import sync
 from .folder import commit, new_data_folder
 from .manifest import VERSION, checksum_of, fingerprint, rank_files

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import _hooks
 from ..._torch import compat
 from ..._torch.ops import dc
 from ..registry import locate
@@ -145,10 +146,8 @@ class ShardedParam(ShardedTensor):
         if not compat.is_fake(self.handle):
             if op is aten.detach.default and self.dtype == self.form.dtype and (held := self._held()) is not None:
                 return self.geometry.of(held)  # so that state_dict() and .data give plain tensors
-            if op in (aten.copy_.default, aten.zeros_like.default) and compat.dcp_calls():
-                from ..dcp.weights import run_without_whole
-
-                return run_without_whole(self, op, args, kwargs)
+            if op in (aten.copy_.default, aten.zeros_like.default) and (saver := _hooks.saver()):
+                return saver.run_without_whole(self, op, args, kwargs)
             if op is aten._to_copy.default and self._is_autocast(kwargs):
                 # Autograd saves this cast for backward. Left lazy, it is gathered again there.
                 cast = self.geometry._replace(dtype=kwargs["dtype"])

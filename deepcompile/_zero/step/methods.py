@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import importlib
 import inspect
 import types
 import weakref
@@ -42,8 +41,9 @@ def take_over(optimizer: Any, held: ShardOptimizer) -> None:
 
 def _step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     held = optimizer._deepcompile
-    if not optimizer.state and "_init_optim_state" in compat.dcp_calls():
-        return _dcp().start_state(held, lambda: unhooked_step(optimizer)(optimizer))
+    saver = None if optimizer.state else _hooks.saver()
+    if saver and saver.start_state(held, lambda: unhooked_step(optimizer)(optimizer)):
+        return None
     refuse_cuda_graph()
     if _hooks.observer:
         _hooks.observer.note_step(optimizer)
@@ -75,15 +75,11 @@ def _zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     optimizer._deepcompile.state.runtime.notice_cleared()  # frees the gradients now
 
 
-def _dcp() -> Any:
-    return importlib.import_module("...dcp.optimizers", __name__)
-
-
 def _state_dict(optimizer: Any) -> dict[str, Any]:
-    """Shows sharded state only to torch.distributed.checkpoint, since any other saver would take a part for all."""
+    """Shows sharded state only to the saver of the hooks, since any other would take a part for all."""
     held = optimizer._deepcompile
-    if not held.shows_settings and ((for_dcp := compat.dcp_calls()) or held.has_state()):
-        return _dcp().state_dict(held) if for_dcp else _refuse_copy()
+    if not held.shows_settings and ((saver := _hooks.saver()) or held.has_state()):
+        return saver.state_dict(held) if saver else _refuse_copy()
     return type(optimizer).state_dict(optimizer)
 
 
@@ -100,8 +96,8 @@ def _load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
 
     with lending({param: empty(param) for param in parameters_of(optimizer)}):
         type(optimizer).load_state_dict(optimizer, state_dict)
-    if sharded and compat.dcp_calls():
-        _dcp().keep_memory(held, earlier)
+    if sharded and (saver := _hooks.saver()):
+        saver.keep_memory(held, earlier)
     if sharded:
         held.take_whole_state()
         for bucket in held.placement.away:

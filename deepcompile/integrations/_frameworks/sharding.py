@@ -17,7 +17,7 @@ import deepcompile
 
 from ..._torch.modules import bucketed_parameters, plain_name, unwrap
 from ..._zero import registry
-from ..._zero.methods import Override
+from ..._zero.loop import Override
 from ..._zero.ranks.ranks import Ranks
 from ..._zero.registry import states_of
 from ..._zero.state import ModelState

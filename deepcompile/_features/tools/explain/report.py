@@ -18,8 +18,8 @@ from ...._zero.state import ModelState
 from ...budget.planner import planners
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
-from .link_advice import remedies, waited
 from . import charts, eager_blocks, facts
+from .link_advice import remedies, waited
 from .summary import summarize
 from .text import table
 

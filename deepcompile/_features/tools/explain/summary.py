@@ -11,8 +11,8 @@ from ...._zero.state import ModelState
 from ...budget.planner import planners
 from ...budget.sizes import format_size
 from ...capture.observed import outcomes_of
-from .link_advice import link_advice, waited
 from . import eager_blocks, facts
+from .link_advice import link_advice, waited
 from .text import table
 
 _WIDTH = 100

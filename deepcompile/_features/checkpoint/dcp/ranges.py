@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..state import ModelState
+from ...._zero.state import ModelState
 
 Block = tuple[torch.Size, torch.Tensor]  # its offsets in the whole tensor, and its values
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from ..._torch import compat, dcp_callers
-from ..layout import with_own_storage
+from ...._torch import compat, dcp_callers
+from ...._zero.layout import with_own_storage
 from .ranges import Block, FlatRange
 
 aten = torch.ops.aten

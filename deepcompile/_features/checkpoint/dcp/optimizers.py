@@ -6,21 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import compat
-from ..step.lending import stand_in
-from ..step.optimizers import is_elementwise, tables_of
-from ..step.update import Method, ShardOptimizer
+from ...._torch import compat, dcp_callers
+from ...._zero.step.lending import stand_in
+from ...._zero.step.optimizers import is_elementwise, tables_of
+from ...._zero.step.update import Method, ShardOptimizer
 from .ranges import range_of
 from .tensor import RangeTensor
 from .weights import as_asked, as_tensor
 
 
 @torch.no_grad()
-def start_state(held: ShardOptimizer, own_step: Method) -> None:
-    """Stands in for the step with zero gradients by which torch has a new optimizer make its state.
+def start_state(held: ShardOptimizer, own_step: Method) -> bool:
+    """Stands in for the step with zero gradients by which torch has a new optimizer make its state, if this is that.
 
     It runs on copies of this rank's parts, so it changes no weight, sends nothing, and counts as no step of the model.
     """
+    if "_init_optim_state" not in dcp_callers.dcp_calls():
+        return False
     state = held.state
     work = held.find_work([param.requires_grad for param in state.params]) if held.holds_parts else {}
     for bucket in work:
@@ -32,6 +34,7 @@ def start_state(held: ShardOptimizer, own_step: Method) -> None:
                 param, part = state.params[slot], held.piece(slot, state.weights.master(bucket)).clone()
                 stand_ins[slot] = stand_in(param, part, torch.zeros_like(part) if param.requires_grad else None)
         ShardOptimizer.call(held, own_step, stand_ins)  # a subclass's would look for the real gradients
+    return True
 
 
 def state_dict(held: ShardOptimizer) -> dict[str, Any]:

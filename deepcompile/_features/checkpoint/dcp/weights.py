@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch import compat, dcp_callers
-from ..registry import state_of
-from ..sharded.param import ShardedParam
-from ..sharded.tensor import ShardedTensor
-from ..state import ModelState
-from ..weights import with_edits
+from ...._torch import dcp_callers
+from ...._zero.registry import state_of
+from ...._zero.sharded.param import ShardedParam
+from ...._zero.sharded.tensor import ShardedTensor
+from ...._zero.state import ModelState
+from ...._zero.weights import with_edits
 from .ranges import Block, FlatRange, range_of
 from .tensor import RangeTensor, aten
 
@@ -114,6 +114,6 @@ def run_without_whole(param: ShardedParam, op: Any, args: tuple[Any, ...], kwarg
     """Spares a stage-3 parameter the copy into itself in set_state_dict(), and the whole gradient of a dummy step."""
     if op is aten.copy_.default and isinstance(args[1], RangeTensor) and args[1].held.is_view_of(param):
         return param
-    if op is aten.zeros_like.default and "_init_optim_state" in compat.dcp_calls():
+    if op is aten.zeros_like.default and "_init_optim_state" in dcp_callers.dcp_calls():
         return param.new_zeros((), dtype=kwargs.get("dtype")).expand(param.shape)
     return ShardedTensor.run_without_gather(param, op, args, kwargs)

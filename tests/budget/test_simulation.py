@@ -125,7 +125,10 @@ def test_state_is_offloaded_only_where_it_must_be_or_pays():
     least = sum(fast.model.least(small := calls(2**20)).values())
     assert 0 < len(Search(fast, small, least + 2 * GIB).best().offloaded) < BLOCKS
     assert not Search(fast, calls(), 40 * GIB).best().offloaded
-    assert Search(replace(fast, micro_batches=8), calls(), 24 * GIB).best().offloaded  # it spares much recomputing
+    long = replace(fast, micro_batches=8)  # where offloading spares much recomputing
+    plans = [Search(replace(long, spare_host=spare), calls(), 24 * GIB).best() for spare in (0, 2 * GIB, 64 * GIB)]
+    none, little, plenty = (sum(map(fast.model.offloaded_bytes, plan.offloaded)) for plan in plans)
+    assert none == 0 and little <= 2 * GIB < plenty
 
 
 def chosen(specs, budget, gb_per_s=100):

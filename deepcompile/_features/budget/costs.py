@@ -13,6 +13,7 @@ from .speed import Speed, measure_speed, under_load
 
 USUAL_LINK = Link(20e-6, 100e9)
 _LARGE, _ROOM = 10**9, 2**32  # the weights for which a longer measurement pays, and the bytes that make room for it
+_SPARE_HOST = 1 / 4  # pinned blocks round up to twice their size, and loaders and saves need memory too
 
 
 class Costs(NamedTuple):
@@ -23,13 +24,14 @@ class Costs(NamedTuple):
     far_link: Link = USUAL_LINK  # between replicas
     speed: Speed = Speed()  # in the dtype of the weights
     autocast_speed: Speed = Speed()
+    spare_host: int = 2**34  # bytes of host memory that a plan may take only to be faster
 
 
 def measure_costs(draft: Draft, budget: int | str) -> Costs:
     """Measures the links and the device, and agrees on the budget. Collective."""
     ranks, device = draft.ranks, draft.ranks.device
     own = allocator.usable(device) if budget == "auto" else parse_size(budget)
-    least = -ranks.maximum([-own], "the memory budget")[0]
+    least, host = (-each for each in ranks.maximum([-own, -allocator.host_share()], "the memory budget"))
     near, far = draft.groups or (ranks.collectives, ranks.alone)
     shards = draft.shards if draft.groups else ranks.size
     links = measure(near, ranks, shards), measure(far, ranks, ranks.size // shards)
@@ -43,4 +45,4 @@ def measure_costs(draft: Draft, budget: int | str) -> Costs:
     figures = [-speed.flops, -gain * speed.flops, -speed.memory_bytes, -speed.host_bytes, 1e3 * speed.drag]
     flops, narrow_flops, memory_bytes, host_bytes, drag = map(abs, ranks.maximum(list(map(int, figures)), "the speed"))
     speed = Speed(flops, memory_bytes, host_bytes, drag / 1e3, speed.handover)
-    return Costs(least, *links, speed, speed._replace(flops=narrow_flops))
+    return Costs(least, *links, speed, speed._replace(flops=narrow_flops), int(_SPARE_HOST * host))

@@ -237,7 +237,9 @@ class Planner(_hooks.Feature):
 
         reads = self.job.reads if self.job else [min(-(-count // micro_batches), 2) for count in gathers]
         links, seconds = (self._costs.link, self._costs.far_link), pass_seconds(calls, self._speed)
-        self.job = Job(model, self._speed, *links, *seconds, reads, micro_batches, bool(no_sync))
+        self.job = Job(
+            model, self._speed, *links, *seconds, reads, micro_batches, bool(no_sync), self._costs.spare_host
+        )
         (fullest,) = ranks.maximum([ranks.rank if own[1] == most else -1], _MEETING)
         plan = Search(self.job, calls, self.budget).best() if ranks.rank == fullest else MemoryPlan(in_flight=0)
         plan = MemoryPlan.from_integers(ranks.maximum(plan.as_integers(len(gathers)), _MEETING))

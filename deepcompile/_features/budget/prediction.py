@@ -24,9 +24,8 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
     plan, levels, forward = memory.leanest(), [0] * len(calls), memory.calls(calls)
     least, gathers = sum(memory.least(calls).values()), _gathers(layout, dry_run)
     reads = [min(gathers[index], 2) for index in range(len(layout.buckets))]
-    job = Job(
-        memory, speed, costs.link, costs.far_link, *pass_seconds(calls, speed), reads, micro_batches, micro_batches > 1
-    )
+    links, seconds = (costs.link, costs.far_link), pass_seconds(calls, speed)
+    job = Job(memory, speed, *links, *seconds, reads, micro_batches, micro_batches > 1, costs.spare_host)
     if least <= budget:
         plan = Search(job, calls, budget).best()
         levels = forward.keep(memory.room(budget, plan), speed)

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -74,6 +75,8 @@ class Search:
     @functools.cached_property
     def _best(self) -> Choice:
         choice = self._least_offloading()
+        on_host = list(itertools.accumulate(map(self._model.offloaded_bytes, self._movable)))
+        self._most = self._most._replace(offloaded=max(choice.offloaded, bisect.bisect(on_host, self._job.spare_host)))
         axes = [name for name in Choice._fields if name != "offloaded" or not self._fixed_offload]
         for _ in range(_MOST_ROUNDS):
             before = choice

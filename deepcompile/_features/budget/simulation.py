@@ -35,6 +35,7 @@ class Job:
     reads: Sequence[int]  # by bucket, its gathers in a micro-batch at stage 3: 2 if backward needs it too
     micro_batches: int = 1
     no_sync: bool = False  # around all but the last
+    spare_host: int = 0  # as in Costs
 
     @functools.cached_property
     def order(self) -> list[int]:

@@ -8,6 +8,17 @@ import link
 Events = list[dict[str, Any]]
 
 
+def between_marks(events: Events) -> Events:
+    """The GPU's work between two kernels of torch.cuda._sleep, cut to that time. Without those, everything."""
+    marks = sorted(each["ts"] for each in events if each.get("cat") == "kernel" and "spin_kernel" in each["name"])
+    if not marks:
+        return events
+    spans = [
+        (each, max(each["ts"], marks[0]), min(each["ts"] + each["dur"], marks[-1])) for each in events if "dur" in each
+    ]
+    return [each | {"ts": start, "dur": end - start} for each, start, end in spans if start < end]
+
+
 def gpu_times(events: Events) -> dict[str, float]:
     """In ms. From its first work to its last, the GPU only computes or copies, only sends, does both, or neither."""
     kernels = [event for event in events if event.get("cat") == "kernel"]

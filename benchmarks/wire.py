@@ -8,7 +8,7 @@
 A contender's options are prepare()'s, or those of fsdp2() in contenders.py. Any also takes expandable=True, for the
 CUDA allocator. Beside the results lies a log with each contender's output, explanation and longest kernels.
 
-step_ms      the median over rounds, each the mean of its steps; each_ms has the last round's, by the GPU's clock
+step_ms      the median over rounds, each the mean of its steps but the first; each_ms has the last round's steps
 warm_up_ms   the steps before those; the first compiles the head and the loss
 sent_gb      what this rank sends in a step, and wire_ms what the link alone needs for that
 computes_ms  in one more step under the profiler, how long the GPU only computed. It only sent for sends_ms, and so on
@@ -35,7 +35,7 @@ COLUMNS = {
 
 
 def row(name: str, model: str, link: Link | None, *contenders: str, world_size: int = 8, **changes: Any) -> Setting:
-    return Setting(name, contenders, "fake", world_size, model, link=link, **{"rounds": 1, "steps": 2} | changes)
+    return Setting(name, contenders, "fake", world_size, model, link=link, **{"rounds": 1, "steps": 3} | changes)
 
 
 NVLINK, PCIE = Link(Level(360)), Link(Level(45))
@@ -79,7 +79,7 @@ ROWS = {
             "fsdp2:share=0.3,prefetch=2",
             "fsdp2:share=0.5,prefetch=1,keep=0.08,expandable=True",
             "fsdp2:checkpoint=True",
-            steps=3,
+            steps=4,
         ),
         row(
             "lora",

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import link
@@ -24,7 +25,7 @@ import torch.distributed as dist
 from contenders import CONTENDERS, pause
 from settings import Job
 from torch import Tensor
-from traces import gpu_times, kernel_table
+from traces import between_marks, gpu_times, kernel_table
 
 MIB = 2**20
 
@@ -130,9 +131,12 @@ class Rank:
                 host = time.perf_counter() - began  # later steps would be held up by a full launch queue
             marks.append(self.mark())
         self.synchronize()
+        each_ms = [a.elapsed_time(b) if self.cuda else 1e3 * (b - a) for a, b in itertools.pairwise(marks)]
+        # A step may leave the link at work for the next. The first after a pause would get that for nothing.
+        steady_ms = each_ms[1:] if self.emulator else []
         return {
-            "step_ms": (time.perf_counter() - began) / steps * 1e3,
-            "each_ms": [a.elapsed_time(b) if self.cuda else 1e3 * (b - a) for a, b in itertools.pairwise(marks)],
+            "step_ms": mean(steady_ms) if steady_ms else (time.perf_counter() - began) / steps * 1e3,
+            "each_ms": each_ms,
             "host_ms": host * 1e3,
             "peak_mib": self.peak_mib(),
             "reserved_mib": torch.cuda.max_memory_reserved() / MIB,
@@ -194,8 +198,13 @@ class Rank:
         self.synchronize()
         activities = None if with_host or not self.cuda else [torch.profiler.ProfilerActivity.CUDA]
         with torch.profiler.profile(activities=activities) as self.profiler:
+            if self.emulator and self.cuda:  # as in time(), the first step doesn't count
+                self.step()
+                torch.cuda._sleep(1)
             for _ in range(steps):
                 self.step()
+            if self.emulator and self.cuda:
+                torch.cuda._sleep(1)
             self.synchronize()
         return {}
 
@@ -204,6 +213,7 @@ class Rank:
         with tempfile.TemporaryDirectory() as folder:
             self.profiler.export_chrome_trace(f"{folder}/trace.json")
             events = json.loads(Path(folder, "trace.json").read_text(errors="replace"))["traceEvents"]
+        events = between_marks(events)
         tables = [kernel_table(events)]
         if with_host:
             tables.append(self.profiler.key_averages().table("self_cpu_time_total", 45, max_name_column_width=80))

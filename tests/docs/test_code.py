@@ -145,6 +145,33 @@ def test_the_first_loop_resumes(cpu_ranks, tmp_path):
     assert not torch.equal(resumed["norm.weight"], shorter["norm.weight"])
 
 
+class WithPositions(nn.Module):
+    """The gradient of `positions` is also that of the layer before it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.positions = nn.Linear(WIDTH, WIDTH), nn.Parameter(torch.randn(4, WIDTH))
+
+    def forward(self, x):
+        return (self.layer(x) + self.positions).square().mean()
+
+
+def capped_gradients(code):
+    model, plain, x = build(WithPositions), build(WithPositions), randn(0, dist.get_rank(), 4, WIDTH)
+    optimizer = torch.optim.SGD(model.parameters())
+    exec(code, {"torch": torch, "deepcompile": deepcompile, "model": model, "optimizer": optimizer})
+    torch.compile(model, backend="deepcompile", options={"compiler": "eager"})(x).backward()
+    plain(x).backward()
+    assert plain.positions.grad.max() > 0.01
+    for param in plain.parameters():
+        dist.all_reduce(param.grad.clamp_(max=0.01).div_(2))
+    assert_same(deepcompile.full_grads(model), {name: param.grad for name, param in plain.named_parameters()})
+
+
+def test_the_manuals_pass_leaves_the_chain_rule_alone(cpu_ranks):
+    cpu_ranks.run(capped_gradients, *blocks(CHECKOUT / "docs/passes.md", "python"))
+
+
 def run_side(diff, left_out, folder):
     code = "".join(line[1:] for line in diff.splitlines(keepends=True) if not line.startswith(left_out))
     names = given(code) | {"DistributedDataParallel": nn.parallel.DistributedDataParallel, "fully_shard": fully_shard}

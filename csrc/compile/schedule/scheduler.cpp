@@ -18,6 +18,7 @@ static bool stays_gathered(const Scheduler::Bucket& bucket) {
 void Scheduler::follow(const Start& start) {
   plan_ = start.plan;
   cursor_ = 0;
+  // Other ranks count on the whole plan, so this scheduler stays alive for it even if its model is deleted.
   until_plan_ends_ = plan_.empty() || channel().size == 1 ? nullptr : self_.lock();
   frontier_ = 0;
   for (Bucket& bucket : buckets_) bucket.number = -1, bucket.keep = 0, bucket.unread = false;
@@ -63,7 +64,7 @@ void Scheduler::launch_gather(int index) {
 // completeness costs time, never a gradient.
 void Scheduler::launch_reduce(int index) {
   if (debug_) coordinator_->compare("the reduction of " + buckets_[index].label);
-  executor_->reduce(index, serving_);
+  executor_->reduce(index, serving_);  // a rank that only serves the others sends zeros
   last_reduced_ = index;
 }
 

@@ -36,6 +36,7 @@ Tensor GradientStore::target_for(int index, at::IntArrayRef sizes) {
   return slot.in(local_bucket(slot.bucket));
 }
 
+// Notes that the slot has a gradient. gradients.h explains the marks.
 void GradientStore::wrote(int index, const Tensor& target) {
   marks[index].written = marks[index].used = marks[index].reached = true;
   if (model_.debug && first_non_finite < 0 && !target.isfinite().all().item<bool>()) first_non_finite = index;
@@ -110,11 +111,11 @@ void GradientStore::reduce(int index) {
   const std::string& label = model_.buckets[index].label;
   const Collectives& ranks = *model_.ranks;
   Gradient& gradient = buckets_[index];
-  apply_scale();
-  receive(index);
+  apply_scale();   // a clip's factor belongs only to what has arrived so far
+  receive(index);  // an earlier backward's reduction of this bucket
   const Tensor local = take_local(index);
   const bool frees_local = model_.shards_grads && ranks.size > 1;
-  const bool has_scratch = model_.shards_state && !ranks.scatters_in_place();
+  const bool has_scratch = model_.shards_state && !ranks.scatters_in_place();  // gloo needs a second buffer
   if (model_.shards_state) {
     gradient.arriving = ranks.own_shard(local);
     if (frees_local && has_scratch) gradient.arriving = model_.empty(gradient.arriving.numel(), local.scalar_type());
@@ -137,7 +138,7 @@ void GradientStore::finish_reduction(int index) {
   const Tensor arrived = std::exchange(gradient.arriving, {});
   model_.note("wait", index);
   model_.waits.time(Waits::kReductions, gradient.reduction, model_.device);
-  if (model_.replicated()) {
+  if (model_.replicated()) {  // with shard_size, merge() has yet to add the other replicas' shards
     accumulate(gradient.unmerged, arrived, arrived.scalar_type(), index);
   } else {
     add_to_reduced(index, arrived);
@@ -160,7 +161,7 @@ void GradientStore::add_to_reduced(int index, const Tensor& shard) {
   accumulate(buckets_[index].reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
 }
 
-// Makes `reduced` complete.
+// Makes `reduced` complete: waits for the reduction and, if there are replicas, for the all-reduce between them.
 void GradientStore::receive(int index) {
   Gradient& gradient = buckets_[index];
   finish_reduction(index);

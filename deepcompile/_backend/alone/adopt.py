@@ -207,7 +207,8 @@ def _is_for_the_backend(optimizer: torch.optim.Optimizer, params: list[Tensor]) 
         if compiled is None:  # it may be compiled through a function, be averaged by hand, or be meant to differ
             warnings.warn(
                 f"the gradient of {_describe(trained[0], 'a parameter')} is this rank's own: no compiled graph holds "
-                "any part of its model. To have it averaged, call deepcompile.prepare() on that model.",
+                "any part of its model. To have it averaged, call deepcompile.prepare() on that model. If it is "
+                "meant to train alone, ignore this.",
                 stacklevel=1,
             )
         _for_the_backend[optimizer] = bool(compiled)

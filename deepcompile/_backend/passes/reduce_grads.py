@@ -7,7 +7,7 @@
                                            return None, more
 
 Whatever else reads the gradient is the chain rule, which needs this rank's own value and not the average. sync_grad
-says so in the graph, and the verifier insists on it.
+says so in the graph. The verifier lets nothing else read what reduce_grad takes or returns.
 """
 
 from torch.fx import GraphModule, Node

@@ -87,7 +87,7 @@ class ShardOptimizer(OptimizerState):
         self.finish(work)
 
     def finish(self, work: Work) -> None:
-        """Makes every later read of a weight see its new value. A plain tensor can't wait for its gather by itself."""
+        """Makes every later read of a weight see its new value. Stages 1 and 2 wait for their all-gathers here."""
         state = self.state
         for bucket in () if state.config.shards_weights else work:
             state.runtime.wait_allgather(bucket)

@@ -120,15 +120,22 @@ def test_gradients_stay_local_only_inside_no_sync_and_under_auto():
     assert not Search(replace(slow, model=at_a_given_stage), calls(), 64 * GIB).best().local
 
 
+def test_reductions_in_flight_do_not_shut_out_local_gradients():
+    slow, config = job(80, stage=2, micro_batches=16), Config(2, bucket_mb=8192)
+    slow = replace(slow, model=replace(slow.model, layout=layout_of(specs(), config), config=config), reads=[2])
+    times = simulate(slow, Search(slow, calls(), 200 * GIB).best())
+    assert times.link == pytest.approx(2 * 80) and times.step >= times.link
+
+
 def test_state_is_offloaded_only_where_it_must_be_or_pays():
     fast = job(0.1, speed=Speed(), offload="auto")
     least = sum(fast.model.least(small := calls(2**20)).values())
     assert 0 < len(Search(fast, small, least + 2 * GIB).best().offloaded) < BLOCKS
     assert not Search(fast, calls(), 40 * GIB).best().offloaded
     long = replace(fast, micro_batches=8)  # where offloading spares much recomputing
-    plans = [Search(replace(long, spare_host=spare), calls(), 24 * GIB).best() for spare in (0, 2 * GIB, 64 * GIB)]
+    plans = [Search(replace(long, spare_host=spare), calls(), 24 * GIB).best() for spare in (0, GIB, 64 * GIB)]
     none, little, plenty = (sum(map(fast.model.offloaded_bytes, plan.offloaded)) for plan in plans)
-    assert none == 0 and little <= 2 * GIB < plenty
+    assert none == 0 and little <= GIB < plenty
 
 
 def chosen(specs, budget, gb_per_s=100):

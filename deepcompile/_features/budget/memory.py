@@ -30,7 +30,7 @@ class MemoryPlan:
         sets = {"resident": self.resident, "local": self.local, "offloaded": self.offloaded}
         parts = [f"{len(each)} {name}" for name, each in sets.items() if each] or ["none resident"]
         reductions = f"{self.in_flight} reductions in flight" + ", into the next forward" * self.runs_on
-        return f"{buckets} buckets, {', '.join(parts)}; {reductions}"
+        return f"{buckets} bucket{'s' * (buckets > 1)}, {', '.join(parts)}; {reductions}"
 
     def as_integers(self, buckets: int) -> list[int]:
         """For an exchange between the hosts."""

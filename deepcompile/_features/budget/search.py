@@ -78,15 +78,21 @@ class Search:
         on_host = list(itertools.accumulate(map(self._model.offloaded_bytes, self._movable)))
         self._most = self._most._replace(offloaded=max(choice.offloaded, bisect.bisect(on_host, self._job.spare_host)))
         axes = [name for name in Choice._fields if name != "offloaded" or not self._fixed_offload]
+        # Local gradients and reductions in flight take the same memory, so the first may shut the other out.
+        orders = [axes, sorted(axes, key="in_flight".__eq__)] if self._locals else [axes]
+        choice = min((self._descend(choice, order) for order in orders), key=self._seconds)
+        # Real ranks jitter, which a second bucket ahead absorbs. So that is taken wherever it is free.
+        deeper = choice._replace(prefetched=min(max(choice.prefetched, 1), self._most.prefetched))
+        return deeper if self._seconds(deeper) <= self._seconds(choice) < math.inf else choice
+
+    def _descend(self, choice: Choice, axes: list[str]) -> Choice:
         for _ in range(_MOST_ROUNDS):
             before = choice
             for axis in axes:
                 choice = self._best_along(axis, choice)
             if choice == before:
                 break
-        # Real ranks jitter, which a second bucket ahead absorbs. So that is taken wherever it is free.
-        deeper = choice._replace(prefetched=min(max(choice.prefetched, 1), self._most.prefetched))
-        return deeper if self._seconds(deeper) <= self._seconds(choice) < math.inf else choice
+        return choice
 
     def _least_offloading(self) -> Choice:
         def fits(count: int) -> bool:

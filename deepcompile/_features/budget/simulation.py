@@ -96,7 +96,9 @@ def simulate(job: Job, plan: MemoryPlan, recomputing: float = 0) -> Times:
     step.finish_reductions()
     if not (more := job.micro_batches - count):
         return step.times()
-    return Times(*(end + more * (late - early) for end, early, late in zip(step.times(), *after[-3:-1], strict=True)))
+    times = Times(*(end + more * (late - early) for end, early, late in zip(step.times(), *after[-3:-1], strict=True)))
+    backlog = max(times.link - times.step, 0)  # a few micro-batches may end before the queue of reductions is full
+    return times._replace(step=times.step + backlog, for_reductions=times.for_reductions + backlog)
 
 
 class _Step:

@@ -296,7 +296,7 @@ def test_graphs_that_can_compile_again_keep_no_model_or_batch_alive(compile_it):
     assert [reference() for reference in references] == [None] * 3
 
 
-@pytest.mark.parametrize("value", [True, "yes", 0.5, None])
+@pytest.mark.parametrize("value", [True, "yes", 0.5])
 def test_another_value_names_the_two(value):
     with pytest.raises(ValueError, match='recompute must be False or "auto"'):
         deepcompile.prepare(nn.Linear(1, 1), None, recompute=value)

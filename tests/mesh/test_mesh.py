@@ -179,12 +179,19 @@ def test_a_subgroups_mesh_is_not_split_off_a_world_that_has_a_device():
 @pytest.mark.parametrize("second", ["shard_size", "process_group"])
 @on_ranks(4, cpu=True)
 def test_a_second_nccl_communicator_that_nothing_orders_names_the_remedy(second):
+    collectives_of = Ranks.collectives_of
+
+    def also_as_if_nccl(self, group):
+        with mock.patch.object(self, "backend", "nccl"):
+            collectives_of(self, group)
+        return collectives_of(self, group)
+
     def said(**variables):
         first, other = dist.new_group(), dist.new_group()
         with (
             mock.patch.dict(os.environ, variables),
             mock.patch.object(launch_order, "_group_names", {}),
-            mock.patch.object(Ranks, "_has_nccl", return_value=True),
+            mock.patch.object(Ranks, "collectives_of", also_as_if_nccl),
             warnings.catch_warnings(record=True, action="always") as caught,
         ):
             for _ in range(2):

@@ -113,6 +113,10 @@ def _features_for(keywords: Keywords, optimizers: list[Optimizer], elementwise: 
         from ._features.budget.feature import Budget, BudgetOptions
 
         yield Budget(BudgetOptions(budget, offload, recompute, keeps_local=keywords["zero_stage"] == "auto"), stages)
+    elif offload is not False:
+        from ._features.budget.feature import BudgetOptions, HostBudget
+
+        yield HostBudget(BudgetOptions(offload_optimizer=offload))
 
 
 def _loading(module: nn.Module, ranks: Ranks, init_fn: Callable[[nn.Module], None] | None) -> Iterator[_hooks.Feature]:

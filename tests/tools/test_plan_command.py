@@ -104,6 +104,12 @@ def test_the_least_budget_is_where_a_job_starts_to_fit(plan):
         assert plan(*options, "--memory-budget", budget)["stages"][0]["fits"] is fits
 
 
+def test_a_job_that_does_not_fit_gets_its_largest_tensors_and_remedies(plan):
+    last = plan("layers", "--world-size", 8, "--memory-budget", "1KiB").splitlines()[-1]
+    assert re.match(rf"Stage 3 doesn't fit. The largest .*float32\[64, {jobs.WIDTH}\] from jobs.py:\d+", last), last
+    assert "a smaller batch" in last and "fused loss" not in last
+
+
 def test_attention_with_fewer_heads_of_keys(plan):
     options = "--world-size", 1, "--zero-stage", 0, "--recompute", "--memory-budget", "1KiB"
     assert re.search(r"recomputes .*\d attention", plan("grouped_attention", *options))

@@ -1,33 +1,22 @@
 """What a device's allocator knows and shapes don't tell: the memory of eager code and of other models."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ..._zero.ranks.launcher import ranks_per_node
 from ..._zero.state import ModelState
+from . import host
 from .calls import Call
 from .ledger import Entry, Ledger
 from .memory import MemoryModel, MemoryPlan
-
-_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroup 2 and 1
-
-
-def host_share() -> int:
-    """This rank's share of the node's memory, or of the container's."""
-    limits = [text for file in _LIMITS if file.exists() and (text := file.read_text().strip()) != "max"]
-    whole = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, limits)])
-    return whole // (ranks_per_node() or 1)
 
 
 def usable(device: torch.device) -> int:
     """The budget "auto": what this rank could have, less a tenth for fragmentation."""
     if device.type != "cuda":
-        return int(0.9 * host_share())
+        return int(0.9 * host.share())
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     return int(0.9 * min(free + torch.cuda.memory_reserved(device), allowed))

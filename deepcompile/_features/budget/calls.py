@@ -3,13 +3,34 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
+from .sizes import format_size
 from .speed import Speed
 
 _SUMS = "saved", "forward", "flops", "forward_flops", "traffic"
+MOST_NAMED = 3  # kinds of tensors, in an error
+
+
+class Tensors(NamedTuple):
+    """Tensors of one form, from one place in the model."""
+
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    source: str
+    copies: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.copies * self.itemsize * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        copies = f"{self.copies} of " * (self.copies > 1)
+        return f"{copies}{self.dtype}{list(self.shape)} from {self.source} ({format_size(self.nbytes)})"
 
 
 @dataclass(frozen=True)
@@ -23,6 +44,8 @@ class Activations:
     flops: int = 0  # of both directions
     forward_flops: int = 0
     traffic: int = 0  # bytes that kernels write and read, in both directions
+    largest_saved: Sequence[Tensors] = ()
+    largest_at_peak: Sequence[Tensors] = ()
 
     @functools.cached_property
     def peak(self) -> int:
@@ -36,11 +59,12 @@ class Activations:
         """The call inside a checkpoint, which keeps only its inputs. Backward first runs forward again."""
         first = [(0, self.forward + inputs)]
         curve = [(made, inputs + each) for made, each in [*first, *self.curve]]
-        return replace(self, saved=inputs, curve=curve, flops=self.flops + self.forward_flops)
+        return replace(self, saved=inputs, curve=curve, flops=self.flops + self.forward_flops, largest_saved=())
 
     def __mul__(self, factor: float) -> Self:
         curve = [(made, int(nbytes * factor)) for made, nbytes in self.curve]
-        return type(self)(curve=curve, **{name: int(getattr(self, name) * factor) for name in _SUMS})
+        sums: dict[str, Any] = {name: int(getattr(self, name) * factor) for name in _SUMS}
+        return type(self)(curve=curve, **sums)
 
     def __add__(self, other: Self) -> Self:
         """The sum of two parts of one graph."""
@@ -106,6 +130,17 @@ class Calls:
             for made, nbytes in call.moments(level, made_before):
                 yield self._gradient_bytes(made), held + nbytes
             held += call.options[level].saved
+
+    def largest_tensors(self) -> list[Tensors]:
+        """Those that are alive at the peak of the leanest levels."""
+        leanest = [call.options[0] for call in self.calls]
+        held = list(itertools.accumulate((each.saved for each in leanest), initial=0))
+        place = max(range(len(leanest)), key=lambda index: held[index] + self._needs[index][0])
+        copies = Counter[Tensors]()
+        for tensors in itertools.chain(leanest[place].largest_at_peak, *(e.largest_saved for e in leanest[:place])):
+            copies[tensors._replace(copies=1)] += tensors.copies
+        alive = (tensors._replace(copies=count) for tensors, count in copies.items())
+        return sorted(alive, key=lambda each: -each.nbytes)[:MOST_NAMED]
 
     def needs_from(self, levels: Sequence[int]) -> list[int]:
         """For each call, the peak of it and the later ones together. The last entry is for none."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..._zero.prepare import Draft
-from . import allocator
+from . import allocator, host
 from .link import Link, keep_busy, measure
 from .sizes import parse_size
 from .speed import Speed, measure_speed, under_load
@@ -31,7 +31,7 @@ def measure_costs(draft: Draft, budget: int | str) -> Costs:
     """Measures the links and the device, and agrees on the budget. Collective."""
     ranks, device = draft.ranks, draft.ranks.device
     own = allocator.usable(device) if budget == "auto" else parse_size(budget)
-    least, host = (-each for each in ranks.maximum([-own, -allocator.host_share()], "the memory budget"))
+    least, share = (-each for each in ranks.maximum([-own, -host.share()], "the memory budget"))
     near, far = draft.groups or (ranks.collectives, ranks.alone)
     shards = draft.shards if draft.groups else ranks.size
     links = measure(near, ranks, shards), measure(far, ranks, ranks.size // shards)
@@ -45,4 +45,4 @@ def measure_costs(draft: Draft, budget: int | str) -> Costs:
     figures = [-speed.flops, -gain * speed.flops, -speed.memory_bytes, -speed.host_bytes, 1e3 * speed.drag]
     flops, narrow_flops, memory_bytes, host_bytes, drag = map(abs, ranks.maximum(list(map(int, figures)), "the speed"))
     speed = Speed(flops, memory_bytes, host_bytes, drag / 1e3, speed.handover)
-    return Costs(least, *links, speed, speed._replace(flops=narrow_flops), int(_SPARE_HOST * host))
+    return Costs(least, *links, speed, speed._replace(flops=narrow_flops), int(_SPARE_HOST * share))

@@ -1,4 +1,4 @@
-"""Attaches a Planner to a model, and chooses its stage and buckets."""
+"""Attaches a Planner to a model, and chooses its stage and buckets. Without one, checks the host's memory."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,12 +10,31 @@ from ..._zero.prepare import Draft
 from ..._zero.state import ModelState
 from . import allocator, stages, variants
 from .costs import Costs, measure_costs
+from .host import host_of
+from .memory import MemoryModel
 from .optimizers import memory_model
 from .options import BudgetOptions
 from .planner import Planner, planners
 
 
-class Budget(_hooks.Feature):
+class HostBudget(_hooks.Feature):
+    """Refuses to offload more than the host can hold."""
+
+    def __init__(self, options: BudgetOptions) -> None:
+        self._options = options
+
+    def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
+        self._checked_model(state, optimizers)
+
+    def _checked_model(self, state: ModelState, optimizers: list[Optimizer]) -> MemoryModel:
+        options = self._options if state.config.shards_state else replace(self._options, offload_optimizer=False)
+        model = memory_model(state, options, [*(each.optimizer for each in state.optimizers), *optimizers])
+        model = replace(model, host=host_of(state))
+        model.require_host()
+        return model
+
+
+class Budget(HostBudget):
     def __init__(self, options: BudgetOptions, stages: Collection[int]) -> None:
         """It takes the best of these stages."""
         self._options, self._stages = options, stages
@@ -35,8 +54,7 @@ class Budget(_hooks.Feature):
             draft.groups = None
 
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        options = self._options if state.config.shards_state else replace(self._options, offload_optimizer=False)
-        model = memory_model(state, options, [*(each.optimizer for each in state.optimizers), *optimizers])
+        model = self._checked_model(state, optimizers)
         if state.prepared:
             planners[state].count_optimizers(model)
         else:

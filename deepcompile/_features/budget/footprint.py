@@ -7,9 +7,10 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
 import torch
@@ -29,10 +30,11 @@ from ..._backend.passes.graphs import (
 )
 from ..._torch import compat, extras
 from ..._torch.ops import dc
-from .calls import Activations
+from .calls import MOST_NAMED, Activations, Tensors
 
 Growth = tuple[tuple[str, int, float], ...]  # symbols, each with its value in the trace and the power that it enters by
 Lifetimes = dict[Node, tuple[int, int]]  # by buffer, the first and last node during which it is alive
+Named = Sequence[tuple[Sequence[Any], Sequence[Growth]]]  # Tensors as traced, each with the growth of its dimensions
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,26 @@ class Footprint:
 
     parts: Sequence[tuple[Growth, Activations]] = (((), Activations()),)
     recomputed: Mapping[str, int] = field(default_factory=dict)  # how often backward repeats each costly operator
+    largest: Sequence[Named] = (), ()  # of the saved tensors, and of those at the peak
 
     def at(self, sizes: Mapping[str, int] | None = None) -> Activations:
         """The activations for these values of the symbols, or by default for those of the trace."""
-        parts = (
-            part * math.prod(((sizes or {}).get(name, traced) / traced) ** power for name, traced, power in growth)
-            for growth, part in self.parts
-        )
-        return functools.reduce(operator.add, parts)
+
+        def factor(growth: Growth) -> float:
+            return math.prod(((sizes or {}).get(name, traced) / traced) ** power for name, traced, power in growth)
+
+        def grown(traced: Tensors, growths: Sequence[Growth]) -> Tensors:
+            pairs = zip(traced.shape, growths, strict=True)
+            return traced._replace(shape=tuple(round(size * factor(growth)) for size, growth in pairs))
+
+        total = functools.reduce(operator.add, (part * factor(growth) for growth, part in self.parts))
+        saved, at_peak = ([grown(Tensors(*each), growths) for each, growths in named] for named in self.largest)
+        return replace(total, largest_saved=saved, largest_at_peak=at_peak)
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        return cls([(growth, Activations(**part)) for growth, part in stored["parts"]], dict(stored["recomputed"]))
+        parts = [(growth, Activations(**part)) for growth, part in stored["parts"]]
+        return cls(parts, dict(stored["recomputed"]), stored["largest"])
 
 
 def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Collection[int] = ()) -> Footprint:
@@ -77,7 +87,13 @@ def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Coll
         made, nodes = list(itertools.accumulate(elements.values())), [*nodes, *backward.graph.nodes]
         recomputed.update(kind_of(node) for node in backward.graph.nodes if node.name in bases and flops(node))
 
-    growth_of = _growths(forward.graph)
+    growth_of_size = _growths(forward.graph)
+
+    @functools.cache
+    def growth_of(node: Node) -> Growth:
+        tensors = [each for each in compat.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+        return growth_of_size(tensors[0].numel() if tensors else 0)
+
     parts = []
     for growth in dict.fromkeys(map(growth_of, nodes)):
         size = {node: nbytes(node) for node in nodes if growth_of(node) == growth}
@@ -89,7 +105,35 @@ def estimate(forward: GraphModule, backward: GraphModule | None, gradients: Coll
         first = sum(flops(node) for node in size if node.graph is forward.graph)
         traffic = 2 * sum(size.get(node, 0) for node in [*in_forward, *in_backward] if node.op != "placeholder")
         parts.append((growth, Activations(held, most, list(curve.items()), sum(map(flops, size)), first, traffic)))
-    return Footprint(parts, dict(recomputed))
+    at_peak = max(_at_peak(in_forward), _at_peak(in_backward), key=lambda buffers: sum(map(nbytes, buffers)))
+    return Footprint(parts, dict(recomputed), [_largest(each, growth_of_size) for each in (saved, at_peak)])
+
+
+def _at_peak(lifetimes: Lifetimes) -> list[Node]:
+    """The buffers that are alive when their sum is greatest."""
+    nodes = 1 + max((last for _, last in lifetimes.values()), default=0)
+    alive = _alive(lifetimes, {buffer: nbytes(buffer) for buffer in lifetimes}, nodes)
+    peak = alive.index(max(alive))
+    return [buffer for buffer, (first, last) in lifetimes.items() if first <= peak <= last]
+
+
+def _largest(buffers: Iterable[Node], growth_of: Callable[[Any], Growth]) -> Named:
+    """Names the buffers that take most, with like ones together."""
+    copies = Counter[tuple[Tensors, tuple[Growth, ...]]]()
+    for node in sorted(filter(nbytes, buffers), key=str):
+        value = node.meta["val"]
+        form = str(value.dtype).removeprefix("torch."), value.itemsize, tuple(map(traced_size, value.shape))
+        copies[Tensors(*form, _source(node)), tuple(map(growth_of, value.shape))] += 1
+    named = [(tensors._replace(copies=count), growths) for (tensors, growths), count in copies.items()]
+    return sorted(named, key=lambda each: -each[0].nbytes)[:MOST_NAMED]
+
+
+def _source(node: Node) -> str:
+    """The line of the model that makes the node, or else its operator."""
+    frames = re.findall(r'File "(?:.*/)?(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    if node.name.startswith("tangents"):
+        return "the gradient of a graph's result"
+    return "the backward of " * compat.is_traced_in_backward(node) + (":".join(frames[-1]) if frames else node.name)
 
 
 def _lifetimes(
@@ -147,8 +191,8 @@ def _alive(lifetimes: Lifetimes, size: Mapping[Node, int], nodes: int) -> list[i
     return list(itertools.accumulate(changes[:-1]))
 
 
-def _growths(graph: Graph) -> Callable[[Node], Growth]:
-    """Tells how a node's size grows with each symbol. It tries a far larger value, since not all are products."""
+def _growths(graph: Graph) -> Callable[[Any], Growth]:
+    """Tells how a size grows with each symbol. It tries a far larger value, since not all are products."""
     values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     symbols = [each for each in values if isinstance(each, torch.SymInt) and traced_size(each) > 0]
     traced = {each.node.expr: traced_size(each) for each in symbols}
@@ -164,13 +208,7 @@ def _growths(graph: Graph) -> Callable[[Node], Growth]:
         powers = {each: round(math.log(max(ratio, 1), factor), 2) for each, ratio in ratios.items()}
         return tuple(sorted((str(each), traced[each], power) for each, power in powers.items()))
 
-    @functools.cache
-    def of_node(node: Node) -> Growth:
-        tensors = [each for each in compat.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
-        numel = tensors[0].numel() if tensors else 0
-        return of_size(numel.node.expr) if isinstance(numel, torch.SymInt) else ()
-
-    return of_node
+    return lambda size: of_size(size.node.expr) if isinstance(size, torch.SymInt) else ()
 
 
 def flops(node: Node) -> int:

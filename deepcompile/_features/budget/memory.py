@@ -1,5 +1,7 @@
 """What a rank's memory holds. Pure arithmetic on a layout."""
 
+import bisect
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,11 +12,14 @@ from ..._zero.config import Config
 from ..._zero.layout import Layout
 from ..offload.optimizer_state import STAGED_BUCKETS
 from ..optimizers.owners import Owners
-from .calls import Call, Calls
+from .calls import Call, Calls, Tensors
+from .host import Host
 from .options import BudgetOptions
 from .sizes import format_size
 
 _SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
+_ANY_HOST = Host()
+_FUSED_LOSS = "a fused loss, which makes no logits (Liger's, TRL's fused head, or torch's linear_cross_entropy)"
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class MemoryModel:
     keeps_gradients: bool = False  # a forward has begun before the last step's were freed
     pools_buckets: bool = False  # freed buckets stay with the runtime, as on a CPU
     unseen: int = 0  # bytes that the allocator holds besides: those of eager code and other models
+    host: Host = _ANY_HOST
 
     def offloaded_bytes(self, index: int) -> int:
         """What offloading a bucket moves to the host."""
@@ -75,9 +81,27 @@ class MemoryModel:
         return bucket.trainable * tensors * bucket.master_dtype.itemsize * self.layout.shard_numel(index)
 
     def leanest(self) -> MemoryPlan:
-        """One gather ahead, nothing resident, and as much offloaded as the options allow."""
-        offloaded = range(len(self.layout.buckets)) if self.options.offload_optimizer else ()
-        return MemoryPlan(self.layout.usual_bucket_bytes, offloaded=frozenset(offloaded))
+        """One gather ahead, nothing resident, and as much offloaded as the options and the host allow."""
+        return MemoryPlan(self.layout.usual_bucket_bytes, offloaded=self._most_offloaded)
+
+    @functools.cached_property
+    def _most_offloaded(self) -> frozenset[int]:
+        order = sorted(range(len(self.layout.buckets)), key=self.offloaded_bytes)
+        if self.options.offload_optimizer != "auto":
+            return frozenset(order if self.options.offload_optimizer else ())
+
+        def overflows(last: int) -> bool:
+            return sum(self.on_host(MemoryPlan(offloaded=frozenset(order[: last + 1]))).values()) > self.host.budget
+
+        return frozenset(order[: bisect.bisect_left(range(len(order)), True, key=overflows)])
+
+    def on_host(self, plan: MemoryPlan) -> dict[str, int]:
+        """The bytes of host memory by kind."""
+        state = sum(each.state_bytes() - each.state_bytes(plan.offloaded) for each in self.owners)
+        for index in plan.offloaded:
+            flat = self.layout.shard_numel(index) * self.layout.buckets[index].master_dtype.itemsize
+            state += self.offloaded_bytes(index) // flat * self.host.block(flat)
+        return {"optimizer state": state, "fp32 values of frozen weights": self.host.frozen_masters}
 
     def usage(self, plan: MemoryPlan, activations: int = 0) -> dict[str, int]:
         """The most bytes that each kind holds in a step. They don't all peak together."""
@@ -174,30 +198,62 @@ class MemoryModel:
         """The bytes that the plan leaves for activations and gradients."""
         return int(budget / _SAFETY) - self.fixed(plan) - self.unseen
 
-    def require(self, budget: int, usage: Mapping[str, int], is_whole: bool = True) -> None:
-        """Refuses a budget below this peak. Unless it `is_whole`, more activations may come."""
+    def require_host(self) -> None:
+        """Refuses options that put more on the host than it can hold."""
+        usage = self.on_host(self.leanest())
+        if (least := sum(usage.values())) > self.host.budget:
+            remedies = {
+                'offload_optimizer="auto"': usage["optimizer state"],
+                "frozen weights that are built in param_dtype": self.host.frozen_masters,
+                "more nodes or a higher limit": True,
+            }
+            raise BudgetError(
+                f"a rank may take {format_size(self.host.budget)} of host memory, nine tenths of its share of the "
+                f"node's or the container's, but needs {format_size(least, math.ceil)}: {_parts(usage)}. "
+                f"Use {' or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+            )
+
+    def require(self, budget: int, usage: Mapping[str, int], calls: Sequence[Call], is_whole: bool = True) -> None:
+        """Refuses a budget below this peak of these calls. Unless it `is_whole`, more activations may come."""
         if (least := sum(usage.values())) > budget:
-            parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in usage.items() if size)
             unknown = (
                 "" if is_whole else f" {'More activations' if usage['activations'] else 'Activations'} come on top."
             )
             raise BudgetError(
                 f"memory_budget is {format_size(budget)}, but the least that can work is "
-                f"{format_size(least, math.ceil)} ({least} bytes): {parts}.{unknown} Raise the budget, or use "
-                f"{' or '.join(self._remedies(budget, usage['activations']))}."
+                f"{format_size(least, math.ceil)} ({least} bytes): {_parts(usage)}.{unknown} "
+                f"{self.advice(budget, usage['activations'], calls)}"
             )
+
+    def advice(self, budget: int, activations: int, calls: Sequence[Call]) -> str:
+        """Names the largest tensors at the least peak, and what would make the job fit."""
+        largest = self.calls(calls).largest_tensors() if calls else []
+        named = f"The largest activations at the peak are {'; '.join(map(str, largest))}. " if largest else ""
+        remedies = [*[_FUSED_LOSS] * any(map(self._are_logits, largest)), *self._remedies(budget, activations)]
+        return f"{named}Raise the budget, or use {' or '.join(remedies)}."
+
+    def _are_logits(self, tensors: Tensors) -> bool:
+        """Whether they are as wide as the tallest matrix is tall, and no matrix takes so many inputs."""
+        rows, columns = ({slot.spec.size[n] for slot in self.layout.slots if len(slot.spec.size) == 2} for n in (0, 1))
+        return len(tensors.shape) > 1 and tensors.shape[-1] == max(rows, default=0) > max(columns, default=0)
 
     def _remedies(self, budget: int, activations: int) -> list[str]:
         config, may_widen = self.config, self.config.shards_state and self.layout.replicas > 1
+        host_is_full = self.options.offload_optimizer and len(self._most_offloaded) < len(self.layout.buckets)
         for_activations = {"a smaller batch": True, 'recompute="auto"': not self.options.recompute}
         for_the_rest = {
             "a higher zero_stage": not config.shards_weights,
             "offload_optimizer": config.shards_state and not self.options.offload_optimizer,
+            f"more host memory (a rank's {format_size(self.host.budget)} are full)": host_is_full,
             "a lower bucket_mb": config.shards_grads,
             "a larger shard_size" if may_widen else "more ranks": config.shards_state,
         }
         remedies = (for_activations if activations else {}) | (for_the_rest if activations < budget else {})
         return [remedy for remedy, helps in remedies.items() if helps]
+
+
+def _parts(usage: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind} {format_size(size)}" for kind, size in usage.items() if size)
 
 
 class BudgetError(RuntimeError, ValueError):

@@ -39,7 +39,7 @@ _GROWTH = 1 / 16  # between the checks of a new forward; less than a device has 
 class Planner(_hooks.Feature):
     def __init__(self, state: ModelState, model: MemoryModel, costs: Costs) -> None:
         self._state, self.model, self._costs, self.budget = weakref.proxy(state), model, costs, costs.budget
-        model.require(self.budget, model.least(()), is_whole=False)
+        model.require(self.budget, model.least(()), (), is_whole=False)
         self.plan = self._leanest_that_fits(())
         state.weights.placement.away = set(self.plan.offloaded)
         self.ledger = Ledger()
@@ -60,7 +60,8 @@ class Planner(_hooks.Feature):
         model = replace(
             self.model, state_sizes=model.state_sizes, one_pass_step=model.one_pass_step, owners=model.owners
         )
-        model.require(self.budget, model.least(self.ledger.largest), is_whole=bool(self.ledger.latest))
+        calls = self.ledger.largest
+        model.require(self.budget, model.least(calls), calls, is_whole=bool(self.ledger.latest))
         self.model = model
         self._outdate()
 
@@ -158,7 +159,7 @@ class Planner(_hooks.Feature):
         least = sum(usage.values())
         if least > self.budget and (is_whole or least > allocator.usable(self._state.device)):
             self._misses.was_refused = True
-            self.model.require(self.budget, usage, is_whole)
+            self.model.require(self.budget, usage, calls, is_whole)
 
     def _make_room(self, expected: Sequence[Call]) -> LevelChooser:
         self._fall_back_for(expected)
@@ -233,7 +234,7 @@ class Planner(_hooks.Feature):
         gathers = [state.runtime.bucket(index).gathers for index in range(len(state.layout.buckets))]
         own = [_total(usage), _total(model.least(calls)), self._has_fallen_back, self._no_sync, self._micro_batches]
         least, most, has_fallen_back, no_sync, micro_batches, *gathers = ranks.maximum([*own, *gathers], _MEETING)
-        model.require(self.budget, usage | {"more on another rank": least - _total(usage)})
+        model.require(self.budget, usage | {"more on another rank": least - _total(usage)}, calls)
 
         reads = self.job.reads if self.job else [min(-(-count // micro_batches), 2) for count in gathers]
         links, seconds = (self._costs.link, self._costs.far_link), pass_seconds(calls, self._speed)

@@ -22,7 +22,8 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
     layout, config, speed, budget = memory.layout, memory.config, costs.speed, costs.budget
     calls, recomputed = zip(*dry_run.calls(), strict=True)
     plan, levels, forward = memory.leanest(), [0] * len(calls), memory.calls(calls)
-    least, gathers = sum(memory.least(calls).values()), _gathers(layout, dry_run)
+    at_least, gathers = memory.least(calls), _gathers(layout, dry_run)
+    least = sum(at_least.values())
     reads = [min(gathers[index], 2) for index in range(len(layout.buckets))]
     links, seconds = (costs.link, costs.far_link), pass_seconds(calls, speed)
     job = Job(memory, speed, *links, *seconds, reads, micro_batches, micro_batches > 1, costs.spare_host)
@@ -48,6 +49,8 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
         "limit": times.limit,
         "plan": plan.describe(len(layout.buckets)),
         "fits": least <= budget if budget else None,
+        "host_memory": sum(memory.on_host(plan).values()),
+        "advice": memory.advice(budget, at_least["activations"], calls) if 0 < budget < least else None,
     }
 
 

@@ -20,6 +20,7 @@ from ...._zero.specs import specs_of
 from ...budget import stages as choice
 from ...budget.costs import USUAL_LINK, Costs
 from ...budget.dry_run import DryRun
+from ...budget.host import Host
 from ...budget.ledger import Recomputation
 from ...budget.link import Link
 from ...budget.memory import MemoryModel
@@ -88,6 +89,7 @@ def run(options: argparse.Namespace) -> int:
     dry_run, specs = _dry_run(job, model, batch, memories[0]), [slot.spec for slot in memories[0].layout.slots]
     shown = {"sent_between_replicas": options.shard_size, "recomputation": memories[0].options.recompute}
     shown |= {"seconds": options.link, "limit": options.link, "plan": budget and options.link}
+    shown |= {"host_memory": is_auto, "advice": budget}
     stages = [predict(memory, dry_run, costs, options.micro_batches) for memory in memories]
     stages = [{key: value for key, value in stage.items() if shown.get(key, True)} for stage in stages]
     if budget:
@@ -139,7 +141,7 @@ def _memory_models(
             recompute="auto" if options.recompute or is_auto else False,
             keeps_local=is_auto,
         )
-        memory = MemoryModel(layout_of(config), config, wanted, {}, one_pass_step=True)
+        memory = MemoryModel(layout_of(config), config, wanted, {}, one_pass_step=True, host=Host(pins=True))
         if options.micro_batches > 1:
             memory = replace(memory, accumulates=True, sums_locally=not config.shards_grads)
         memories.append(with_optimizers(memory, params, needs))
@@ -179,8 +181,8 @@ def _largest_batches(
 def _format(result: dict[str, Any]) -> str:
     stages, budget = result["stages"], result["memory_budget"]
     rows = [["per rank", *(f"stage {stage['zero_stage']}" for stage in stages)]]
-    is_mesh = "shard_size" in result
-    for key in [*stages[0]["memory"], "peak", "least_budget", "sent_per_step", *["sent_between_replicas"] * is_mesh]:
+    is_mesh, totals = "shard_size" in result, ["peak", "least_budget", "host_memory", "sent_per_step"]
+    for key in [*stages[0]["memory"], *filter(stages[0].__contains__, [*totals, "sent_between_replicas"])]:
         rows.append([key.replace("_", " "), *(format_size((each | each["memory"])[key]) for each in stages)])
     if "link" in result:
         for key, label in (("compute", "compute"), ("link", "link busy"), ("step", "step")):
@@ -199,4 +201,6 @@ def _format(result: dict[str, Any]) -> str:
     plans = [f"Stage {each['zero_stage']} has {each['plan']}." for each in stages if "plan" in each and each["fits"]]
     recomputing = [each for each in stages if "recomputation" in each]
     notes = [f"Stage {each['zero_stage']} {Recomputation(**each['recomputation'])}." for each in recomputing]
+    if all(each.get("advice") for each in stages):
+        plans = [f"Stage {stages[-1]['zero_stage']} doesn't fit. {stages[-1]['advice']}"]
     return "\n".join([title, table(rows, "<" + ">" * len(stages)), *plans, *notes])

@@ -1,7 +1,9 @@
 """explain(), its page, and the names in profiles."""
 
 import html.parser
+import math
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from support.models import Heads, Mlp, Model, Ragged, Stack, tokens
 from torch import nn
 
 import deepcompile
+from deepcompile._features.tools.explain import link_advice
 
 MARKUP = "<script>alert('$title')</script>&{0}"
 
@@ -68,8 +71,14 @@ def sections(model):
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
+def summary_of(model):
+    """Without the advice on the link, which follows from timings. NCCL ranks on one GPU have a slow one."""
+    with mock.patch.object(link_advice, "_WORTH_SAYING", math.inf):
+        return deepcompile.explain(model).summary()
+
+
 def advice(model):
-    summary = deepcompile.explain(model).summary()
+    summary = summary_of(model)
     lines = summary.splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 100, summary
     return [" ".join(each.split()) for each in summary.split("\n- ")[1:]]
@@ -87,7 +96,7 @@ def test_the_summary_of_a_deep_model_in_good_order():
     assert rows["weights"] == "1,746 in 81 parameters, 1,746 trainable"
     assert rows["graphs"] == "1 compiled, 0 with a break" and rows["eager path"] == "1 of 81 parameters"
     assert re.search(r"in all +(.*)", str(report))[1] + " planned" in rows["memory"]
-    assert not advice(run.model) and report.summary().endswith("No advice.")
+    assert not advice(run.model) and summary_of(run.model).endswith("No advice.")
 
 
 # The set-up, a part of each piece of advice that it gets, and the change that silences them.

@@ -182,7 +182,7 @@ def test_cond(run):
         run.loss(step, lambda x: run.forward(x, run.stage == 3)).backward()
         run.step()
     if run.stage == 3 and not run.is_oracle:
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, AssertionError)):  # torch's own error; 2.11 has the second
             run.forward(*run.batch(0, 0), False)
 
 

@@ -296,9 +296,10 @@ def test_the_measured_peak_stays_under_the_budget(budget_mib, offload):
     )
     for _ in range(5):
         gathers_per_step(run, 2)
-    plan = planners[prepared_state(run.model, "the test")].plan
-    assert torch.cuda.max_memory_allocated() <= budget
-    assert 0 < len(plan.offloaded) < 16 if offload else plan.resident
+    plan, peak = planners[prepared_state(run.model, "the test")].plan, torch.cuda.max_memory_allocated()
+    facts = f"a peak of {peak} for {budget}\n{dict(deepcompile.explain(run.model).sections)['Memory plan']}"
+    assert peak <= budget, facts
+    assert 0 < len(plan.offloaded) < 16 if offload else plan.resident, facts
 
 
 @pytest.mark.parametrize("budget", ["60 apples", 0.9])

@@ -73,9 +73,10 @@ class Compilation:
     def compile(self, inputs: list[Any], make_rewriter: Callable[..., Rewriter] = Rewriter) -> Compiled:
         """Runs AOTAutograd, the rewriter's passes and the compiler. Torch's caches may skip all three."""
         rewriter = make_rewriter(self.names, self.passes, self.options, self.identity, self.record)
-        run = compile_with(self.options, self.graph, inputs, rewriter, self.can_cache)
-        if not rewriter.record.listings and not rewriter.record.restore():  # the cache had the graph, but no record
-            run = compile_with(self.options, self.graph, inputs, rewriter, can_cache=False)
+        with like_eager.async_inputs(inputs):
+            run = compile_with(self.options, self.graph, inputs, rewriter, self.can_cache)
+            if not rewriter.record.listings and not rewriter.record.restore():  # the cache had the graph, but no record
+                run = compile_with(self.options, self.graph, inputs, rewriter, can_cache=False)
         return Compiled(like_eager.without_last(run, self.added_outputs), rewriter.record)
 
 

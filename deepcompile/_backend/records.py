@@ -122,8 +122,11 @@ def identity(inputs: list[Any], disabled_passes: Iterable[str]) -> str:
 
 
 def reads_numbers(graph: GraphModule) -> bool:
-    """Whether tracing can build the value of an input into the graph, which AOTAutograd's key omits."""
+    """Whether tracing can build in what AOTAutograd's key omits: the value of an input, or a DTensor's rank."""
     inputs = graph.graph.find_nodes(op="placeholder")
+    nodes = (node for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
+    if any(hasattr(type(node.meta.get("example_value")), "device_mesh") for node in nodes):
+        return True
     return any(compat.has_traced_value(node.meta.get("example_value")) for node in inputs)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,14 @@ def guard(graph: GraphModule, inputs: list[Any]) -> None:
     for placeholder, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if isinstance(value, nn.Parameter) and not value.requires_grad:
             compat.recompile_when_unfrozen(placeholder)
+
+
+def async_inputs(inputs: list[Any]) -> AbstractContextManager[None]:
+    if not any(isinstance(each, compat.AsyncCollectiveTensor) for each in inputs):
+        return nullcontext()
+    from ..._torch.async_inputs import traced_like_their_wrappers
+
+    return traced_like_their_wrappers(inputs)
 
 
 def return_shared_bases(module: GraphModule) -> int:

@@ -18,8 +18,8 @@ def gather_params(module: GraphModule, context: PassContext) -> None:
     graph = module.graph
     for read in calls(graph, dc.read_param):
         uses = uses_of(read)
-        if any(use.op == "output" for use in uses):
-            continue  # the result must outlive any release, so it stays read_param's copy
+        if any(use.op == "output" or str(use.target).startswith("_c10d_functional") for use in uses):
+            continue  # a result, or what a collective sends, must outlive any release. It stays read_param's copy
         if uses:
             handle = read.args[0]
             gathering = add_call(graph, read, dc.allgather_param, *read.args)

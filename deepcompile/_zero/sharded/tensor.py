@@ -205,6 +205,7 @@ def _run_on_wholes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             is_whole = tensor.geometry[:3] == tensor.form[:3]
             edit = tensor.editing(overwrite and is_whole, tensor.dtype in read_dtypes) if key in written else None
             whole = stack.enter_context(edit or tensor.reading())
+            whole = whole.clone() if op.namespace == "_c10d_functional" and not edit else whole  # it reads later
             wholes[key] = whole if is_whole else tensor.geometry.of(whole)
         # An edit runs at master precision, and some operators insist on equal dtypes.
         widened = {sharded[key].dtype: wholes[key].dtype for key in written & wholes.keys()}

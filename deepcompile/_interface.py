@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from . import _hooks
 from ._backend import alone, blocks
-from ._torch.modules import unwrap
+from ._torch.modules import is_split, unwrap
 from ._zero import checks
 from ._zero import prepare as core
 from ._zero.config import Config, debug_from_environment
@@ -38,6 +38,7 @@ def prepare(
     keep_fp32: Collection[str] = (),
     reduce_dtype: torch.dtype | None = None,
     bucket_mb: float | None = None,
+    mesh: dist.DeviceMesh | None = None,
     process_group: dist.ProcessGroup | None = None,
     shard_size: int | Literal["node"] | None = None,
     grad_transform: Callable[[Tensor], Tensor] | None = None,
@@ -66,12 +67,24 @@ def prepare(
     }
     module, optimizers = unwrap(model), optimizer_list(optimizer)
     features = list(_features_for(keywords, optimizers, plain(elementwise)))
+    if is_split(module):
+        from ._features.mesh.dtensors import SameLayouts, Splits, take_dtensors
+
+        mesh = take_dtensors(module, optimizers, mesh is not None or process_group is not None) or mesh
+        features = [Splits(module), *features, SameLayouts()]
     if state := checks.earlier_state(module, optimizers):
         checks.check_same_keywords(_prepared_with[state], keywords)
         core.add_optimizers(state, module, optimizers, features)
     else:
         checks.check_job(module, optimizers)
-        ranks = ranks_of(process_group, checks.choose_device(module, device, init_fn))
+        device = checks.choose_device(module, device, init_fn)
+        if mesh is None:
+            ranks = ranks_of(process_group, device)
+        else:
+            from ._features.mesh.replicas import Replicas, ranks_in
+
+            ranks, shards = ranks_in(mesh, device, process_group is not None or shard_size is not None)
+            features.insert(0, Replicas(shards))
         alike = keywords | {"elementwise": elementwise, "memory_budget": "unset" if memory_budget is None else "set"}
         checks.check_ranks_agree(ranks, module, optimizers, config, alike)
         state = core.prepare(module, optimizers, config, ranks, [*_loading(module, ranks, init_fn), *features])

@@ -70,7 +70,8 @@ static void bind_data(py::module_& module) {
   using Dtype = at::ScalarType;
   py::class_<Slot>(module, "Slot").def(py::init<std::string, int, int64_t, Sizes, Sizes, int64_t, int64_t>());
   py::class_<Bucket>(module, "Bucket")
-      .def(py::init<std::string, int64_t, Dtype, Dtype, Dtype, std::vector<int>, std::optional<Tensor>>());
+      .def(py::init<std::string, int64_t, Dtype, Dtype, Dtype, std::vector<int>, std::optional<Tensor>,
+                    std::shared_ptr<Collectives>, std::shared_ptr<Collectives>>());
   py::class_<Model>(module, "Model")
       .def(py::init<std::vector<Slot>, std::vector<Bucket>, bool, bool, bool, bool, at::Device,
                     std::shared_ptr<Collectives>, std::shared_ptr<Collectives>>());

@@ -140,6 +140,23 @@ def new_group_alone(ranks: list[int], number: int, **options: Any) -> Any:
             del world.pg_names[key]
 
 
+def remove_fsdp(model: torch.nn.Module) -> None:
+    """Undoes fully_shard(), and leaves the parameters as they were before it. Collective."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+            module.__class__ = type(module).__bases__[1]
+    for attributes in map(vars, model.modules()):
+        for key, table in list(attributes.items()):
+            if key.startswith(("__composable", "_is_fsdp_", "_fsdp_use_")):
+                del attributes[key]
+            for number, hook in list(table.items()) if key.endswith("_hooks") and isinstance(table, dict) else ():
+                if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                    del table[number]
+
+
 def backward_will_run(node: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)

@@ -30,6 +30,12 @@ def bucketed_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: param for name, param in model.named_parameters() if not is_quantized(param)}
 
 
+def is_split(model: nn.Module) -> bool:
+    """Whether it has DTensor parameters, has had them, or was loaded by transformers onto a mesh."""
+    is_marked = any(vars(each).get("_splits") or vars(each).get("_mesh_manager") for each in model.modules())
+    return is_marked or wrapper_of(model) == "DTensor"
+
+
 def wrapper_of(model: nn.Module) -> str | None:
     """The name of whatever already distributes the model."""
     fsdp = sys.modules.get("torch.distributed.fsdp")

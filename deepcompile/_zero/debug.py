@@ -12,7 +12,7 @@ def weight_difference(state: ModelState) -> str | None:
     lines = []
     for index, bucket in enumerate(state.layout.buckets):
         whole = state.gather(state.weights.shard(index), index, "a checksum") if state.config.shards_weights else None
-        for slot in bucket.slots:
+        for slot in bucket.slots if bucket.spread == 1 else ():
             place = state.layout.slots[slot]
             value = state.params[slot] if whole is None else place.view(whole)
             lines.append((slot, f"{place.name} with checksum {checksum(value):x}"))

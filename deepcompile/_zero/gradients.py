@@ -12,6 +12,8 @@ from .ranks.ranks import Ranks
 
 
 class Gradients:
+    highest_order = 1e308  # that norm() takes
+
     def __init__(self, shard: Shard, ranks: Ranks, config: Config, device: torch.device) -> None:
         self._layout, self._ranks, self._device = shard.layout, ranks, device
         self._are_plain = not config.shards_state  # so nothing of ours stands between the user and param.grad
@@ -42,7 +44,7 @@ class Gradients:
         self.runtime.apply_scale()
         reduced = (self.runtime.bucket(index).reduced for index in range(len(self._layout.buckets)))
         shards = [shard for shard in reduced if shard is not None]
-        norm = self._total(kernels.sum_of_squares(list(map(self._own_share, shards)), self._device)).sqrt()
+        norm = self._total(kernels.sum_of_squares(self._counted(shards), self._device)).sqrt()
         # A NaN factor would spoil the padding too, which zero_grad(set_to_none=False) does not clear.
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).nan_to_num(1.0)
         if self._are_plain and kernels.can_clip(shards, self._device):
@@ -52,6 +54,9 @@ class Gradients:
         if self._are_plain:
             self.runtime.apply_scale()
         return norm
+
+    def _counted(self, shards: list[Tensor]) -> list[Tensor]:
+        return list(map(self._own_share, shards))
 
     def _own_share(self, flat: Tensor) -> Tensor:
         """The elements of a shard that this rank counts, since its replicas hold the same ones."""

@@ -10,6 +10,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -30,6 +31,8 @@ class Spec:
     optimizer: int = -1
     param_group: int = -1
     block: str = ""  # at stage 3, parameters of different blocks don't share a bucket
+    split: Any = None  # in a model that is split between ranks, what part of the true tensor this is
+    spread: int = 1  # so many neighbouring ranks hold different parts, as of experts, and so fewer share this one
 
     @property
     def numel(self) -> int:
@@ -60,6 +63,7 @@ class Bucket:
     reduce_dtype: torch.dtype
     trainable: bool  # when the layout was made
     master_only: bool  # no 16-bit shard is kept: each gather casts the master afresh
+    spread: int = 1  # as in Spec
 
     @property
     def nbytes(self) -> int:
@@ -85,14 +89,17 @@ class Layout:
     def usual_bucket_bytes(self) -> int:
         return statistics.median_high(bucket.nbytes for bucket in self.buckets)
 
+    def shards_of(self, bucket: int) -> int:
+        return max(self.shards // self.buckets[bucket].spread, 1)
+
     def shard_numel(self, bucket: int) -> int:
-        return self.buckets[bucket].numel // self.shards
+        return self.buckets[bucket].numel // self.shards_of(bucket)
 
     def part(self, slot: int, shard: int) -> tuple[slice, slice]:
         """Where a shard's part of a slot lies: as a range of the shard, and of the flattened parameter."""
         place = self.slots[slot]
         length, numel = self.shard_numel(place.bucket), place.spec.numel
-        begin = place.offset - shard * length
+        begin = place.offset - shard // place.spec.spread * length
         in_shard = slice(min(max(begin, 0), length), min(max(begin + numel, 0), length))
         return in_shard, slice(min(max(-begin, 0), numel), min(max(length - begin, 0), numel))
 
@@ -111,8 +118,8 @@ class Shard:
         length = round_up(flat.numel(), ALIGNMENT * count) // count
         return flat[index * length : (index + 1) * length]
 
-    def of_bucket(self, whole: torch.Tensor) -> torch.Tensor:
-        return self.cut(whole, self.layout.shards, self.index)
+    def of_bucket(self, bucket: int, whole: torch.Tensor) -> torch.Tensor:
+        return self.cut(whole, self.layout.shards_of(bucket), self.index // self.layout.buckets[bucket].spread)
 
     def of_param(self, slot: int, whole: torch.Tensor) -> torch.Tensor:
         """The part of a tensor of the parameter's shape."""
@@ -126,9 +133,9 @@ class Shard:
 
 def make_layout(specs: Sequence[Spec], config: Config, device_type: str, shards: int, replicas: int = 1) -> Layout:
     """Deals the parameters out to buckets, and gives each its slot."""
-    bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in specs))
-    members = _fill_buckets(specs if config.shards_weights else [replace(s, block="") for s in specs], bucket_bytes)
-    master_only = config.shards_weights and shards > 1  # with one shard a gather is free
+    alike = [replace(spec, size=spec.split.largest) if spec.split else spec for spec in specs]  # on all ranks
+    bucket_bytes = config.bucket_bytes(device_type, sum(spec.numel * spec.dtype.itemsize for spec in alike))
+    members = _fill_buckets(alike if config.shards_weights else [replace(s, block="") for s in alike], bucket_bytes)
     slots: dict[int, Slot] = {}
     buckets = []
     for number, indices in enumerate(members):
@@ -142,15 +149,16 @@ def make_layout(specs: Sequence[Spec], config: Config, device_type: str, shards:
         first = specs[indices[0]]
         numel = round_up(max(offset, 1), ALIGNMENT * shards)
         label = f"bucket {number} ({', '.join(shown)})"
-        dtype, trainable = first.dtype, first.trainable
+        dtype, trainable, spread = first.dtype, first.trainable, first.spread
+        master_only = config.shards_weights and trainable and shards > spread  # with one shard a gather is free
         reduce_dtype = (dtype.is_floating_point and config.reduce_dtype) or dtype
-        buckets.append(Bucket(label, tuple(indices), numel, dtype, reduce_dtype, trainable, master_only and trainable))
+        buckets.append(Bucket(label, tuple(indices), numel, dtype, reduce_dtype, trainable, master_only, spread))
     return Layout(tuple(slots[index] for index in range(len(specs))), tuple(buckets), shards, replicas)
 
 
 def _fill_buckets(specs: Sequence[Spec], bucket_bytes: int) -> list[list[int]]:
     """Each bucket's specs, in the order of backward. A block's small part, such as adapters, joins its like."""
-    kinds = [(spec.dtype, spec.trainable, spec.optimizer) for spec in specs]
+    kinds = [(spec.dtype, spec.trainable, spec.optimizer, spec.spread) for spec in specs]
     sizes = [spec.numel * spec.dtype.itemsize for spec in specs]
     of_block, of_part = Counter[str](), Counter[object]()
     for spec, kind, nbytes in zip(specs, kinds, sizes, strict=True):

@@ -78,11 +78,13 @@ def _holding(state: ModelState, slots: list[int]) -> Iterator[None]:
     try:
         yield
         state.ranks.meet("the end of gathered()")
-        for whole in held.values() or [state.params[slot].data for slot in slots]:
-            state.ranks.broadcast(whole)
+        for bucket, whole in held.items() or [(state.layout.slots[n].bucket, state.params[n].data) for n in slots]:
+            state.broadcast(whole, state.layout.buckets[bucket].spread)
+        state.broadcast_copies(slots)
     finally:
         for bucket, whole in held.items():
-            state.weights.flats[bucket].copy_(with_edits(state.weights.flats[bucket], state.shard.of_bucket(whole)))
+            flat = state.weights.flats[bucket]
+            flat.copy_(with_edits(flat, state.shard.of_bucket(bucket, whole)))
             state.runtime.unhold(bucket)
 
 

@@ -134,11 +134,11 @@ def _fill_bucket(state: ModelState, index: int, has_values: Sequence[int]) -> No
     precise_dtype = bucket.master_dtype if bucket.trainable or is_narrowed else bucket.dtype
     whole = torch.zeros(bucket.numel, dtype=precise_dtype, device=state.device)
     for slot, param in params.items():
-        if state.ranks.speaks and has_values[slot]:
+        if (state.ranks.speaks or bucket.spread > 1) and has_values[slot]:
             state.layout.slots[slot].view(whole).copy_(param)
     if any(has_values[slot] for slot in params):
-        state.ranks.broadcast(whole)
-    shard, stored_dtype = state.shard.of_bucket(whole), bucket.stored_dtype(index in weights.placement.away)
+        state.broadcast(whole, bucket.spread)
+    shard, stored_dtype = state.shard.of_bucket(index, whole), bucket.stored_dtype(index in weights.placement.away)
     if precise_dtype != stored_dtype and bucket.trainable:
         weights.masters[index] = weights.placement.place(shard, index)
     elif precise_dtype != stored_dtype:

@@ -24,12 +24,12 @@ def start_runtime(state: ModelState) -> None:
     buckets = [
         core.Bucket(
             each.label, each.numel, each.dtype, each.reduce_dtype, each.master_dtype if flats else each.dtype,
-            each.slots, flats[index] if flats else None,
+            each.slots, flats[index] if flats else None, *state.groups[each.spread],
         )
         for index, each in enumerate(state.layout.buckets)
     ]  # fmt: skip
     policies = config.shards_state, config.shards_grads, config.shards_weights
-    model = core.Model(slots, buckets, *policies, config.debug, state.device, state.in_replica, state.across_replicas)
+    model = core.Model(slots, buckets, *policies, config.debug, state.device, *state.groups[1])
     callbacks = core.Callbacks(
         _callback(state, _make_stand_ins),
         torch.compiler.disable(refuse_cuda_graph) if state.device.type == "cuda" else None,

@@ -1,7 +1,7 @@
 """What the package keeps for one model."""
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,12 +24,14 @@ class ModelState:
         self, params: Sequence[nn.Parameter], layout: Layout, ranks: Ranks, config: Config, groups: Any = None
     ) -> None:
         self.params, self.layout, self.ranks, self.config = list(params), layout, ranks, config
-        self.device = ranks.device
+        self.device, self.is_split = ranks.device, layout.slots[0].spec.split is not None
+        self.job = ranks  # those that hold the whole model between them: more, under tensor parallelism
         self.slot_of = {id(param): slot for slot, param in enumerate(params)}
         self.shard = Shard(layout, ranks.rank % layout.shards)
         # The collectives of the ranks that share one copy of the state (at stage 0, all), and of those that have the
-        # same shard of it.
-        self.in_replica, self.across_replicas = groups or (ranks.collectives, ranks.alone)
+        # same shard of it. By a bucket's spread.
+        self.groups = {1: groups or (ranks.collectives, ranks.alone)}
+        self.in_replica = self.groups[1][0]
         self.agreement = Agreement(ranks)
         self.weights = Weights(self.params, self.shard, config, self.device)
         self.gradients = Gradients(self.shard, ranks, config, self.device)
@@ -69,11 +71,23 @@ class ModelState:
 
     def gather(self, shard: Tensor, bucket: int, purpose: str) -> Tensor:
         """A whole bucket from every rank's shard of it. Collective."""
-        if self.layout.shards == 1:
+        if (shards := self.layout.shards_of(bucket)) == 1:
             return shard
-        label = self.layout.buckets[bucket].label
+        label, spread = self.layout.buckets[bucket].label, self.layout.buckets[bucket].spread
         self.ranks.meet(f"{purpose}, at {label}")
         with torch.inference_mode(False):  # the runtime writes to it outside that mode
-            whole = shard.new_empty(shard.numel() * self.layout.shards)
-        self.in_replica.all_gather(whole, shard, label)
+            whole = shard.new_empty(shard.numel() * shards)
+        self.groups[spread][0].all_gather(whole, shard, label)
         return whole
+
+    def broadcast(self, tensor: Tensor, spread: int) -> None:
+        """Gives the ranks that hold a weight the values of the first of them. Collective."""
+        for group in self.groups[spread] if spread > 1 else [None]:
+            self.ranks.broadcast(tensor, group)
+
+    def broadcast_copies(self, slots: Iterable[int]) -> None:
+        """Gives rank 0's values to the other data-parallel groups too, where tensor parallelism leaves those whole."""
+        for slot in slots if self.job.size > self.ranks.size else ():
+            if (split := self.layout.slots[slot].spec.split).largest == split.shape:
+                self.job.broadcast(values := self.params[slot].data.to(self.device))
+                self.params[slot].data.copy_(values)

@@ -98,7 +98,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False, trainable_onl
     again = any(map(has_master, shown.hidden.values()))
     entries = dict([*module.named_parameters(), *module.named_buffers()]) if again else shown.entries
     states = [state for state in states_of([*entries.values(), *shown.hidden.values()]) if state.prepared]
-    rank = states[0].ranks.rank if states else torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    rank = states[0].job.rank if states else torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     keep = rank == 0 or not rank0_only
     wanted = set(map(id, entries.values()))
     copies: dict[int, Tensor | None] = {}
@@ -147,6 +147,7 @@ def _whole_copies(
         if slots := [slot for slot in bucket.slots if id(state.params[slot]) in wanted]:
             whole = state.gather(shard_of(index), index, purpose)
             for slot in slots:
-                view = state.layout.slots[slot].view(whole)
+                place = state.layout.slots[slot]
+                view = place.spec.split.whole(place.view(whole)) if place.spec.split else place.view(whole)
                 copies[id(state.params[slot])] = view.to("cpu", copy=True) if keep else None
     return copies

@@ -31,7 +31,7 @@ class Weights:
         self.assignments = [0] * len(params)  # to each stage-3 parameter's .data
 
     def shard(self, bucket: int) -> Tensor:
-        return self.flats[bucket] if self._sharded else self._shard.of_bucket(self.flats[bucket])
+        return self.flats[bucket] if self._sharded else self._shard.of_bucket(bucket, self.flats[bucket])
 
     def part(self, slot: int) -> Tensor:
         return self.shard(self._layout.slots[slot].bucket)[self._shard.parts[slot]]
@@ -53,7 +53,7 @@ class Weights:
             for slot in away:
                 weights[self._shard.parts[slot]] = self._shard.of_param(slot, self._params[slot].detach())
         if (status := self.runtime.bucket(bucket)).holds:  # inside gathered(), edits go to the whole
-            weights = self._shard.of_bucket(status.whole)
+            weights = self._shard.of_bucket(bucket, status.whole)
         return with_edits(self.master(bucket).to(self._device), weights)
 
     def reclaim(self) -> None:

@@ -164,6 +164,20 @@ def test_a_mesh_inside_a_subgroup():
     dist.all_reduce(torch.ones(1, device=device()), group=dist.new_group())
 
 
+@on_ranks(5)
+def test_a_device_mesh_of_one_or_two_dimensions_needs_no_other_rank():
+    for members, shards in [([[0, 2], [3, 4]], 2), ([[1], [2]], 1), ([1, 3, 4], 3)]:
+        group = dist.new_group(torch.tensor(members).flatten().tolist())
+        mesh = dist.DeviceMesh(device().type, members)
+        if mesh.get_coordinate() is not None:
+            ours, flat = start(3, compiler=None, mesh=mesh), start(3, compiler=None, process_group=group)
+            ours.rank = flat.rank
+            for run in (ours, flat):
+                accumulate_and_clip(run)
+            assert_same(ours.weights(), flat.weights())
+            assert prepared_state(ours.model, "the test").layout.shards == shards
+
+
 @on_ranks(5, cpu=True)
 def test_a_subgroups_mesh_is_not_split_off_a_world_that_has_a_device():
     """Under NCCL, torch would wait for the whole world in ncclCommSplit."""

@@ -18,7 +18,8 @@ void give_up(int rank, const std::string& awaited, const std::exception& cause) 
   TORCH_CHECK(false, "rank ", rank, ": gave up waiting for ", awaited,
               ". Another rank has died, raised or stalled: look at its output. Or it never makes this call, which "
               "every rank must. Or it waits in a collective of your own or of another model's group: ranks whose "
-              "paths through the model differ must make those after backward().\n",
+              "paths through the model differ must make those after backward(). Ranks that exchange tokens inside "
+              "the model, for experts or attention, must use the same parameters in the same order.\n",
               cause.what());
 }
 

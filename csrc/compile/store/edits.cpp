@@ -20,7 +20,8 @@ void GradientStore::average_again() {
   for (const int index : c10::irange(buckets_.size())) {
     receive(index);
     if (const Tensor& reduced = buckets_[index].reduced; reduced.defined()) {
-      model_.ranks->all_reduce(reduced.mul_(local_share(reduced.scalar_type())), model_.buckets[index].label).wait();
+      const Bucket& bucket = model_.buckets[index];
+      bucket.ranks->all_reduce(reduced.mul_(local_share(bucket, reduced.scalar_type())), bucket.label).wait();
     }
   }
 }

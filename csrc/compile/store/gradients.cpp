@@ -43,14 +43,17 @@ void GradientStore::wrote(int index, const Tensor& target) {
 }
 
 // The factor that turns the collective's sum into an average. It is free on the way into the slot.
-double GradientStore::local_share(at::ScalarType sent) const {
-  return model_.ranks->local_share(sent) * model_.replicas->local_share(sent);
+double GradientStore::local_share(const Bucket& bucket, at::ScalarType sent) const {
+  // An expert's local gradient already sums the batches of so many ranks.
+  const int batches = model_.ranks->size * model_.replicas->size / (bucket.ranks->size * bucket.replicas->size);
+  return bucket.ranks->local_share(sent) * bucket.replicas->local_share(sent) / batches;
 }
 
 // Writes a gradient into its slot, or adds it to an earlier one there.
 void GradientStore::add(int index, const Tensor& grad) {
   Tensor target = target_for(index, grad.sizes());
-  const double share = local_share(model_.buckets[model_.slots[index].bucket].reduce_dtype);
+  const Bucket& bucket = model_.buckets[model_.slots[index].bucket];
+  const double share = local_share(bucket, bucket.reduce_dtype);
   if (marks[index].written) {
     target.add_(grad, share);
   } else if (grad.layout() != at::kStrided) {
@@ -68,7 +71,8 @@ void GradientStore::add(int index, const Tensor& grad) {
 void GradientStore::add_product(int index, const Tensor& left, const Tensor& right) {
   Tensor target = target_for(index, {left.size(0), right.size(1)});
   const bool accumulate = marks[index].written;
-  const double share = local_share(model_.buckets[model_.slots[index].bucket].reduce_dtype);
+  const Bucket& bucket = model_.buckets[model_.slots[index].bucket];
+  const double share = local_share(bucket, bucket.reduce_dtype);
   if (target.scalar_type() == left.scalar_type()) {
     accumulate || share != 1 ? target.addmm_(left, right, accumulate ? 1 : 0, share) : at::mm_out(target, left, right);
   } else if (target.is_cuda() && target.scalar_type() == at::kFloat && left.element_size() == 2 &&
@@ -109,7 +113,7 @@ Tensor GradientStore::take_local(int index) {
 // Starts the bucket's collective: a reduce-scatter, or at stage 0 an all-reduce. The scheduler says when.
 void GradientStore::reduce(int index) {
   const std::string& label = model_.buckets[index].label;
-  const Collectives& ranks = *model_.ranks;
+  const Collectives& ranks = *model_.buckets[index].ranks;
   Gradient& gradient = buckets_[index];
   apply_scale();   // a clip's factor belongs only to what has arrived so far
   receive(index);  // an earlier backward's reduction of this bucket

@@ -56,7 +56,7 @@ class GradientStore {
   Tensor converted(const Tensor& flat, at::ScalarType dtype) const;
   Tensor target_for(int slot, at::IntArrayRef sizes);
   void wrote(int slot, const Tensor& target);
-  double local_share(at::ScalarType sent) const;
+  double local_share(const Bucket& bucket, at::ScalarType sent) const;
   Tensor take_local(int bucket);
   void finish_reduction(int bucket);
   void accumulate(Tensor& sum, const Tensor& shard, at::ScalarType first_dtype, int bucket) const;

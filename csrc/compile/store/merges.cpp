@@ -14,8 +14,8 @@ void GradientStore::merge(int index) {
   receive(index);
   const Tensor shard = std::exchange(gradient.unmerged, {});
   gradient.merging = shard.defined() ? shard.to(bucket.reduce_dtype)
-                                     : model_.empty(bucket.numel / model_.ranks->size, bucket.reduce_dtype).zero_();
-  gradient.merger = model_.replicas->all_reduce(gradient.merging, bucket.label + " between replicas");
+                                     : model_.empty(bucket.numel / bucket.ranks->size, bucket.reduce_dtype).zero_();
+  gradient.merger = bucket.replicas->all_reduce(gradient.merging, bucket.label + " between replicas");
   ++gradient.merges;
 }
 

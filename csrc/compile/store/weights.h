@@ -21,18 +21,18 @@ class WeightStore {
     const Bucket& bucket = model_.buckets[index];
     const Tensor& shard = *bucket.weights;
     Gathered& gathered = buckets_[index];
-    gathered.whole = model_.ranks->size == 1 ? shard : model_.empty(bucket.numel, bucket.dtype);
-    if (can_poison(gathered.whole)) gathered.landing = at::empty_like(gathered.whole.fill_(NAN));
+    gathered.whole = bucket.ranks->size == 1 ? shard : model_.empty(bucket.numel, bucket.dtype);
+    if (can_poison(index, gathered.whole)) gathered.landing = at::empty_like(gathered.whole.fill_(NAN));
     model_.gathered_bytes += gathered.whole.nbytes();
     model_.peak_gathered_bytes = std::max(model_.peak_gathered_bytes, model_.gathered_bytes);
     const Tensor& target = gathered.landing.defined() ? gathered.landing : gathered.whole;
-    start(index, target, shard.scalar_type() == bucket.dtype ? shard : model_.ranks->own_shard(target).copy_(shard));
+    start(index, target, shard.scalar_type() == bucket.dtype ? shard : bucket.ranks->own_shard(target).copy_(shard));
   }
 
   // Where each rank keeps the whole, and has updated its shard of it.
   void gather_in_place(int index) {
     const Tensor& whole = *model_.buckets[index].weights;
-    start(index, whole, model_.ranks->own_shard(whole));
+    start(index, whole, model_.buckets[index].ranks->own_shard(whole));
   }
 
   void wait(int index) {
@@ -47,7 +47,7 @@ class WeightStore {
   void release(int index, bool still_read) {
     wait(index);
     const Tensor whole = std::exchange(buckets_[index].whole, {});
-    if (!still_read && can_poison(whole)) whole.fill_(NAN);
+    if (!still_read && can_poison(index, whole)) whole.fill_(NAN);
     model_.gathered_bytes -= whole.nbytes();
     model_.note("release", index);
   }
@@ -56,12 +56,12 @@ class WeightStore {
   const Gathered& operator[](int bucket) const { return buckets_.at(bucket); }
 
  private:
-  bool can_poison(const Tensor& whole) const {
-    return model_.debug && model_.ranks->size > 1 && whole.is_floating_point();
+  bool can_poison(int index, const Tensor& whole) const {
+    return model_.debug && model_.buckets[index].ranks->size > 1 && whole.is_floating_point();
   }
 
   void start(int index, const Tensor& whole, const Tensor& shard) {
-    buckets_[index].transfer = model_.ranks->all_gather(whole, shard, model_.buckets[index].label);
+    buckets_[index].transfer = model_.buckets[index].ranks->all_gather(whole, shard, model_.buckets[index].label);
     ++buckets_[index].gathers;
     model_.note("gather", index);
   }

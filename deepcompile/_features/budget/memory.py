@@ -109,22 +109,25 @@ class MemoryModel:
         everything = range(len(layout.buckets))
         trainable = [bucket for bucket in layout.buckets if bucket.trainable]
         local = [bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable]
-        widened = sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable) // shards
-        grads = sum(local) // (shards if config.shards_grads else 1)
+        own = [(each, layout.shard_numel(index)) for index, each in enumerate(layout.buckets) if each.trainable]
+        widened = sum(numel * bucket.master_dtype.itemsize for bucket, numel in own)
+        reduced = sum(numel * bucket.reduce_dtype.itemsize for bucket, numel in own)
+        grads = reduced if config.shards_grads else sum(local)
         if self.accumulates or any(bucket.dtype.itemsize == 2 and self.config.reduce_dtype for bucket in trainable):
             grads = widened + (0 if config.shards_grads else grads)
         if self.sums_locally:
-            grads = max(grads, widened * shards)
+            grads = max(grads, sum(bucket.numel * bucket.master_dtype.itemsize for bucket in trainable))
         # Two buckets on the wire, and the one being filled.
         in_flight = sum(sorted(local)[-3:]) if (config.shards_grads and shards > 1) or self.accumulates else 0
         if config.shards_state and layout.replicas > 1 and self.accumulates:  # shards on their way between replicas
-            in_flight += sum(local) // shards
+            in_flight += reduced
         gathered = 0
         if config.shards_weights and shards > 1:
-            transient = [layout.buckets[index].nbytes for index in everything if index not in plan.resident]
+            sent = {index: layout.buckets[index].nbytes for index in everything if layout.shards_of(index) > 1}
+            transient = [nbytes for index, nbytes in sent.items() if index not in plan.resident]
             in_use = max(map(sum, itertools.pairwise([0, *transient])), default=0)  # neighbours are used in turn
             gathered = min(sum(transient), in_use + plan.prefetch_bytes)
-            gathered += sum(layout.buckets[index].nbytes for index in plan.resident)
+            gathered += sum(sent.get(index, 0) for index in plan.resident)
         resident_state = sum(self.state_bytes(index) for index in everything if index not in plan.offloaded)
         resident_state += sum(each.state_bytes(plan.offloaded) for each in self.owners)
         staging = STAGED_BUCKETS * max(map(self.offloaded_bytes, plan.offloaded), default=0)
@@ -137,10 +140,12 @@ class MemoryModel:
         temporaries = 0 if self.one_pass_step else 8 * max(sum(stepped), staged)  # fp32 gradients, and one intermediate
         workspace = max(staging + temporaries, self.owners_workspace(plan))
         weights = sum(
-            each.numel * each.stored_dtype(n in plan.offloaded).itemsize for n, each in enumerate(layout.buckets)
+            (layout.shard_numel(index) if config.shards_weights else each.numel)
+            * each.stored_dtype(index in plan.offloaded).itemsize
+            for index, each in enumerate(layout.buckets)
         )
         return {
-            "weights": weights // (shards if config.shards_weights else 1),
+            "weights": weights,
             "gradients": grads,
             "optimizer state": resident_state,
             "gathered weights": gathered,

@@ -176,6 +176,8 @@ class Planner(_hooks.Feature):
             lean = self._leanest_that_fits(expected, plan.offloaded)
             if not state.config.shards_weights:  # this forward doesn't talk to the other ranks
                 lean = replace(lean, local=plan.local)
+            elif state.is_split:  # they may be waiting for this one in a collective of the model's
+                lean = replace(plan, offloaded=lean.offloaded)
             elif _agreed_part(lean) != _agreed_part(plan):
                 state.runtime.ask_for_leaner_plan(lean.prefetch_bytes)
             self._take(lean)

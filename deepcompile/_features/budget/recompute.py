@@ -70,6 +70,8 @@ def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graph
         if source.name in cut.loose_inputs.split():
             _keep_out_of_backward(joint.graph, source)
     settings = {"activation_memory_budget": cut.share, "activation_memory_budget_runtime_estimator": FlopsEstimator()}
+    if hasattr(compat.functorch_config, key := "unsafe_treat_script_objects_as_zero_size"):
+        settings[key] = True  # such as a DTensor's mesh
     with compat.functorch_config.patch(settings), extras.forgetting_new_symbols():
         return partition(joint)
 

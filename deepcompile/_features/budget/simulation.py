@@ -148,7 +148,7 @@ class _Step:
 
         def start_next() -> int:
             index = ahead.popleft()
-            arrivals[index] = self._send(buckets[index].nbytes, self._layout.shards)
+            arrivals[index] = self._send(buckets[index].nbytes, self._layout.shards_of(index))
             return 0 if index in plan.resident else buckets[index].nbytes
 
         for index in order:
@@ -177,8 +177,8 @@ class _Step:
         nbytes = bucket.numel * bucket.reduce_dtype.itemsize
         if not self._config.shards_state:
             return self._in_flight.append(self._send(2 * nbytes, layout.replicas))
-        self._in_flight.append(ends := self._send(nbytes, layout.shards))
-        if syncs and (merge := job.far_link.seconds(2 * nbytes / layout.shards, layout.replicas)):
+        self._in_flight.append(ends := self._send(nbytes, layout.shards_of(index)))
+        if syncs and (merge := job.far_link.seconds(2 * nbytes / layout.shards_of(index), layout.replicas)):
             self._far_link_free = max(self._far_link_free, ends) + merge
         if self._config.shards_grads:
             self._receive(self._plan.in_flight)
@@ -200,6 +200,6 @@ class _Step:
                 self._wait(self._now + job.model.offloaded_bytes(index) / job.speed.host_bytes, "host")
             self._compute(layout.shard_numel(index) * _UPDATE_BYTES / job.speed.memory_bytes)
             if index in early or not self._config.shards_weights:
-                self._resident[index] = self._send(layout.buckets[index].nbytes, layout.shards)
+                self._resident[index] = self._send(layout.buckets[index].nbytes, layout.shards_of(index))
         if not self._config.shards_weights:
             self._wait(self._link_free, "gathers")

@@ -124,6 +124,8 @@ class CapturedFunction:
             return "it trains no model of deepcompile's" if self._plain_in_a_row else _WARMING_UP
         if any(state.config.debug for state in states):
             return "debug mode is on"
+        if any(state.is_split for state in states):
+            return "its model has DTensor parameters"
         if len({state.ranks.coordinator for state in states if state.ranks.size > 1}) > 1:
             return "its models are on different groups of ranks. Capture a function for each."
         self._recorder = self._recorder or cuda.recorder_for(states[0].device)

@@ -46,7 +46,7 @@ def _begin(
     states = [state for state in states_of(params) if state.prepared]
     device = next((param.device for param in params if param.is_cuda), torch.device("cpu"))
     # The largest of the groups that the model's parts were prepared on, or else the default group.
-    groups = [state.ranks for state in states if state.ranks.size > 1 or state.ranks.has_group]
+    groups = [state.job for state in states if state.job.size > 1 or state.job.has_group]
     peers: Peers = max(groups, key=lambda ranks: ranks.size) if groups else Peers(dist.group.WORLD, device)
     for state in states:
         state.ranks.meet(purpose)
@@ -74,16 +74,17 @@ def save(
     returns a future as soon as the state is copied, and a thread writes it. Any save first waits for that thread, and
     raises its failure unless result() has.
     """
-    from .plan import offer, plan_save
+    from .plan import local_runs, offer, plan_save
     from .writer import Snapshot, explaining_failure, write_checkpoint
 
     folder = local_path(path).absolute()  # the script may change its directory while the thread writes
     with _begin("save()", model, optimizer) as (peers, weights, optimizers):
         shards, facts, local = _collect(peers, weights, optimizers, trainable_only, background)
         data = folder / peers.gather(f"data-{secrets.token_hex(8)}")[0]
-        offers, staging = peers.gather(offer(shards)), staging_for(weights.module, peers.device, keep=background)
+        offers, runs = zip(*peers.gather((offer(shards), local_runs(shards))), strict=True)
+        staging = staging_for(weights.module, peers.device, keep=background)
         with explaining_failure(folder), peers.together():
-            plan = plan_save(shards, offers)
+            plan = plan_save(shards, list(offers), runs)
             with staging.copying(weights.precise({key: shards[key] for key in plan.keys[peers.rank]})) as copies:
                 snapshot = Snapshot(data, plan.index, copies, _serialize(local | {"extra": extra}), facts)
         if not background:
@@ -132,8 +133,8 @@ def _collect(
     return shards, facts, local
 
 
-def _refuse_different_copies(checksums: list[dict[tuple[str, int], int]]) -> None:
-    seen: dict[tuple[str, int], int] = {}
+def _refuse_different_copies(checksums: list[dict[tuple[str, Any], int]]) -> None:
+    seen: dict[tuple[str, Any], int] = {}
     for rank, own in enumerate(checksums):
         for (key, start), value in own.items():
             if seen.setdefault((key, start), value) != value:

@@ -32,6 +32,11 @@ def slot_of(param: Tensor) -> tuple[ModelState, int] | None:
     return (state, state.slot_of[id(param)]) if state and state.prepared else None
 
 
+def true_shape(tensor: Tensor) -> torch.Size:
+    """Its shape, or that of the DTensor whose local tensor it is."""
+    return range_of(*place).shape if (place := slot_of(tensor)) else tensor.shape
+
+
 def listed(keys: Any) -> str:
     keys = sorted(keys)
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if keys[5:] else "")
@@ -114,15 +119,18 @@ class Weights:
             values = state.weights.precise_shard(bucket)
             yield from ((key, shards[key].holding(values[part])) for key, part in parts)
 
-    def checksums(self, shards: dict[str, FlatRange], world: int) -> dict[tuple[str, int], int]:
+    def checksums(self, shards: dict[str, FlatRange], world: int) -> dict[tuple[str, Any], int]:
         """By key and start, for the parameters whose copies on the `world` ranks may have parted."""
         unsure = {}
         for key, *_ in self.keys_of.values() if world > 1 else ():
             place, shard = slot_of(self.entries[key]), shards.get(f"model.{key}")
             is_one = place and place[0].ranks.size == world and not place[0].is_mesh
-            if shard and len(shard.values) and not is_one:
+            if shard and shard.is_saved and not is_one:
                 unsure[f"model.{key}"] = shard
-        return {(key.removeprefix("model."), each.start): checksum(each.values) for key, each in self.precise(unsure)}
+        return {
+            (key.removeprefix("model."), (each.start, each.split and each.split.runs)): checksum(each.values)
+            for key, each in self.precise(unsure)
+        }
 
     def buffer_digests(self) -> dict[str, Digest]:
         digests = {}
@@ -183,9 +191,9 @@ class Weights:
             raise RuntimeError(f"{', and '.join(problems)}. {remedy}{advice}")
         for key, value in self.entries.items():
             shape = getattr(own[key], "shape", None) if key in own else source.shapes.get(key)
-            if shape is not None and not key.endswith("_extra_state") and shape != value.shape:
+            if shape is not None and not key.endswith("_extra_state") and shape != true_shape(value):
                 raise RuntimeError(
-                    f"{key} has shape {tuple(shape)} in the file, but {tuple(value.shape)} in the model.{advice}"
+                    f"{key} has shape {tuple(shape)} in the file, but {tuple(true_shape(value))} in the model.{advice}"
                 )
         if problems:
             skipped = {"Missing in the file": missing, "Not in the model": unknown}

@@ -5,18 +5,22 @@ import math
 import socket
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..._hooks import Feature
 from ..._torch import compat, extras, forks
 from ..._zero.limits import MAX_RANKS, require
 from ..._zero.prepare import Draft
 from ..._zero.ranks import launcher
-from ..._zero.ranks.ranks import Ranks
+from ..._zero.ranks.peers import Peers
+from ..._zero.ranks.ranks import Ranks, backend_for, ranks_of
 
-_groups: weakref.WeakKeyDictionary[Ranks, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()  # by shards
+_groups: weakref.WeakKeyDictionary[Ranks, dict[Any, tuple[Any, Any]]] = weakref.WeakKeyDictionary()  # see groups_of
 
 
 class Replicas(Feature):
@@ -45,29 +49,70 @@ def divisors(number: int) -> str:
     return ", ".join(map(str, sorted({*small, *(number // each for each in small)})))
 
 
-def groups_of(ranks: Ranks, shards: int) -> tuple[Any, Any]:
-    """The collectives of this rank's replica, and of the ranks that have the same shard. Collective."""
-    known = _groups.setdefault(ranks, {1: (ranks.alone, ranks.collectives)})
-    if shards not in known:
-        members = dist.get_process_group_ranks(ranks.group)
-        if members != sorted(members):  # a subgroup would number them otherwise
-            raise ValueError("shard_size needs a process_group whose ranks are in ascending order.")
-        replicas = [members[first : first + shards] for first in range(0, ranks.size, shards)]
-        known[shards] = _own_group(ranks, replicas), _own_group(ranks, [members[n::shards] for n in range(shards)])
-    return known[shards]
+def ranks_in(mesh: Any, device: torch.device, has_others: bool) -> tuple[Ranks, int]:
+    """The ranks of a DeviceMesh, and how many of them are a replica. That has the mesh's own groups. Collective."""
+    is_mesh = isinstance(mesh, DeviceMesh) and mesh.ndim <= 2 and mesh.get_coordinate() is not None
+    require("mesh", mesh, is_mesh, "a DeviceMesh of this rank, with the dimensions (shard) or (replicate, shard)")
+    if has_others:
+        raise ValueError("mesh= says all that process_group= and shard_size= would. Leave those out.")
+    if mesh.size() in mesh.shape:
+        return ranks_of(mesh.get_group(mesh.shape.index(mesh.size())), device), mesh.shape[-1]
+    members, (across, within) = mesh.mesh.flatten().tolist(), mesh.get_all_groups()
+    if members != sorted(members):
+        raise ValueError(f"the ranks of mesh= must be in ascending order, row by row, not {mesh.mesh.tolist()}.")
+    group = None if mesh.size() == dist.get_world_size() else _new_group(members, [across, within], device)
+    ranks = ranks_of(group, device)
+    forks.keep_in_children(mesh)
+    _groups.setdefault(ranks, {})[mesh.size(1), 1] = ranks.collectives_of(within), ranks.collectives_of(across)
+    return ranks, mesh.size(1)
 
 
-def _own_group(ranks: Ranks, subgroups: list[list[int]]) -> Any:
-    options: dict[str, Any] = {"backend": ranks.backend}
-    if not ranks.is_fake:
-        options["timeout"] = compat.group_timeout(ranks.group, ranks.device)
-    if ranks.size == dist.get_world_size():
-        group, _ = dist.new_subgroups_by_enumeration(subgroups, **options)
-    else:  # the other ranks of the world are not here
-        own = next(members for members in subgroups if dist.get_rank() in members)
-        group = extras.new_group_alone(own, max(ranks.gather(extras.count_own_groups())), **options)
+def groups_of(ranks: Ranks, shards: int, spread: int = 1) -> tuple[Any, Any]:
+    """The collectives of this rank's replica, and of the ranks that have the same shard. Collective.
+
+    With a `spread`, so many neighbours hold different weights, and each group has only ranks that hold the same.
+    """
+    known = _groups.setdefault(ranks, {})
+    if shards % spread and spread % shards:
+        raise ValueError(f"replicas of {shards} ranks don't fit experts over {spread}. Let one divide the other.")
+    if (shards, spread) not in known:
+        within = _own_group(ranks, lambda rank: (rank // shards, rank % spread))
+        known[shards, spread] = within, _own_group(ranks, lambda rank: (rank % shards, rank % spread))
+    return known[shards, spread]
+
+
+def _own_group(ranks: Ranks, key: Callable[[int], object]) -> Any:
+    """The collectives of the ranks whose key is this one's."""
+    own = [rank for rank in range(ranks.size) if key(rank) == key(ranks.rank)]
+    if len(own) in (1, ranks.size):
+        return ranks.collectives if len(own) == ranks.size else ranks.alone
+    members = dist.get_process_group_ranks(ranks.group)
+    if members != sorted(members):  # a subgroup would number them otherwise
+        raise ValueError("shard_size needs a process_group whose ranks are in ascending order.")
+    if ranks.size < dist.get_world_size():
+        return ranks.collectives_of(_new_group([members[rank] for rank in own], [ranks.group], ranks.device))
+    subgroups: dict[object, list[int]] = {}
+    for rank in members:
+        subgroups.setdefault(key(rank), []).append(rank)
+    group, _ = dist.new_subgroups_by_enumeration(list(subgroups.values()), **_options_like(ranks.group, ranks.device))
     forks.keep_in_children(group)
     return ranks.collectives_of(group)
+
+
+def _new_group(members: list[int], links: list[Any], device: torch.device) -> Any:
+    """Makes a group without the rest of the world, which a DeviceMesh can't. The `links` join its members."""
+    number = extras.count_own_groups()
+    for link in links:
+        number = max(Peers(link, device).gather(number))
+    group = extras.new_group_alone(members, number, **_options_like(links[0], device))
+    forks.keep_in_children(group)
+    return group
+
+
+def _options_like(group: Any, device: torch.device) -> dict[str, Any]:
+    if dist.get_backend(group) == "fake":
+        return {"backend": "fake"}
+    return {"backend": backend_for(group, device), "timeout": compat.group_timeout(group, device)}
 
 
 def _ranks_per_node(ranks: Ranks) -> int:

@@ -27,7 +27,7 @@ class Ranks(Peers):
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         super().__init__(group, device)
         core = ops.load()
-        self.backend = "fake" if self._alone else _backend_for(self.group, device)
+        self.backend = "fake" if self._alone else backend_for(self.group, device)
         self.coordinator = core.Coordinator(core.Channel()) if self._alone else coordinator_of(self.group, device)
         self.collectives, self.alone = self.collectives_of(group), self.collectives_of(None)
         forks.keep_in_children(self)
@@ -46,11 +46,11 @@ class Ranks(Peers):
         """Each value's maximum over the ranks, by an exchange between the hosts."""
         return self.coordinator.channel.maximum(values, purpose)
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Gives every rank rank 0's values."""
+    def broadcast(self, tensor: torch.Tensor, among: Any = None) -> None:
+        """Gives every rank rank 0's values, or the ranks of some other collectives their first one's."""
         if self.size > 1 and tensor.numel():
             dense = tensor.contiguous()
-            self.collectives.broadcast(dense.detach().view(-1).view(torch.uint8), "rank 0's values")
+            (among or self.collectives).broadcast(dense.detach().view(-1).view(torch.uint8), "rank 0's values")
             if dense is not tensor:
                 tensor.copy_(dense)
 
@@ -76,7 +76,7 @@ def ranks_of(group: dist.ProcessGroup | None, device: torch.device) -> Ranks:
     return by_device[device]
 
 
-def _backend_for(group: dist.ProcessGroup, device: torch.device) -> str:
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> str:
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     if device.type not in backends:
         raise RuntimeError(

@@ -1,7 +1,6 @@
 """What stands in param.grad at stages 1 to 3, and at any stage while the gradient is still local."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,7 +104,7 @@ class ShardedGrad(ShardedTensor):
                 op(self._part(), *args[1:], **kwargs)
                 return self
             is_norm = op is aten.linalg_vector_norm.default and len(args) <= 2
-            if is_norm and 0 < (order := args[1] if args[1:] else 2) < math.inf:
+            if is_norm and 0 < (order := args[1] if args[1:] else 2) <= locate(self.handle)[0].gradients.highest_order:
                 state, slot = self._locate()
                 dtype = kwargs.get("dtype") or torch.promote_types(self.dtype.to_real(), torch.float32)
                 return state.gradients.norm(slot, order).to(dtype)
@@ -115,7 +114,7 @@ class ShardedGrad(ShardedTensor):
         if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
             grads, found_inf, inverse_scale = args
             op([grad._part() if isinstance(grad, ShardedGrad) else grad for grad in grads], found_inf, inverse_scale)
-            ranks = self._locate()[0].ranks
+            ranks = self._locate()[0].job
             ranks.meet("GradScaler's check for overflow")
             ranks.collectives.sum(found_inf, "the marks of overflow")
             found_inf.clamp_(max=1)

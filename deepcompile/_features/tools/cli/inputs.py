@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...._torch.modules import unwrap
+from ...._torch.modules import is_split, unwrap
 from ...._zero.limits import MAX_RANKS, brief
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]  # a call's arguments and keywords
@@ -62,6 +62,8 @@ class Job:
             case (nn.Module() as model, tuple() | list() | Mapping() as args):
                 if not any(param.requires_grad for param in model.parameters()):
                     raise BadInput(f"the model from {self._name}() has no trainable parameters.")
+                if is_split(model):
+                    raise BadInput(f"the model from {self._name}() has DTensor parameters. Return the plain model.")
                 return unwrap(model), ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
         raise BadInput(
             f"{self._name}() must return (model, args), a module and a tuple or dict, not {_describe(result)}."

@@ -68,7 +68,7 @@ def memory_curve(state: ModelState, events: Sequence[Any]) -> str:
         if event.kind in ("reduce", "reduced"):
             bucket, is_shard = layout.buckets[event.bucket], event.kind == "reduced" and state.config.shards_grads
             whole = bucket.numel * bucket.reduce_dtype.itemsize
-            grads[event.bucket] = whole // layout.shards if is_shard else whole
+            grads[event.bucket] = whole // layout.shards_of(event.bucket) if is_shard else whole
         gathered = event.gathered_bytes * (layout.shards > 1)  # one rank's shard is the whole
         stacks.append([usage["weights"], usage.get("optimizer state", 0), sum(grads.values()), gathered, held])
 

@@ -19,6 +19,8 @@ def setup(state: ModelState) -> str:
     text = f"{mode}, rank {state.ranks.rank} of {state.ranks.size}, on {state.device}, after {state.steps} steps"
     if state.is_mesh:
         text += f", in {state.layout.replicas} replicas of {state.layout.shards} shards"
+    if state.is_split:
+        text += f", of a model that DTensor splits over {state.job.size} ranks (sizes are those of local tensors)"
     return text + (", in debug mode" if state.config.debug else "")
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 import deepcompile
 
 from ..._features.checkpoint.files import local_path, read_small_file, write_atomically, write_weights
+from ..._features.mesh import refuse_split
 from ..._torch import compat
 from ..._zero.ranks.peers import Peers
 from ..._zero.registry import prepared_state
@@ -59,6 +60,7 @@ class Engine(torch.nn.Module):
         super().__init__()
         optimized = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else set()
         self._not_optimized = [name for name, p in model.named_parameters() if p not in optimized]
+        refuse_split(model, "DeepSpeed's engine")
         deepcompile.prepare(model, optimizer, device=device, **prepare_keywords)
         self.module, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.config, self.device, self.collate_fn = settings.raw, device, collate_fn

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 import deepcompile
 
 from ..._interface import optimizer_list
-from ..._torch.modules import unwrap
+from ..._torch.modules import is_split, unwrap
 from ..._zero.ranks import launch_order
 from ..._zero.ranks.ranks import Ranks, ranks_of
 from . import folders, sharding, whole_weights
@@ -40,7 +40,9 @@ class Accelerator(accelerate.Accelerator):
     def __init__(self, *args: Any, zero: Mapping[str, Any] | None = None, **accelerator_options: Any) -> None:
         options = sharding.checked_options(zero or {}, "zero=")
         launch_order.request()
+        parallelism = accelerator_options.pop("parallelism_config", None)  # the stock checks ask for FSDP
         super().__init__(*args, **accelerator_options)
+        self._mesh = self._data_mesh(parallelism or self.parallelism_config)
         self._refuse_other_setups()
         if self.ddp_handler and (megabytes := self.ddp_handler.to_kwargs().get("bucket_cap_mb")):
             options.setdefault("bucket_mb", megabytes)
@@ -62,7 +64,6 @@ class Accelerator(accelerate.Accelerator):
             )
         refused = {
             kind.value: kind not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU),
-            "parallelism_config": self.parallelism_config is not None,
             'mixed_precision="fp8"': self.mixed_precision == "fp8",
             "a DDP comm_hook": self.ddp_handler
             and self.ddp_handler.comm_hook != accelerate.DDPCommunicationHookType.NO,
@@ -73,6 +74,35 @@ class Accelerator(accelerate.Accelerator):
                 f"deepcompile can't be combined with {' or '.join(names)}. Remove that from the arguments, and from "
                 "the configuration of accelerate launch."
             )
+
+    def _data_mesh(self, config: Any) -> Any:
+        """The (replicate, shard) mesh of a parallelism_config, which Accelerate's data loaders then follow too."""
+        if config is None or config.total_size == 1:
+            return None
+        if config.cp_enabled or config.sp_enabled or config.total_size != self.num_processes:
+            raise ValueError(
+                "parallelism_config may have dp_replicate_size, dp_shard_size and tp_size, whose product must be the "
+                f"{self.num_processes} ranks. For cp_size or sp_size, use torch's context_parallel() with prepare()."
+            )
+        self.state.parallelism_config, self.state.device_mesh = config, config.get_device_mesh(self.device.type)
+        sizes = {"replicate": config.dp_replicate_size, "shard": config.dp_shard_size, "tp": config.tp_size}
+        mesh = torch.distributed.init_device_mesh(self.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        return mesh["replicate", "shard"]
+
+    def _prepare_tp(self, *args: Any) -> Any:
+        return args  # the stock one makes DTensors of all parameters, for FSDP
+
+    def _options_for(self, model: nn.Module) -> dict[str, Any]:
+        """Adds the mesh, unless transformers has loaded the model with one."""
+        loaded = [each.tp_size for each in model.modules() if vars(each).get("_mesh_manager")]
+        tp_size = self.parallelism_config.tp_size if self.parallelism_config else 1
+        if {*loaded} - {tp_size} or (tp_size > 1 and not is_split(model)):
+            raise ValueError(
+                f"parallelism_config has tp_size={tp_size}, which says what ranks share a batch, but the model is not "
+                "split that way. Give it the tp_size of the model's DistributedConfig, or call parallelize_module() "
+                'with accelerator.torch_device_mesh["tp"].'
+            )
+        return self._options if loaded or self._mesh is None else self._options | {"mesh": self._mesh}
 
     def _read_dynamo_plugin(self) -> dict[str, Any]:
         plugin = self.state.dynamo_plugin
@@ -95,7 +125,15 @@ class Accelerator(accelerate.Accelerator):
         self._shard()
         return result
 
+    def _take_dtensors(self, model: nn.Module) -> None:
+        """Gives a split model its plain parameters ahead of prepare(), for code that remembers or groups them."""
+        if is_split(model):
+            from ..._features.mesh.dtensors import take_dtensors
+
+            take_dtensors(unwrap(model), optimizer_list(self._optimizers), is_told=self._mesh is not None)
+
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        self._take_dtensors(model)
         sharding.compile_once(model, **self._compile_settings)
         if self.native_amp and not getattr(model, "_is_accelerate_prepared", False):
             _make_forward_a_method(model)
@@ -103,7 +141,7 @@ class Accelerator(accelerate.Accelerator):
         super().prepare_model(model, device_placement=False, evaluation_mode=True)
         vars(model)["_is_accelerate_prepared"] = True
         if evaluation_mode:
-            sharding.prepare_for_inference(model, self._options)
+            sharding.prepare_for_inference(model, self._options_for(model))
         self._shard()
         return model
 
@@ -115,6 +153,8 @@ class Accelerator(accelerate.Accelerator):
     def _shard(self) -> None:
         if self._is_collecting:
             return
+        for model in self._models:
+            self._take_dtensors(model)
         for optimizer in self._optimizers:
             models = [model for model in self._models if _trains(optimizer, model)]
             if len({self._root_of(model) for model in models}) > 1:
@@ -124,10 +164,10 @@ class Accelerator(accelerate.Accelerator):
                 sharding.refuse_fp16_gradients(root, self._options)
             models = [model for model in self._models if self._root_of(model) is root]
             new_optimizers = [each for each in optimizers if not sharding.is_attached(each)]
-            sharding.prepare(root, models, optimizers, self._options)
+            sharding.prepare(root, models, optimizers, self._options_for(root))
             for model in models:
                 if state := sharding.state_of(model):
-                    self._ranks = state.ranks
+                    self._ranks = state.job
                     if new_optimizers and getattr(self.ddp_handler, "broadcast_buffers", True):
                         self._broadcasts.add(model, state, optimizer_list(optimizers), watch_forward=True)
 

@@ -12,7 +12,7 @@ import deepcompile
 
 from ..._features.checkpoint.manifest import read_manifest
 from ..._features.checkpoint.reader import Safetensors
-from ..._features.checkpoint.weights import Weights, slot_of
+from ..._features.checkpoint.weights import Weights, slot_of, true_shape
 from ..._zero.registry import states_of
 from . import sharding
 from .saves import together
@@ -63,7 +63,7 @@ def load_edits(path: Path, model: nn.Module, names_of: Callable[[str], Iterable[
         file, names = Safetensors(path), {}
         for key, value in weights.entries.items():
             for name in names_of(key):
-                if isinstance(value, Tensor) and file.shapes.get(name) == value.shape:
+                if isinstance(value, Tensor) and file.shapes.get(name) == true_shape(value):
                     names[weights.keys_of.get(id(value), [key])[0]] = name
         edits = {key: file.weight(name) for key, name in names.items() if not slot_of(weights.entries[key])}
         for key, shard in weights.precise(weights.collect(names.keys() - edits.keys())[0]):

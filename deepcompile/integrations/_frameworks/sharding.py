@@ -25,7 +25,7 @@ from .._deepspeed.config import suggestion
 from . import adapters, whole_weights
 
 _PARAMETERS = inspect.signature(deepcompile.prepare).parameters
-OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "process_group"}
+OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "mesh", "process_group"}
 _FOR_TRAINING = ("grad_transform", "memory_budget", "offload_optimizer", "offload_activations", "recompute")
 
 
@@ -80,7 +80,7 @@ def state_of(model: nn.Module) -> ModelState | None:
 def ranks_of(model: nn.Module) -> Ranks:
     state = state_of(model)
     assert state
-    return state.ranks
+    return state.job
 
 
 def original(param: Tensor) -> Original:
@@ -184,11 +184,11 @@ def weights_to_save(model: nn.Module) -> dict[str, Any]:
 def whole_state_dict(model: nn.Module, rank0_only: bool = False, trainable_only: bool = False) -> dict[str, Any]:
     """The whole weights on the CPU, in the dtypes that the model came in, with tied weights still tied.
 
-    Collective only at stage 3 or under param_dtype. Otherwise one rank may ask by itself, as under DDP.
+    Collective only at stage 3, under param_dtype or with DTensors. Otherwise one rank may ask by itself, as under DDP.
     """
     model, states = unwrap(model), states_of(model.parameters())
     entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
-    if any(state.config.shards_weights or state.config.param_dtype for state in states):
+    if any(state.config.shards_weights or state.config.param_dtype or state.is_split for state in states):
         weights = deepcompile.full_state_dict(model, rank0_only=rank0_only, trainable_only=trainable_only)
     elif rank0_only and states[0].ranks.rank:
         weights = {}

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 import deepcompile
 
+from ..._features.mesh import refuse_split
 from ..._interface import optimizer_list
 from ..._zero.ranks import launch_order
 from ..._zero.ranks.ranks import Ranks, ranks_of
@@ -64,6 +65,7 @@ class Strategy(DDPStrategy):
             sharding.refuse_fp16_gradients(self.model, options)
         if is_fitting and options.get("param_dtype") in (torch.bfloat16, torch.float16):
             _refuse_averages(trainer)
+        refuse_split(self.model, "Lightning's strategy")
         sharding.compile_once(self.model)
         sharding.prepare(self.model, [self.model], self.optimizers * is_fitting, options | {"device": self.root_device})
         self.model_to_device()  # the weights are there; this tells the module, and moves its metrics

@@ -47,12 +47,12 @@ class Takeover:
         """Says what has been taken over, once the first model is prepared."""
         if not (state := sharding.state_of(model)):
             return
-        if not self._has_spoken and state.ranks.rank == 0:
-            how = f"ZeRO stage {state.config.zero_stage}, world size {state.ranks.size}"
+        if not self._has_spoken and state.job.rank == 0:
+            how = f"ZeRO stage {state.config.zero_stage}, world size {state.job.size}"
             print(f"deepcompile: took over {class_name}; {type(model).__name__} runs at {how}.", file=sys.stderr)
         self._has_spoken = True
         if state.config.shards_weights:
-            self._ranks = state.ranks
+            self._ranks = state.job
 
     def serve_until_all_end(self) -> None:
         """Keeps this rank's stage-3 shards at hand for one that still saves the model by itself."""

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from transformers import Trainer
 
+from ..._features.mesh import refuse_split
 from .._deepspeed.config import Settings
 from .._deepspeed.engine import notify
 from .._deepspeed.optimizers import build_optimizer, build_scheduler
@@ -89,9 +90,13 @@ class _Zero(StagedSaves):
     _zero_captures: bool
     _zero_step: Any = None
     _zero_options: dict[str, Any]
+    # Trainer would count on the FSDP that ZeRO replaces.
+    is_distributed_loading_by_transformers: Any = property(lambda self: False, lambda self, value: None)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if getattr(self.args, "use_vllm", False):
+            refuse_split(self.model, "use_vllm")
         if self._zero_stage == 3 and getattr(self.args, "use_vllm", False):
             if not hasattr(generation := getattr(self, "vllm_generation", None), "_iter_named_params"):
                 raise ValueError(
@@ -103,7 +108,7 @@ class _Zero(StagedSaves):
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         arguments = self._zero_accelerator_args = super()._build_accelerator_args(**kwargs)
         arguments["kwargs_handlers"] = [*arguments.get("kwargs_handlers", ()), *self._zero_handlers]
-        return arguments
+        return arguments | {"parallelism_config": None}  # the stock Accelerator, which is made first, wants FSDP for it
 
     def create_accelerator_and_postprocess(self) -> None:
         options = self._zero_options
@@ -139,6 +144,7 @@ class _Zero(StagedSaves):
             super()._move_model_to_device(model, device)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator._take_dtensors(self.model)  # or each mesh would get groups of its own, in checkpoints too
         if (settings := self._zero_settings()) and settings["optimizer.type"]:
             if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
                 trainable = [param for param in self.model.parameters() if param.requires_grad]

@@ -13,7 +13,6 @@ from .._deepspeed.config import Settings
 _REFUSED = {
     "deepspeed_plugin": "Give the config to with_zero(..., config=) alone, or use `deepcompile run` without that.",
     "fsdp": "Remove it: with_zero() does the sharding.",
-    "parallelism_config": "Remove it: only data parallelism is supported.",
     "auto_find_batch_size": "Ranks can't recover together from running out of memory. Set the batch size yourself.",
     "bf16_full_eval": "Use bf16=True, which covers evaluation too.",
     "fp16_full_eval": "Use fp16=True, which covers evaluation too.",

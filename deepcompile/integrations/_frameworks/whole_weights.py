@@ -32,6 +32,7 @@ def showing(model: nn.Module, weights: Mapping[str, Any]) -> contextlib.Abstract
 def reading(model: nn.Module) -> Iterator[None]:
     """Inside, state_dict() copies stage-3 parameters to the host. The other ranks must serve those reads."""
     wanted = {id(param) for param in adapters.may_be_saved(model) if isinstance(param, ShardedParam)}
+    wanted -= {key for state in states_of(model.parameters()) if state.is_split for key in state.slot_of}  # mere parts
     copies: dict[int, Tensor] = {}  # so that tied weights stay tied
 
     def read(param: Tensor) -> Tensor | None:
@@ -48,7 +49,8 @@ def _replacing_entries(model: nn.Module, source: Callable[[Tensor], Tensor | Non
     with contextlib.ExitStack() as stack:
         _sources.insert(place, source)
         stack.callback(_sources.remove, source)
-        if any(state.config.shards_weights or state.config.param_dtype for state in states_of(model.parameters())):
+        states = states_of(model.parameters())
+        if any(state.config.shards_weights or state.config.param_dtype or state.is_split for state in states):
             for module in model.modules():
                 stack.enter_context(module.register_state_dict_post_hook(_replace_entries))
         yield
@@ -65,6 +67,7 @@ def _is_detached(entry: Any, param: Tensor) -> bool:
     """Whether the entry is the usual one: not the parameter itself, as under keep_vars, nor what a hook made of it."""
     if entry is param or not isinstance(entry, Tensor):
         return False
+    entry = entry.to_local() if hasattr(entry, "to_local") else entry
     if isinstance(param, ShardedParam):
         return isinstance(entry, ShardedParam) and entry.handle is param.handle and entry.geometry == param.geometry
     return entry.device == param.device and entry.dtype == param.dtype and entry.is_set_to(param)

@@ -145,6 +145,11 @@ def is_on_meta(model: Model) -> bool:
     return next(model.parameters()).is_meta
 
 
+def expert_mesh(setting: Setting, ranks: int) -> Any:
+    sizes = {"holders": setting.world_size // ranks, "ep": ranks, "tp": 1}
+    return dist.init_device_mesh(setting.device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
 def ours(
     model: Model,
     setting: Setting,
@@ -152,11 +157,17 @@ def ours(
     muon: bool = False,
     checkpoint: float = 0,
     share: float = 1.0,
+    experts: int = 0,  # the ranks that they are dealt out over
     **options: Any,
 ) -> Trainer:
     import deepcompile
 
     recompute_by_hand(model, checkpoint, share)
+    if experts:
+        model.split_experts(expert_mesh(setting, experts))
+        options["mesh"] = dist.init_device_mesh(setting.device, (setting.world_size,))
+        if is_on_meta(model):
+            model.to_empty(device=setting.device).apply(model.initialize)
     if is_on_meta(model):
         options |= {"device": setting.device, "init_fn": model.initialize}
     optimizers = optimizers_for(model, muon)
@@ -235,6 +246,7 @@ def fsdp2(
     muon: bool = False,
     checkpoint: float = 0,
     share: float = 1.0,
+    experts: int = 0,
 ) -> Trainer:
     from torch.distributed import fsdp
 
@@ -254,6 +266,10 @@ def fsdp2(
         offload_policy=fsdp.CPUOffloadPolicy(setting.device == "cuda") if offload else fsdp.OffloadPolicy(),
         ignored_params=None if shard_frozen else {each for each in model.parameters() if not each.requires_grad},
     )
+    for module in model.split_experts(mesh := expert_mesh(setting, experts)) if experts else ():
+        shard(module, mesh=mesh["holders"], reshard_after_forward=reshard)
+        module.set_gradient_divide_factor(setting.world_size)  # as transformers does
+        module.set_force_sum_reduction_for_comms(experts < setting.world_size)
     if isinstance(model, Decoder):
         model.compile_by_blocks(partial(stock_compile, setting=setting))
         front, blocks, tail = model.parts()
@@ -287,7 +303,25 @@ def fsdp2(
     captures = capture and setting.device == "cuda"
     optimizers = optimizers_for(model, muon, capturable=captures)
     trainer = Trainer(backward, stock_updater(model, optimizers), optimizers=optimizers)
+    if experts:
+        trainer = replace(trainer, **update_by_mesh(model))
     return replayed(trainer, setting, stock_capture) if captures else trainer
+
+
+def update_by_mesh(model: Model) -> dict[str, Any]:
+    """One kernel can't take DTensors of two meshes, so each mesh has its own parameter group and norm."""
+    by_mesh: dict[Any, list[Any]] = {}
+    for each in model.parameters():
+        by_mesh.setdefault(each.device_mesh, []).append(each)
+    optimizer = torch.optim.AdamW([{"params": each} for each in by_mesh.values()], lr=1e-4, fused=True)
+
+    def clip(max_norm: float) -> None:
+        norms = [torch.nn.utils.get_total_norm([each.grad for each in group]) for group in by_mesh.values()]
+        total = torch.linalg.vector_norm(torch.stack([each.full_tensor() for each in norms]))
+        for group in by_mesh.values():
+            torch.nn.utils.clip_grads_with_norm_(group, max_norm, total)
+
+    return {"update": updater([optimizer], clip), "optimizers": [optimizer]}
 
 
 def prefetch_by_hand(units: list[Any], kept: list[Any], depth: int, has_embedding: bool) -> None:

@@ -100,6 +100,14 @@ class Decoder(nn.Module):
         if list(module.buffers(recurse=False)):
             self.inner._init_weights(module)
 
+    def split_experts(self, mesh: Any) -> list[nn.Module]:
+        """Deals the experts out over the mesh's "ep", by the model's own plan. It needs transformers 5.27."""
+        from transformers.distributed.expert_parallel import apply_expert_parallelism
+
+        plan = self.inner._expand_parallel_plan(self.inner.ep_plan)
+        apply_expert_parallelism(self.inner, mesh["ep"], mesh["tp"], plan)
+        return [block.mlp.experts for block in self.inner.model.layers]
+
     def checkpoint_blocks(self, share: float) -> None:
         """Before compiling, so that backward repeats no more than it needs."""
         for block in spread(self._base.model.layers, share):

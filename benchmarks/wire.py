@@ -3,6 +3,7 @@
     python benchmarks/wire.py slow 70b
     python benchmarks/wire.py short --contenders auto fsdp2:keep=0.5,prefetch=2 --link 10 45 400
     python benchmarks/wire.py slow full --contenders auto stage3:checkout=../older-checkout
+    python benchmarks/wire.py experts --link 45 360
     python benchmarks/wire.py moe lora --smoke
 
 A contender's options are prepare()'s, or those of fsdp2() in contenders.py. Any also takes expandable=True, for the
@@ -79,6 +80,17 @@ ROWS = {
             "fsdp2:share=0.3,prefetch=2",
             "fsdp2:share=0.5,prefetch=1,keep=0.08,expandable=True",
             "fsdp2:checkpoint=True",
+            steps=4,
+        ),
+        row(
+            "experts",
+            "moe",
+            NVLINK,
+            "auto:experts=8",
+            "stage3:experts=8,recompute=auto",
+            "auto",
+            "fsdp2-keep:experts=8,share=0.3,prefetch=2",
+            "fsdp2:experts=8,checkpoint=True",
             steps=4,
         ),
         row(

@@ -32,7 +32,9 @@ def bucketed_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def is_split(model: nn.Module) -> bool:
     """Whether it has DTensor parameters, has had them, or was loaded by transformers onto a mesh."""
-    is_marked = any(vars(each).get("_splits") or vars(each).get("_mesh_manager") for each in model.modules())
+    is_marked = any(
+        vars(each).get("_deepcompile_splits") or vars(each).get("_mesh_manager") for each in model.modules()
+    )
     return is_marked or wrapper_of(model) == "DTensor"
 
 

@@ -47,18 +47,21 @@ def own_dtensors(module: nn.Module) -> list[tuple[str, DTensor]]:
 
 def read_as(module: nn.Module, name: str, split: Split, runs_locally: Any = None) -> None:
     """Has the module read one of its parameters through the split."""
-    if "_splits" not in vars(module):
-        vars(module).update(_splits={}, _runs_locally=runs_locally)
+    if "_deepcompile_splits" not in vars(module):
+        vars(module).update(_deepcompile_splits={}, _runs_locally=runs_locally)
         module.register_state_dict_post_hook(_show_dtensors)
         module.register_load_state_dict_pre_hook(_load_own_parts)
-    vars(module)["_splits"][name] = split
+    vars(module)["_deepcompile_splits"][name] = split
     module.__class__ = _with_property(type(module), name)  # type: ignore[arg-type]
 
 
 def splits_of(model: nn.Module) -> dict[int, tuple[nn.Module, Split]]:
     """By a parameter's id, with a module that holds it."""
-    held = ((module, name) for module in model.modules() for name in vars(module).get("_splits", ()))
-    return {id(vars(module)["_parameters"].get(name)): (module, vars(module)["_splits"][name]) for module, name in held}
+    held = ((module, name) for module in model.modules() for name in vars(module).get("_deepcompile_splits", ()))
+    return {
+        id(vars(module)["_parameters"].get(name)): (module, vars(module)["_deepcompile_splits"][name])
+        for module, name in held
+    }
 
 
 def follow(optimizer: Optimizer, model: nn.Module) -> None:
@@ -86,7 +89,7 @@ def _refuse_copy(*_: Any) -> NoReturn:
 
 
 def _read(module: Any, name: str) -> Tensor | None:
-    local, split = module._parameters[name], module._splits[name]
+    local, split = module._parameters[name], module._deepcompile_splits[name]
     if local is None or isinstance(local, DTensor) or (module._runs_locally and module._runs_locally(module)):
         return local
     return split.wrap(local).to_local(grad_placements=[Partial()]) if split.is_summed else split.wrap(local)
@@ -96,12 +99,12 @@ def _show_dtensors(module: Any, entries: dict[str, Any], prefix: str, _: Any) ->
     """Keeps a saver from taking a part for the whole. With keep_vars, an entry stays the parameter itself."""
     if _hooks.saver():
         raise RuntimeError(NO_DCP)
-    for name, split in module._splits.items():
+    for name, split in module._deepcompile_splits.items():
         if (entry := entries.get(prefix + name)) is not None and entry is not module._parameters[name]:
             entries[prefix + name] = entry if split.is_summed else split.wrap(entry)
 
 
 def _load_own_parts(module: Any, loaded: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, split in module._splits.items():
+    for name, split in module._deepcompile_splits.items():
         if prefix + name in loaded:
             loaded[prefix + name] = split.cut(loaded[prefix + name])

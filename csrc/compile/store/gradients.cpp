@@ -130,7 +130,7 @@ void GradientStore::reduce(int index) {
   }
   ++gradient.reduces;
   model_.note("reduce", index);
-  if (frees_local || has_scratch || gradient.reduced.defined()) in_flight_.push_back(index);
+  if (frees_local || has_scratch || gradient.reduced.defined() || gradient.home.defined()) in_flight_.push_back(index);
   while (in_flight_.size() > most_in_flight) finish_reduction(in_flight_.front());
 }
 
@@ -162,7 +162,10 @@ void GradientStore::add_to_reduced(int index, const Tensor& shard) {
   // Widening a single backward's bf16 gradient would cost a pass and add nothing. An fp16 one has yet to
   // be unscaled, and would underflow.
   const bool keep = shard.scalar_type() == at::kBFloat16 && bucket.dtype == at::kBFloat16;
-  accumulate(buckets_[index].reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
+  Tensor& reduced = buckets_[index].reduced;
+  accumulate(reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
+  if (const Tensor& home = buckets_[index].home; home.defined() && !reduced.is_alias_of(home))
+    reduced = home.view(reduced.scalar_type()).narrow(0, 0, reduced.numel()).copy_(reduced);
 }
 
 // Makes `reduced` complete: waits for the reduction and, if there are replicas, for the all-reduce between them.

@@ -20,6 +20,7 @@ class GradientStore {
   //   local ─reduce()─► arriving ─► [unmerged ─merge()─► merging] ─► reduced
   struct Gradient {
     Tensor local, arriving, unmerged, merging, reduced;
+    Tensor home;  // if there is one, `reduced` lies in it: host memory, which the device can address
     Transfer reduction, merger;
     bool stays_local = false;  // later backwards will add to this one, so `local` is fp32 at least until it is sent
     int64_t reduces = 0, merges = 0;

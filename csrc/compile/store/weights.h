@@ -1,6 +1,8 @@
 // Whole weights: gathered after a step at stages 1 and 2, and around each use at stage 3.
 #pragma once
 
+#include <c10/core/StreamGuard.h>
+
 #include "store/model.h"
 
 namespace dc {
@@ -21,11 +23,12 @@ class WeightStore {
     const Bucket& bucket = model_.buckets[index];
     const Tensor& shard = *bucket.weights;
     Gathered& gathered = buckets_[index];
-    gathered.whole = bucket.ranks->size == 1 ? shard : model_.empty(bucket.numel, bucket.dtype);
+    gathered.whole = bucket.ranks->size == 1 && !bucket.on_host ? shard : model_.empty(bucket.numel, bucket.dtype);
     if (can_poison(index, gathered.whole)) gathered.landing = at::empty_like(gathered.whole.fill_(NAN));
     model_.gathered_bytes += gathered.whole.nbytes();
     model_.peak_gathered_bytes = std::max(model_.peak_gathered_bytes, model_.gathered_bytes);
     const Tensor& target = gathered.landing.defined() ? gathered.landing : gathered.whole;
+    if (bucket.on_host && !model_.device.is_cpu()) return start_beside(index, target, shard);
     start(index, target, shard.scalar_type() == bucket.dtype ? shard : bucket.ranks->own_shard(target).copy_(shard));
   }
 
@@ -66,7 +69,26 @@ class WeightStore {
     model_.note("gather", index);
   }
 
+  // Copies the shard from the host on a stream of its own. The collective follows that stream.
+  void start_beside(int index, const Tensor& whole, const Tensor& shard) {
+    const at::Device device = model_.device;
+    const c10::impl::VirtualGuardImpl streams(device.type());
+    if (!beside_) beside_ = streams.getStreamFromGlobalPool(device);
+    c10::Event ready(device.type());  // by then the shard is up to date, and nothing else uses the memory of `whole`
+    ready.record(streams.getStream(device));
+    ready.block(*beside_);
+    const c10::StreamGuard guard(*beside_);
+    start(index, whole, model_.buckets[index].ranks->own_shard(whole).copy_(shard));
+    const auto copied = std::make_shared<c10::Event>(device.type());
+    copied->record(*beside_);
+    // A world of one has no collective to wait for. The transfer also keeps the shard, which a new plan may replace.
+    buckets_[index].transfer.finish = [copied, device, shard] {
+      copied->block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    };
+  }
+
   Model& model_;
+  std::optional<c10::Stream> beside_;
   std::vector<Gathered> buckets_;
 };
 

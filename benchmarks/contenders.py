@@ -242,6 +242,7 @@ def fsdp2(
     shard_size: int | None = None,  # HSDP
     shard_frozen: bool = True,
     offload: bool = False,
+    saves: str = "",  # "save_on_cpu" or "trl", which send what forward saves to the host
     capture: bool = False,
     muon: bool = False,
     checkpoint: float = 0,
@@ -287,7 +288,10 @@ def fsdp2(
     if prefetch:
         prefetch_by_hand(units, kept, prefetch, has_embedding=bool(front))
     if is_on_meta(model):
-        model.to_empty(device=setting.device).apply(model.initialize)
+        model.to_empty(device="cpu" if offload else setting.device).apply(model.initialize)
+        for buffer in model.buffers():
+            buffer.data = buffer.to(setting.device)
+    hooks = saved_tensor_hooks(saves, model, setting)
 
     def backward(batch: Batch, last: bool) -> Tensor:
         if setting.micro_batches > 1:
@@ -298,7 +302,9 @@ def fsdp2(
             if shard_size:
                 root.set_requires_all_reduce(last)
             root.set_is_last_backward(last)
-        return backpropagate(root(*batch), setting)
+        with hooks:
+            loss = root(*batch)
+        return backpropagate(loss, setting)
 
     captures = capture and setting.device == "cuda"
     optimizers = optimizers_for(model, muon, capturable=captures)
@@ -322,6 +328,14 @@ def update_by_mesh(model: Model) -> dict[str, Any]:
             torch.nn.utils.clip_grads_with_norm_(group, max_norm, total)
 
     return {"update": updater([optimizer], clip), "optimizers": [optimizer]}
+
+
+def saved_tensor_hooks(name: str, model: Model, setting: Setting) -> contextlib.AbstractContextManager[Any]:
+    if name == "trl":
+        from trl.models import get_act_offloading_ctx_manager
+
+        return get_act_offloading_ctx_manager(model.inner)
+    return torch.autograd.graph.save_on_cpu(pin_memory=setting.device == "cuda") if name else contextlib.nullcontext()
 
 
 def prefetch_by_hand(units: list[Any], kept: list[Any], depth: int, has_embedding: bool) -> None:

@@ -31,6 +31,7 @@ CORES = len(os.sched_getaffinity(0))
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}  # as in launch/gloo.sh
 Row = dict[str, Any]
 OF_LAST_ROUND = "each_ms", "peak_mib", "reserved_mib", "retries", "loss", "collectives", "sent_gb", "wire_ms"
+OF_LAST_ROUND += ("pinned_mib",)
 COLUMNS = {
     "step_ms": ".1f",
     "x_floor": ".3f",

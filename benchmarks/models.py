@@ -37,7 +37,7 @@ def build(name: str, tokens: int, rank: int) -> tuple[Model, Batch]:
     shape = SHAPES[name]
     torch.manual_seed(0)
     # The 8B model would take 32 GB before it is sharded.
-    with torch.device("meta") if name.endswith(("8b", "llama70b", "moe")) else contextlib.nullcontext():
+    with torch.device("meta") if name.endswith(("8b", "llama70b", "70b-lora", "moe")) else contextlib.nullcontext():
         model = construct(name)
     torch.manual_seed(1 + rank)
     context = min(tokens, shape.context)

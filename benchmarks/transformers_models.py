@@ -18,6 +18,8 @@ SHAPES = {
     "llama70b": Shape(8192, 80, 64, 28672, 128256, context=8192, key_value_heads=8),
     "moe": Shape(2048, 48, 32, 768, 151936, context=4096, key_value_heads=4),
 }
+SHAPES |= {"liger-8b": SHAPES["8b"], "long-liger-8b": replace(SHAPES["8b"], context=131072)}
+SHAPES |= {"70b-lora": SHAPES["llama70b"]}
 SHAPES |= {f"tiny-{name}": Shape(64, 3, 4, 128, 256, context=32, key_value_heads=2) for name in SHAPES}
 # Its blocks compile to the same graphs as the model's, and it leaves room on the GPU for others.
 SHAPES |= {f"stub-{name}": replace(shape, layers=2, vocabulary=2048) for name, shape in SHAPES.items()}
@@ -43,7 +45,7 @@ def balanced(router: type) -> type:
 
 
 class Decoder(nn.Module):
-    """An untied Llama, unless its name ends in one of these.
+    """An untied Llama, unless its name ends in one of these. With "liger" in its name, it has Liger's fused loss.
 
     lora  a tied Qwen2 in bf16, with fp32 adapters of rank 16 on all linear layers
     moe   a Qwen3 with 128 experts, 8 for each token. An emulated gather scrambles a router, so its routing is fixed
@@ -80,8 +82,18 @@ class Decoder(nn.Module):
             self.inner = peft.get_peft_model(self.inner, adapters)
         for block in self.inner.model.layers if has_experts else ():
             block.mlp.gate.__class__ = balanced(type(block.mlp.gate))
+        self.has_fused_loss = "liger" in name
+        if self.has_fused_loss:
+            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
-    def forward(self, tokens: Tensor, _targets: Tensor) -> Tensor:
+            head, loss = self.inner.lm_head, LigerFusedLinearCrossEntropyLoss()
+            # Inside the head's forward, where FSDP2 has its weight.
+            head.forward = torch.compiler.disable(lambda hidden, targets: loss(head.weight, hidden, targets))
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        if self.has_fused_loss:
+            hidden = self.inner.model(input_ids=tokens).last_hidden_state
+            return self.inner.lm_head(hidden.flatten(0, 1), targets.flatten())
         return self.inner(input_ids=tokens, labels=tokens).loss  # which shifts the labels itself
 
     @property
@@ -116,7 +128,7 @@ class Decoder(nn.Module):
     def compile_by_blocks(self, compile: Callable[[Any], Any]) -> None:
         """For a peer: the parts that deepcompile.compile_blocks() compiles."""
         base = self._base
-        for module in [*base.model.layers, base.model.norm, base.lm_head]:
+        for module in [*base.model.layers, base.model.norm, *[base.lm_head] * (not self.has_fused_loss)]:
             module.forward = compile(module.forward)
         base.loss_function = compile(base.loss_function)
 

@@ -77,6 +77,8 @@ class Rank:
             dist.destroy_process_group()
         torch._dynamo.pgo.reset_code_state()  # or the real vocabulary would count as a dynamic size
         torch.cuda.empty_cache()
+        if self.cuda:
+            torch._C._host_emptyCache()
         return {"left_by_stub_mib": self.held_mib()}
 
     def room(self) -> dict[str, float]:
@@ -140,6 +142,7 @@ class Rank:
             "host_ms": host * 1e3,
             "peak_mib": self.peak_mib(),
             "reserved_mib": torch.cuda.max_memory_reserved() / MIB,
+            "pinned_mib": torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) / MIB if self.cuda else 0,
             "idle_mib": self.held_mib(),
             "state_mib": self.state_mib(),
             "retries": self.allocator_retries() - retries,

@@ -1,7 +1,7 @@
 """Every place at which a feature attaches to the core. The core imports no feature, and calls one only from here.
 
     Feature        steps of prepare(), and a say before each update     one list for each model
-    Placement      where masters and optimizer state live               one for each model
+    Placement      where weights and optimizer state live               one for each model
     BlockAdapter   what compile_blocks() knows of a library's models    one for each call of it
     saver          may see a rank's parts in place of whole tensors     whichever is calling
     compile_graph  compiles one of Dynamo's graphs                      one for the process
@@ -59,6 +59,8 @@ class Feature:
 class Placement:
     """Keeps masters and optimizer state on the model's device."""
 
+    offloads_state = False
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.away: set[int] = set()  # buckets whose state lives elsewhere
@@ -66,6 +68,10 @@ class Placement:
     def place(self, tensor: Tensor, bucket: int) -> Tensor:
         """A copy, where the bucket's state belongs."""
         return tensor.to(self.device, copy=True)
+
+    def keep(self, flat: Tensor, bucket: int) -> Tensor:
+        """This rank's weights of a bucket, in the memory where they belong. They stay a tensor of the device."""
+        return flat
 
     def batches(self, optimizer: ShardOptimizer, work: Work, by_bucket: bool) -> Iterator[Work]:
         """Cuts an update into batches, and yields each while its state is on the device."""

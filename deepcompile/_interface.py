@@ -24,6 +24,7 @@ from ._zero.step.optimizers import is_elementwise
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
 Keywords = dict[str, Any]
+_MEMORY_OPTIONS = "offload_optimizer", "offload_params", "offload_activations", "recompute"
 
 _prepared_with: weakref.WeakKeyDictionary[ModelState, Keywords] = weakref.WeakKeyDictionary()
 
@@ -45,6 +46,8 @@ def prepare(
     elementwise: bool = False,
     memory_budget: int | str | None = None,
     offload_optimizer: bool | Literal["auto"] | None = None,
+    offload_params: bool | Literal["auto"] | None = None,
+    offload_activations: Literal[False, "auto"] | None = None,
     recompute: Literal[False, "auto"] | None = None,
     device: torch.device | str | None = None,
     init_fn: Callable[[nn.Module], None] | None = None,
@@ -63,6 +66,8 @@ def prepare(
         "shard_size": plain(shard_size),
         "memory_budget": plain(memory_budget),
         "offload_optimizer": plain(offload_optimizer),
+        "offload_params": plain(offload_params),
+        "offload_activations": plain(offload_activations),
         "recompute": plain(recompute),
     }
     module, optimizers = unwrap(model), optimizer_list(optimizer)
@@ -101,35 +106,35 @@ def prepare(
 
 
 def _features_for(keywords: Keywords, optimizers: list[Optimizer], elementwise: bool) -> Iterator[_hooks.Feature]:
-    budget, offload, recompute = keywords["memory_budget"], keywords["offload_optimizer"], keywords["recompute"]
-    stages = [keywords["zero_stage"]]
-    if stages == ["auto"]:
+    stages, is_auto = [keywords["zero_stage"]], keywords["zero_stage"] == "auto"
+    defaults: Keywords = dict.fromkeys(_MEMORY_OPTIONS, "auto" if is_auto else False)
+    if is_auto:
         from ._features.budget.optimizers import stages_for
 
-        stages, may_offload = stages_for(optimizers, elementwise, must_offload=offload is True)
-        budget, recompute = "auto" if budget is None else budget, "auto" if recompute is None else recompute
-        offload = "auto" if offload is None and may_offload else offload
-    offload, recompute = (False if offload is None else offload), cast(Any, False if recompute is None else recompute)
+        stages, may_offload = stages_for(optimizers, elementwise, must_offload=keywords["offload_optimizer"] is True)
+        stages = stages[-1:] if keywords["offload_params"] is True else stages
+        defaults |= {"offload_optimizer": may_offload and "auto", "offload_params": 3 in stages and "auto"}
+    memory = {name: default if keywords[name] is None else keywords[name] for name, default in defaults.items()}
+    budget, offloads = keywords["memory_budget"], (memory["offload_optimizer"], memory["offload_params"])
+    is_offloading = any(each is not False for each in offloads)
     if keywords["shard_size"] is not None:
         from ._features.mesh.replicas import Replicas
 
         yield Replicas(keywords["shard_size"])
-    if offload is not False:
-        from ._features.offload.optimizer_state import OptimizerOffload
+    if is_offloading:
+        from ._features.offload.feature import Offloading
 
-        yield OptimizerOffload(offload, max(stages))
+        yield Offloading(*offloads, max(stages))
     if elementwise is not False or not all(map(is_elementwise, optimizers)):
         from ._features.optimizers.choice import OtherOptimizers
 
         yield OtherOptimizers(elementwise)
-    if budget is not None or recompute is not False or offload == "auto":
-        from ._features.budget.feature import Budget, BudgetOptions
+    has_choices = is_auto or any(each == "auto" for each in memory.values())
+    if budget is not None or has_choices or any(each is not False for each in memory.values()):
+        from ._features.budget.feature import Budget, BudgetOptions, HostBudget
 
-        yield Budget(BudgetOptions(budget, offload, recompute, keeps_local=keywords["zero_stage"] == "auto"), stages)
-    elif offload is not False:
-        from ._features.budget.feature import BudgetOptions, HostBudget
-
-        yield HostBudget(BudgetOptions(offload_optimizer=offload))
+        options = BudgetOptions(budget, keeps_local=is_auto, **memory)
+        yield Budget(options, stages) if budget is not None or has_choices else HostBudget(options)
 
 
 def _loading(module: nn.Module, ranks: Ranks, init_fn: Callable[[nn.Module], None] | None) -> Iterator[_hooks.Feature]:

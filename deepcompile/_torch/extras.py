@@ -98,6 +98,25 @@ def backend_failure(compiled: Callable[..., Any]) -> str | None:
     return found and f"its forward or backward can't be traced at {found[1]}"
 
 
+def checkpoint_inputs() -> list[Any]:
+    """The SavedTensors in which the running checkpoint keeps its inputs, unless they have hooks already."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    frame = inspect.getclosurevars(pack).nonlocals["frame"]
+    node = None if hasattr(frame, "saved_args") else frame.input_saver.grad_fn  # as in torch 2.11
+    inputs = node._raw_saved_tensors if node else frame.saved_args
+    saved: list[Any] = [each for each in inputs if isinstance(each, torch._C._autograd.SavedTensor)]
+    if any(each.unpack_hook for each in saved):
+        return []
+    _ = node.saved_tensors if node else [each.unpack() for each in saved]  # raises if one was edited since
+    return saved
+
+
+def free_unused_pinned_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # a block counts as used until its copies have ended
+        torch._C._host_emptyCache()
+
+
 def free_blas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 

@@ -143,7 +143,8 @@ def _fill_bucket(state: ModelState, index: int, has_values: Sequence[int]) -> No
         weights.masters[index] = weights.placement.place(shard, index)
     elif precise_dtype != stored_dtype:
         weights.frozen_masters[index] = shard.to("cpu", copy=True)
-    weights.flats.append(shard.to(stored_dtype, copy=True) if sharded else whole.to(bucket.dtype))
+    flat = shard.to(stored_dtype, copy=True) if sharded else whole.to(bucket.dtype)
+    weights.flats.append(weights.placement.keep(flat, index))
     if not sharded:
         for param in params.values():
             param.grad = None

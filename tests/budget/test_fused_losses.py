@@ -15,6 +15,7 @@ from support.pretrained import decoder
 
 VOCABULARY, LENGTH = 4096, 32
 OPTIONS = {"compiler": None, "offload_optimizer": "auto", "memory_budget": "2MiB"}
+OPTIONS |= {"offload_params": True, "offload_activations": "auto"}
 
 
 def plain(llama, text):

@@ -138,6 +138,20 @@ def test_state_is_offloaded_only_where_it_must_be_or_pays():
     assert none == 0 and little <= GIB < plenty
 
 
+def test_activations_are_parked_where_they_must_be_or_the_hosts_link_hides_them():
+    base, blocks = job(0.1, speed=Speed()), [replace(call, may_park=True) for call in calls()]
+    model = replace(base.model, options=replace(base.model.options, offload_activations="auto"))
+
+    def parked(budget, host_bytes=25e9, spare_host=64 * GIB):
+        speed = Speed(host_bytes=host_bytes)
+        return Search(replace(base, model=model, speed=speed, spare_host=spare_host), blocks, budget).best().parked
+
+    assert parked(64 * GIB) == 0
+    assert parked(16 * GIB, host_bytes=1e8) == 0 < parked(16 * GIB, spare_host=4 * GIB) <= 4 * GIB < parked(16 * GIB)
+    too_small = sum(base.model.least(blocks).values()) - GIB // 2
+    assert GIB // 2 <= parked(too_small, host_bytes=1e8, spare_host=0) < GIB
+
+
 def chosen(specs, budget, gb_per_s=100):
     link = Link(20e-6, gb_per_s * 1e9)
     config = stages.choose(Config(3), [0, 2, 3], lambda each: layout_of(specs, each), Costs(budget, link, link), "cuda")

@@ -166,6 +166,11 @@ def test_updates_that_need_the_host(optimizer, options, warns):
     assert replays(check_captured(2, with_the_step_outside, **options).model) >= 4
 
 
+@on_ranks(world=1)
+def test_weights_on_the_host():
+    never_replays(nothing, "weights or activations on the host", stage=3, offload_params=True)
+
+
 @on_ranks()
 def test_owners_that_count_on_the_host():
     options = {"optimizer": lambda model: Preconditioned(model.parameters()), "compiler": None}

@@ -99,18 +99,21 @@ def test_many_micro_batches_add_up_in_fp32(stage, backend, keys):
 
 
 @on_ranks(world=1)
-def test_keys_that_change_no_result_are_listed_and_offloading_warns():
+def test_keys_that_change_no_result_are_listed_and_offloading_takes_effect():
     zero = {"offload_param": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
     keys = {"comms_config": {}, "monitor_config": {"enabled": True}, "compile": {"disable": False, "backend": "x"}}
     with notices() as messages:
-        make_engine(3, zero_optimization=zero, **keys)
-        make_engine(3, zero_optimization={"offload_param": {"device": "none"}})
+        with mock.patch("deepcompile.prepare", wraps=deepcompile.prepare) as prepare:
+            make_engine(3, zero_optimization=zero, **keys)
+            make_engine(3, compile={"offload_parameters": True, "offload_activation": True})
+        make_engine(2, zero_optimization={"offload_param": {"device": "cpu"}})
         make_engine(1, communication_data_type="bf16", **FP32_SUMS)
         make_engine(1, bf16=BF16, data_types={"grad_accum_dtype": "bf16"})
-    listed, warning, switched_off, overruled = messages
+    listed, switched_off, overruled = messages
     assert listed.endswith("comms_config, monitor_config, compile.disable, compile.backend.")
     assert "offload_param" not in listed
-    assert "offload_param has no effect: parameters stay on the device" in warning
+    given = [(each.kwargs["offload_params"], each.kwargs.get("offload_activations")) for each in prepare.call_args_list]
+    assert given == [(True, None), ("auto", "auto")]
     assert switched_off.endswith("no effect here: zero_optimization.offload_param.")
     assert overruled.endswith("no effect here: data_types.grad_accum_dtype.")
 

@@ -86,7 +86,7 @@ class Misses:
         standing = now.current + to_come - sum(usage.values()) + usage["optimizer workspace"]
         model = replace(model, unseen=max(model.unseen, standing))
         for entries, peak in ends:
-            known = model.fixed(plan) + model.unseen + sum(entry.saved for entry in entries)
+            known = model.fixed(plan) + model.unseen + sum(entry.saved for entry in entries) - entries[-1].gone
             known += usage["gradients"] if model.accumulates or model.keeps_gradients else 0
             self._ledger.remember([*[Call()] * (len(entries) - 1), Call(after=max(peak + to_come - known, 0))])
         predicted = max(sum(self._ledger.peak_of(entries, model, plan).values()) for entries in [[], *forwards])

@@ -1,9 +1,10 @@
 """How much memory the activations of a forward and its backward need, and which to keep. Pure arithmetic."""
 
+import bisect
 import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -13,6 +14,7 @@ from .speed import Speed
 
 _SUMS = "saved", "forward", "flops", "forward_flops", "traffic"
 MOST_NAMED = 3  # kinds of tensors, in an error
+PARKING_SHARE = 0.8  # of a forward, in which activations should have left: the peak comes before its very end
 
 
 class Tensors(NamedTuple):
@@ -86,9 +88,10 @@ class Call:
 
     options: Sequence[Activations] = (Activations(),)  # from the one that recomputes most to the fastest
     after: int = 0  # what eager code and graphs without gradients need before the next call, and free again
+    may_park: bool = False  # what it saves can go to the host
 
     def __mul__(self, factor: float) -> Self:
-        return type(self)([option * factor for option in self.options], int(self.after * factor))
+        return type(self)([option * factor for option in self.options], int(self.after * factor), self.may_park)
 
     def _sizes(self) -> tuple[int, int, int]:
         return self.options[0].saved, self.options[0].peak, self.options[-1].saved
@@ -123,21 +126,35 @@ class Calls:
         moments = call.moments(level, self._made_before[index])
         return max(self._gradient_bytes(made) + nbytes for made, nbytes in moments)
 
-    def moments(self, levels: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The bytes of gradients and of activations, whenever their sum may peak."""
+    def moments(self, levels: Sequence[int], gone: Sequence[int] = ()) -> Iterator[tuple[int, int]]:
+        """The bytes of gradients and of activations, whenever their sum may peak. `gone` is as from gone()."""
         held = 0
-        for call, level, made_before in zip(self.calls, levels, self._made_before, strict=True):
-            for made, nbytes in call.moments(level, made_before):
-                yield self._gradient_bytes(made), held + nbytes
+        for index, (call, level) in enumerate(zip(self.calls, levels, strict=True)):
+            earlier = max(held - gone[index], 0) if gone else held
+            for made, nbytes in call.moments(level, self._made_before[index]):
+                yield self._gradient_bytes(made), earlier + nbytes
             held += call.options[level].saved
 
-    def largest_tensors(self) -> list[Tensors]:
-        """Those that are alive at the peak of the leanest levels."""
+    def gone(self, levels: Sequence[int], most: int) -> list[int]:
+        """By call, the bytes that can be on the host while it runs. The last two calls' are its input, or under way."""
+        gone, held, parkable, recent = [], 0, 0, deque[int](maxlen=2)
+        for call, level in zip(self.calls, levels, strict=True):
+            gone.append(max(min(min(parkable, held) - sum(recent), most), 0))
+            held += (saved := call.options[level].saved)
+            if call.may_park:
+                parkable += saved
+                recent.append(saved)
+        return gone
+
+    def largest_tensors(self, most_parked: int) -> list[Tensors]:
+        """Those that are on the device at the peak of the leanest levels."""
         leanest = [call.options[0] for call in self.calls]
         held = list(itertools.accumulate((each.saved for each in leanest), initial=0))
-        place = max(range(len(leanest)), key=lambda index: held[index] + self._needs[index][0])
+        gone = self.gone([0] * len(leanest), most_parked)
+        place = max(range(len(leanest)), key=lambda index: held[index] - gone[index] + self._needs[index][0])
+        earlier = leanest[bisect.bisect_left(held, gone[place]) : place]
         copies = Counter[Tensors]()
-        for tensors in itertools.chain(leanest[place].largest_at_peak, *(e.largest_saved for e in leanest[:place])):
+        for tensors in itertools.chain(leanest[place].largest_at_peak, *(each.largest_saved for each in earlier)):
             copies[tensors._replace(copies=1)] += tensors.copies
         alive = (tensors._replace(copies=count) for tensors, count in copies.items())
         return sorted(alive, key=lambda each: -each.nbytes)[:MOST_NAMED]

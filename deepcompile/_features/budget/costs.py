@@ -9,7 +9,7 @@ from ..._zero.prepare import Draft
 from . import allocator, host
 from .link import Link, keep_busy, measure
 from .sizes import parse_size
-from .speed import Speed, measure_speed, under_load
+from .speed import Speed, measure_speed, under_load, with_host_link
 
 USUAL_LINK = Link(20e-6, 100e9)
 _LARGE, _ROOM = 10**9, 2**32  # the weights for which a longer measurement pays, and the bytes that make room for it
@@ -27,7 +27,7 @@ class Costs(NamedTuple):
     spare_host: int = 2**34  # bytes of host memory that a plan may take only to be faster
 
 
-def measure_costs(draft: Draft, budget: int | str) -> Costs:
+def measure_costs(draft: Draft, budget: int | str, times_host: bool) -> Costs:
     """Measures the links and the device, and agrees on the budget. Collective."""
     ranks, device = draft.ranks, draft.ranks.device
     own = allocator.usable(device) if budget == "auto" else parse_size(budget)
@@ -42,6 +42,8 @@ def measure_costs(draft: Draft, budget: int | str) -> Costs:
     gain = narrow.flops / speed.flops
     if device.type == "cuda" and sum(spec.numel for spec in draft.specs) >= _LARGE and least >= _ROOM:
         speed = under_load(speed, device, dtype, functools.partial(keep_busy, near, ranks, shards))
+    if device.type == "cuda" and times_host:
+        speed = with_host_link(speed, device)
     figures = [-speed.flops, -gain * speed.flops, -speed.memory_bytes, -speed.host_bytes, 1e3 * speed.drag]
     flops, narrow_flops, memory_bytes, host_bytes, drag = map(abs, ranks.maximum(list(map(int, figures)), "the speed"))
     speed = Speed(flops, memory_bytes, host_bytes, drag / 1e3, speed.handover)

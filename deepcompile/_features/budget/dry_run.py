@@ -80,7 +80,7 @@ class DryRun(extras.FakeTensorMode):
         for before, record in self._graphs:
             footprints = [each.footprint for each in options_of(record)]
             yield Call([Activations(saved=before - held)]), [{}]
-            yield Call([each.at() for each in footprints]), [each.recomputed for each in footprints]
+            yield Call([each.at() for each in footprints], may_park=True), [each.recomputed for each in footprints]
             held = before + footprints[0].at().saved
         yield Call([Activations(saved=self._held - held)]), [{}]
 

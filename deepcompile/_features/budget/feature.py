@@ -28,6 +28,7 @@ class HostBudget(_hooks.Feature):
 
     def _checked_model(self, state: ModelState, optimizers: list[Optimizer]) -> MemoryModel:
         options = self._options if state.config.shards_state else replace(self._options, offload_optimizer=False)
+        options = options if state.config.shards_weights else replace(options, offload_params=False)
         model = memory_model(state, options, [*(each.optimizer for each in state.optimizers), *optimizers])
         model = replace(model, host=host_of(state))
         model.require_host()
@@ -40,7 +41,8 @@ class Budget(HostBudget):
         self._options, self._stages = options, stages
 
     def draft(self, draft: Draft) -> None:
-        self._costs = measure_costs(draft, self._options.memory_budget or "auto")
+        uses_host = bool(self._options.offload_activations or self._options.offload_params)
+        self._costs = measure_costs(draft, self._options.memory_budget or "auto", uses_host)
         # Buckets decide the order of a sum. At a given stage they follow from no timing, so that runs repeat exactly.
         costs = self._costs if self._options.keeps_local else Costs(self._costs.budget)
         draft.config = stages.choose(

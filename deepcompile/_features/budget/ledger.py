@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..._torch import compat
-from .calls import Call, Speed
+from .calls import PARKING_SHARE, Call, Calls, Speed
 from .memory import MemoryModel, MemoryPlan
 from .sizes import format_size
 
@@ -22,6 +22,7 @@ class Entry:
     level: int = 0
     recomputed: Mapping[str, int] = field(default_factory=dict)  # as in Footprint
     is_own: bool = False  # its parameters are those of the ledger's model
+    gone: int = 0  # bytes that earlier calls had parked when it ran
 
     @property
     def saved(self) -> int:
@@ -121,7 +122,8 @@ class Ledger:
 
     def peak_of(self, entries: Sequence[Entry], model: MemoryModel, plan: MemoryPlan) -> dict[str, int]:
         """The peak by kind of a step with this forward, at the levels that it took."""
-        return model.peak(plan, model.calls(self.calls_of(entries)), [entry.level for entry in entries])
+        calls = model.calls(self.calls_of(entries), plan.hosted)
+        return model.peak(plan, calls, [entry.level for entry in entries], [entry.gone for entry in entries])
 
     def is_new(self, place: int, call: Call) -> bool:
         return place >= len(self.largest) or call.outweighs(known := self.largest[place]) or call.after > known.after
@@ -136,28 +138,46 @@ class Ledger:
 class LevelChooser:
     """Shares out `room` among the calls that a forward is expected to make. Each rank does so for itself."""
 
-    def __init__(self, model: MemoryModel, expected: Sequence[Call], room: int, speed: Speed) -> None:
-        self.calls, self._room = model.calls(expected), room
-        self.levels = self.calls.keep(room, speed)
-        self._needs = self.calls.needs_from(self.levels)
+    def __init__(self, calls: Calls, room: int, speed: Speed, parked: int = 0) -> None:
+        """What is `parked` adds to the room, but for that of a single call."""
+        self.calls, self._room, self._parked = calls, room, parked
+        self.levels = calls.keep(room + parked, speed)
+        self._needs = calls.needs_from(self.levels)
+        self._most = calls.needs_from([len(call.options) - 1 for call in calls.calls])[0]
+        self._done = list(itertools.accumulate(call.options[-1].forward_flops + 1 for call in calls.calls))
+        self.overflows = self._needs[0] > room
 
     def level(self, ledger: Ledger, call: Call) -> int:
         """Chooses the fastest level that leaves the later calls their share. So a shorter batch recomputes less."""
-        place, left = ledger.place, self._room - ledger.held
-        call = replace(call, after=self.calls.calls[place].after)
+        place, parked = ledger.place, self._parked * self._scale(ledger.place, call) if self.overflows else 0
+        call, left = replace(call, after=self.calls.calls[place].after), self._room + parked - ledger.held
         for level in range(len(call.options) - 1, 0, -1):
-            leaves_enough = call.options[level].saved + self._needs[place + 1] <= left
-            if leaves_enough and self.calls.need(place, call, level) <= left:
+            saved, need = call.options[level].saved, self.calls.need(place, call, level)
+            fits_by_itself = need + min(2 * saved, ledger.held) <= self._room
+            if saved + self._needs[place + 1] <= left and need <= left and fits_by_itself:
                 return level
         return 0
+
+    def to_park(self, ledger: Ledger, call: Call, level: int) -> tuple[int, int]:
+        """The bytes that must be on the host before the call runs, and those that should be when it ends."""
+        place, scale = ledger.place, self._scale(ledger.place, call)
+        over = ledger.held - self._room
+        at_once = over + self.calls.need(place, replace(call, after=self.calls.calls[place].after), level)
+        in_the_end = over + call.options[level].saved + scale * self._needs[place + 1]
+        planned = min(scale * self._parked, scale * self._most - self._room)
+        return at_once, int(max(in_the_end, planned) * min(self._done[place] / self._done[-1] / PARKING_SHARE, 1))
+
+    def _scale(self, place: int, call: Call) -> float:
+        """How much of the expected batch this one is. A shorter one leaves less time for copies."""
+        return min(call.growth(self.calls.calls[place]), 1)
 
     def revised(self, ledger: Ledger, call: Call) -> list[Call] | None:
         """What to expect of this forward, if the call is more than was expected: the rest will grow as it has."""
         expected, place = self.calls.calls, ledger.place
         if place < len(expected) and not call.outweighs(expected[place]):
             return None
-        past = [Call([entry.call.options[entry.level]], entry.call.after) for entry in ledger.waiting]
+        past = [replace(entry.call, options=[entry.call.options[entry.level]]) for entry in ledger.waiting]
         if not (ahead := expected[place:]):  # nothing tells how many more will come
-            return [*past, Call(call.options[:1])]
+            return [*past, replace(call, options=call.options[:1])]
         grown = [each * call.growth(ahead[0]) for each in ahead]
         return [*past, replace(call, after=grown[0].after), *grown[1:]]

@@ -4,8 +4,8 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from ..._zero.config import Config
@@ -30,29 +30,33 @@ class MemoryPlan:
     local: frozenset[int] = frozenset()  # buckets whose gradients are summed whole inside no_sync(), and sent once
     in_flight: int = 2  # reductions that backward may be ahead of
     runs_on: bool = False  # they may still be under way in the next forward
+    hosted: frozenset[int] = frozenset()  # buckets whose shards of weights and gradients live on the host
+    parked: int = 0  # bytes of activations that the largest forward sends there
 
     def describe(self, buckets: int) -> str:
-        sets = {"resident": self.resident, "local": self.local, "offloaded": self.offloaded}
+        sets = {"resident": self.resident, "local": self.local, "offloaded": self.offloaded, "hosted": self.hosted}
         parts = [f"{len(each)} {name}" for name, each in sets.items() if each] or ["none resident"]
         reductions = f"{self.in_flight} reductions in flight" + ", into the next forward" * self.runs_on
-        return f"{buckets} bucket{'s' * (buckets > 1)}, {', '.join(parts)}; {reductions}"
+        parked = f"; {format_size(self.parked)} of activations parked" if self.parked else ""
+        return f"{buckets} bucket{'s' * (buckets > 1)}, {', '.join(parts)}; {reductions}{parked}"
 
     def as_integers(self, buckets: int) -> list[int]:
         """For an exchange between the hosts."""
-        sets = self.resident, self.offloaded, self.local
+        sets = self.resident, self.offloaded, self.local, self.hosted
         return [
             self.prefetch_bytes,
             self.in_flight,
             self.runs_on,
+            self.parked,
             *(n in each for each in sets for n in range(buckets)),
         ]
 
     @classmethod
     def from_integers(cls, integers: Sequence[int]) -> Self:
-        prefetch_bytes, in_flight, runs_on, *marks = integers
-        count = len(marks) // 3
-        resident, offloaded, local = (frozenset(n for n in range(count) if marks[k * count + n]) for k in range(3))
-        return cls(prefetch_bytes, resident, offloaded, local, in_flight, bool(runs_on))
+        prefetch_bytes, in_flight, runs_on, parked, *marks = integers
+        count = len(marks) // 4
+        *sets, hosted = (frozenset(n for n in range(count) if marks[k * count + n]) for k in range(4))
+        return cls(prefetch_bytes, sets[0], sets[1], sets[2], in_flight, bool(runs_on), hosted, parked)
 
 
 @dataclass(frozen=True)
@@ -82,18 +86,34 @@ class MemoryModel:
 
     def leanest(self) -> MemoryPlan:
         """One gather ahead, nothing resident, and as much offloaded as the options and the host allow."""
-        return MemoryPlan(self.layout.usual_bucket_bytes, offloaded=self._most_offloaded)
+        return self._leanest
 
     @functools.cached_property
-    def _most_offloaded(self) -> frozenset[int]:
-        order = sorted(range(len(self.layout.buckets)), key=self.offloaded_bytes)
-        if self.options.offload_optimizer != "auto":
-            return frozenset(order if self.options.offload_optimizer else ())
+    def _leanest(self) -> MemoryPlan:
+        def fill(mode: object, order: list[int], plan_with: Callable[[frozenset[int]], MemoryPlan]) -> MemoryPlan:
+            def overflows(last: int) -> bool:
+                return sum(self.on_host(plan_with(frozenset(order[: last + 1]))).values()) > self.host.budget
 
-        def overflows(last: int) -> bool:
-            return sum(self.on_host(MemoryPlan(offloaded=frozenset(order[: last + 1]))).values()) > self.host.budget
+            most = bisect.bisect_left(range(len(order)), True, key=overflows) if mode == "auto" else len(order)
+            return plan_with(frozenset(order[:most] if mode else ()))
 
-        return frozenset(order[: bisect.bisect_left(range(len(order)), True, key=overflows)])
+        options, buckets = self.options, list(range(len(self.layout.buckets)))
+        forced = MemoryPlan(
+            self.layout.usual_bucket_bytes, hosted=frozenset(buckets * (options.offload_params is True))
+        )
+        by_state = sorted(buckets, key=self.offloaded_bytes)
+        plan = fill(options.offload_optimizer, by_state, lambda chosen: replace(forced, offloaded=chosen))
+        return fill(options.offload_params, self.hosting_order(), lambda chosen: replace(plan, hosted=chosen))
+
+    def hosting_order(self) -> list[int]:
+        """Frozen buckets go to the host first, since they have no gradients to send there."""
+        return sorted(range(len(self.layout.buckets)), key=lambda index: self.layout.buckets[index].trainable)
+
+    def most_parked(self, plan: MemoryPlan) -> int:
+        """The bytes that the host has left for activations."""
+        if not self.options.offload_activations:
+            return 0
+        return max(self.host.budget - sum(self.on_host(plan).values()) + plan.parked, 0)
 
     def on_host(self, plan: MemoryPlan) -> dict[str, int]:
         """The bytes of host memory by kind."""
@@ -101,7 +121,17 @@ class MemoryModel:
         for index in plan.offloaded:
             flat = self.layout.shard_numel(index) * self.layout.buckets[index].master_dtype.itemsize
             state += self.offloaded_bytes(index) // flat * self.host.block(flat)
-        return {"optimizer state": state, "fp32 values of frozen weights": self.host.frozen_masters}
+        shards = 0
+        for index in plan.hosted:
+            bucket, numel = self.layout.buckets[index], self.layout.shard_numel(index)
+            shards += self.host.block(numel * bucket.stored_dtype(index in plan.offloaded).itemsize)
+            shards += self.host.block(numel * bucket.master_dtype.itemsize) * bucket.trainable
+        return {
+            "optimizer state": state,
+            "weights and gradients": shards,
+            "activations": plan.parked,
+            "fp32 values of frozen weights": self.host.frozen_masters,
+        }
 
     def usage(self, plan: MemoryPlan, activations: int = 0) -> dict[str, int]:
         """The most bytes that each kind holds in a step. They don't all peak together."""
@@ -121,9 +151,13 @@ class MemoryModel:
         in_flight = sum(sorted(local)[-3:]) if (config.shards_grads and shards > 1) or self.accumulates else 0
         if config.shards_state and layout.replicas > 1 and self.accumulates:  # shards on their way between replicas
             in_flight += reduced
+        if hosted := sum(layout.shard_numel(index) for index in plan.hosted if layout.buckets[index].trainable):
+            grads -= grads * hosted // sum(numel for _, numel in own)
+            in_flight = max(in_flight, sum(sorted(local)[-3:])) + 4 * max(numel for _, numel in own)
         gathered = 0
-        if config.shards_weights and shards > 1:
-            sent = {index: layout.buckets[index].nbytes for index in everything if layout.shards_of(index) > 1}
+        if config.shards_weights:
+            # A lone shard on the device is the whole.
+            sent = {n: layout.buckets[n].nbytes for n in everything if layout.shards_of(n) > 1 or n in plan.hosted}
             transient = [nbytes for index, nbytes in sent.items() if index not in plan.resident]
             in_use = max(map(sum, itertools.pairwise([0, *transient])), default=0)  # neighbours are used in turn
             gathered = min(sum(transient), in_use + plan.prefetch_bytes)
@@ -143,6 +177,7 @@ class MemoryModel:
             (layout.shard_numel(index) if config.shards_weights else each.numel)
             * each.stored_dtype(index in plan.offloaded).itemsize
             for index, each in enumerate(layout.buckets)
+            if index not in plan.hosted
         )
         return {
             "weights": weights,
@@ -171,9 +206,10 @@ class MemoryModel:
         usage = self.usage(plan)
         return usage["weights"] + usage["optimizer state"] + usage["gathered weights"] + usage["deferred gradients"]
 
-    def calls(self, calls: Sequence[Call]) -> Calls:
+    def calls(self, calls: Sequence[Call], hosted: frozenset[int] = frozenset()) -> Calls:
         """The calls, beside this model's gradients, which pile up while backward frees the activations."""
-        usage, trainable = self.usage(MemoryPlan()), [bucket for bucket in self.layout.buckets if bucket.trainable]
+        usage = self.usage(MemoryPlan(hosted=hosted))
+        trainable = [bucket for bucket in self.layout.buckets if bucket.trainable]
         elements = sum(bucket.numel for bucket in trainable) or 1
         whole = sum(bucket.numel * bucket.reduce_dtype.itemsize for bucket in trainable)
         begun = max((bucket.numel for bucket in trainable if len(bucket.slots) > 1), default=0)  # it takes all at once
@@ -185,19 +221,21 @@ class MemoryModel:
 
         return Calls(calls, gradient_bytes)
 
-    def peak(self, plan: MemoryPlan, calls: Calls, levels: Sequence[int]) -> dict[str, int]:
+    def peak(self, plan: MemoryPlan, calls: Calls, levels: Sequence[int], gone: Sequence[int] = ()) -> dict[str, int]:
         """Bytes by kind, at the moment when their sum is greatest."""
         usage = self.usage(plan)  # from the end of backward on
-        gradients, activations = max(calls.moments(levels), key=sum, default=(0, 0))
+        gradients, activations = max(calls.moments(levels, gone), key=sum, default=(0, 0))
         if gradients + activations > sum(usage.values()) - self.fixed(plan):
             usage |= {"gradients": gradients, "activations": activations}
             usage |= {"buckets in flight": 0, "optimizer workspace": 0}
         usage["activations"] += self.unseen
         return usage
 
-    def least(self, calls: Sequence[Call], plan: MemoryPlan | None = None) -> dict[str, int]:
-        """The peak with all recomputed that can be, by default under the leanest plan."""
-        return self.peak(plan or self.leanest(), self.calls(calls), [0] * len(calls))
+    def least(self, calls: Sequence[Call], plan: MemoryPlan | None = None, parked: int | None = None) -> dict[str, int]:
+        """The peak with all recomputed and parked that can be, by default under the leanest plan."""
+        plan, levels = plan or self.leanest(), [0] * len(calls)
+        forward, most = self.calls(calls, plan.hosted), self.most_parked(plan) if parked is None else parked
+        return self.peak(plan, forward, levels, forward.gone(levels, most) if most else ())
 
     def room(self, budget: int, plan: MemoryPlan) -> int:
         """The bytes that the plan leaves for activations and gradients."""
@@ -209,6 +247,7 @@ class MemoryModel:
         if (least := sum(usage.values())) > self.host.budget:
             remedies = {
                 'offload_optimizer="auto"': usage["optimizer state"],
+                'offload_params="auto"': usage["weights and gradients"],
                 "frozen weights that are built in param_dtype": self.host.frozen_masters,
                 "more nodes or a higher limit": True,
             }
@@ -232,9 +271,10 @@ class MemoryModel:
 
     def advice(self, budget: int, activations: int, calls: Sequence[Call]) -> str:
         """Names the largest tensors at the least peak, and what would make the job fit."""
-        largest = self.calls(calls).largest_tensors() if calls else []
+        lean = self.leanest()
+        largest = self.calls(calls, lean.hosted).largest_tensors(self.most_parked(lean)) if calls else []
         named = f"The largest activations at the peak are {'; '.join(map(str, largest))}. " if largest else ""
-        remedies = [*[_FUSED_LOSS] * any(map(self._are_logits, largest)), *self._remedies(budget, activations)]
+        remedies = [*[_FUSED_LOSS] * any(map(self._are_logits, largest)), *self._remedies(budget, activations, calls)]
         return f"{named}Raise the budget, or use {' or '.join(remedies)}."
 
     def _are_logits(self, tensors: Tensors) -> bool:
@@ -242,18 +282,25 @@ class MemoryModel:
         rows, columns = ({slot.spec.size[n] for slot in self.layout.slots if len(slot.spec.size) == 2} for n in (0, 1))
         return len(tensors.shape) > 1 and tensors.shape[-1] == max(rows, default=0) > max(columns, default=0)
 
-    def _remedies(self, budget: int, activations: int) -> list[str]:
+    def _remedies(self, budget: int, activations: int, calls: Sequence[Call]) -> list[str]:
         config, may_widen = self.config, self.config.shards_state and self.layout.replicas > 1
-        host_is_full = self.options.offload_optimizer and len(self._most_offloaded) < len(self.layout.buckets)
-        for_activations = {"a smaller batch": True, 'recompute="auto"': not self.options.recompute}
+        options, lean = self.options, self.leanest()
+        with_more_host = replace(self, host=_ANY_HOST)
+        host_is_full = sum(with_more_host.least(calls).values()) < sum(self.least(calls, lean).values())
+        for_activations = {
+            "a smaller batch": True,
+            'recompute="auto"': not options.recompute,
+            'offload_activations="auto"': not options.offload_activations and len(calls) > 3,
+        }
         for_the_rest = {
             "a higher zero_stage": not config.shards_weights,
             "offload_optimizer": config.shards_state and not self.options.offload_optimizer,
-            f"more host memory (a rank's {format_size(self.host.budget)} are full)": host_is_full,
+            "offload_params": config.shards_weights and not options.offload_params,
             "a lower bucket_mb": config.shards_grads,
             "a larger shard_size" if may_widen else "more ranks": config.shards_state,
         }
         remedies = (for_activations if activations else {}) | (for_the_rest if activations < budget else {})
+        remedies[f"more host memory (a rank's {format_size(self.host.budget)} are full)"] = host_is_full
         return [remedy for remedy, helps in remedies.items() if helps]
 
 

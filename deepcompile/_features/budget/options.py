@@ -13,8 +13,11 @@ class BudgetOptions:
     offload_optimizer: bool | Literal["auto"] = False
     recompute: Literal[False, "auto"] = False
     keeps_local: bool = False  # whole gradients may outlive a backward, which a stage of 2 or 3 by itself rules out
+    offload_params: bool | Literal["auto"] = False
+    offload_activations: Literal[False, "auto"] = False
 
     def __post_init__(self) -> None:
-        require("recompute", self.recompute, self.recompute is False or self.recompute == "auto", 'False or "auto"')
+        for name, mode in (("recompute", self.recompute), ("offload_activations", self.offload_activations)):
+            require(name, mode, mode is False or mode == "auto", 'False or "auto"')
         if self.memory_budget not in (None, "auto"):
             parse_size(self.memory_budget)

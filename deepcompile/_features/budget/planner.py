@@ -2,6 +2,7 @@
 
 1. Before each graph, a rank refuses a forward that can't fit, and has a LevelChooser choose the call's level.
    If even the leanest levels don't fit, it falls back to the leanest plan, and takes the other ranks along.
+   What exceeds the room is parked, if it may be.
 2. When backward starts, the Ledger remembers the forward, if that was larger than any before.
 3. At the step, if any rank has learnt something, the fullest one searches for a plan, and all take it.
 
@@ -18,8 +19,9 @@ from typing import Any
 import torch
 
 from ... import _hooks
-from ..._torch import compat
+from ..._torch import compat, extras
 from ..._zero.state import ModelState
+from ..offload.activations import Parker
 from ..offload.optimizer_state import Offload
 from . import allocator
 from .calls import Call, pass_seconds
@@ -40,8 +42,11 @@ class Planner(_hooks.Feature):
     def __init__(self, state: ModelState, model: MemoryModel, costs: Costs) -> None:
         self._state, self.model, self._costs, self.budget = weakref.proxy(state), model, costs, costs.budget
         model.require(self.budget, model.least(()), (), is_whole=False)
-        self.plan = self._leanest_that_fits(())
-        state.weights.placement.away = set(self.plan.offloaded)
+        self.plan = self._leanest_that_fits((), MemoryPlan())
+        if isinstance(placement := state.weights.placement, Offload):
+            placement.away, placement.hosted = set(self.plan.offloaded), set(self.plan.hosted)
+        self.parker = Parker(state.device) if model.options.offload_activations else None
+        self._is_parking = False  # around the call that is running
         self.ledger = Ledger()
         self.job: Job | None = None  # what the latest plan was made for; None in the first step
         self._misses = allocator.Misses(self._state, self.ledger)
@@ -100,10 +105,30 @@ class Planner(_hooks.Feature):
             self._chooser = self._usual
         if expected := self._chooser.revised(ledger, call):
             self._chooser = self._make_room(expected)
-            return self._chooser.levels[ledger.place]
+            return min(self._chooser.levels[ledger.place], self._chooser.level(ledger, call))
         return self._chooser.level(ledger, call)
 
+    def make_way(self, call: Call, level: int) -> Parker | None:
+        """Parks earlier calls' activations as far as this one needs that. Gives the parker, if its own may follow."""
+        chooser, option, self._is_parking = self._chooser, call.options[level], False
+        if not self.parker or not option.curve or compat.in_backward() or _hooks.is_recording():
+            return None
+        if self.job is None or chooser is None:  # nothing tells what will come, so nothing leaves before it must
+            usage = self.model.usage(self.plan)
+            need = option.peak + usage["gradients"] + usage["buckets in flight"]
+            goals = self.ledger.held + need - self.model.room(self.budget, self.plan), 0
+        elif chooser.overflows:
+            goals = chooser.to_park(self.ledger, call, level)
+        else:
+            return None
+        self._is_parking = True
+        self.parker.make_way(*goals, self.model.most_parked(self.plan))
+        return self.parker
+
     def after_graph(self, entry: Entry, node: Any) -> None:
+        if self.parker and self._is_parking:
+            entry.gone = self.parker.gone
+            self.parker.bring_back_at(node)
         self.ledger.add(entry, node, weakref.WeakMethod(self._at_backward))
 
     def _before_passing(self, peak: int) -> None:
@@ -163,17 +188,19 @@ class Planner(_hooks.Feature):
 
     def _make_room(self, expected: Sequence[Call]) -> LevelChooser:
         self._fall_back_for(expected)
-        return LevelChooser(self.model, expected, self.model.room(self.budget, self.plan), self._speed)
+        model, plan = self.model, self.plan
+        return LevelChooser(model.calls(expected, plan.hosted), model.room(self.budget, plan), self._speed, plan.parked)
 
     def _fall_back_for(self, expected: Sequence[Call]) -> None:
-        """Goes back to the leanest plan, if recomputing can't make enough room."""
+        """Goes back to the leanest plan, if recomputing and the planned parking can't make enough room."""
         state, plan = self._state, self.plan
         if plan == self.model.leanest() or _hooks.is_recording():
             return
         if not self._in_own_forward or state.weights.is_inside_gathered():  # the other ranks might never answer
             return
-        if sum(self.model.least(expected, plan).values()) > self.budget:
-            lean = self._leanest_that_fits(expected, plan.offloaded)
+        if sum(self.model.least(expected, plan, plan.parked).values()) > self.budget:
+            if (lean := self._leanest_that_fits(expected, plan)) == plan:  # more parking will do
+                return
             if not state.config.shards_weights:  # this forward doesn't talk to the other ranks
                 lean = replace(lean, local=plan.local)
             elif state.is_split:  # they may be waiting for this one in a collective of the model's
@@ -183,12 +210,12 @@ class Planner(_hooks.Feature):
             self._take(lean)
             self._is_outdated = self._has_fallen_back = True
 
-    def _leanest_that_fits(self, calls: Sequence[Call], offloaded: frozenset[int] = frozenset()) -> MemoryPlan:
-        """The leanest plan, but with no more offloaded than this, if that is allowed and fits."""
-        lean = self.model.leanest()
-        rather = replace(lean, offloaded=offloaded)
-        may_choose = self.model.options.offload_optimizer == "auto"
-        return rather if may_choose and sum(self.model.least(calls, rather).values()) <= self.budget else lean
+    def _leanest_that_fits(self, calls: Sequence[Call], present: MemoryPlan) -> MemoryPlan:
+        """The leanest plan, but with no more on the host than at present, where that is allowed and fits."""
+        lean, options = self.model.leanest(), self.model.options
+        hosted = replace(lean, hosted=present.hosted) if options.offload_params == "auto" else lean
+        both = replace(hosted, offloaded=present.offloaded) if options.offload_optimizer == "auto" else hosted
+        return next((each for each in (both, hosted) if _total(self.model.least(calls, each)) <= self.budget), lean)
 
     def _at_backward(self) -> None:
         entries = self.ledger.waiting
@@ -254,10 +281,14 @@ class Planner(_hooks.Feature):
 
     def _take(self, plan: MemoryPlan) -> None:
         """Does the part of a plan that needs no other rank."""
+        moves = (plan.offloaded, plan.hosted) != (self.plan.offloaded, self.plan.hosted)
         self.plan, self._usual = plan, None
         self._state.runtime.set_reductions(plan.in_flight, plan.runs_on)
-        if isinstance(placement := self._state.weights.placement, Offload):
-            placement.move(self._state, plan.offloaded)
+        if self.parker and (moves or not plan.parked):  # one use of the host's memory may need what another has left
+            self.parker.release()
+        if moves and isinstance(placement := self._state.weights.placement, Offload):
+            placement.move(self._state, plan.offloaded, plan.hosted)
+            extras.free_unused_pinned_memory(self._state.device)
 
 
 def _agreed_part(plan: MemoryPlan) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from ..._torch import ops
@@ -21,16 +22,19 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
     """One stage's memory, traffic and time. All micro-batches but the last are inside no_sync()."""
     layout, config, speed, budget = memory.layout, memory.config, costs.speed, costs.budget
     calls, recomputed = zip(*dry_run.calls(), strict=True)
-    plan, levels, forward = memory.leanest(), [0] * len(calls), memory.calls(calls)
+    plan, levels = memory.leanest(), [0] * len(calls)
     at_least, gathers = memory.least(calls), _gathers(layout, dry_run)
     least = sum(at_least.values())
     reads = [min(gathers[index], 2) for index in range(len(layout.buckets))]
     links, seconds = (costs.link, costs.far_link), pass_seconds(calls, speed)
     job = Job(memory, speed, *links, *seconds, reads, micro_batches, micro_batches > 1, costs.spare_host)
+    plan = Search(job, calls, budget).best() if least <= budget else plan
+    forward = memory.calls(calls, plan.hosted)
     if least <= budget:
-        plan = Search(job, calls, budget).best()
-        levels = forward.keep(memory.room(budget, plan), speed)
-    usage = memory.usage(plan, max(activations for _, activations in forward.moments(levels)))
+        levels = forward.keep(memory.room(budget, plan) + plan.parked, speed)
+    gone = forward.gone(levels, plan.parked if least <= budget else memory.most_parked(plan))
+    plan = replace(plan, parked=max(gone))
+    usage = memory.usage(plan, max(activations for _, activations in forward.moments(levels, gone)))
     entries = [Entry(call, level, each[level]) for call, level, each in zip(calls, levels, recomputed, strict=True)]
     times, (in_replica, between_replicas) = (
         simulate(job, plan, forward.recomputing(levels, speed)),
@@ -40,7 +44,7 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
         "zero_stage": config.zero_stage,
         "buckets": len(layout.buckets),
         "memory": {kind.replace(" ", "_"): nbytes for kind, nbytes in usage.items()},
-        "peak": sum(memory.peak(plan, forward, levels).values()),
+        "peak": sum(memory.peak(plan, forward, levels, gone).values()),
         "least_budget": least,
         "sent_per_step": in_replica + between_replicas,
         "sent_between_replicas": between_replicas,
@@ -70,7 +74,8 @@ def _sent(job: Job, plan: MemoryPlan, gathers: Counter[int]) -> tuple[int, int]:
 
 def largest_batch(memory: MemoryModel, dry_runs: dict[int, DryRun], budget: int) -> int:
     """The most samples that fit. Between two `dry_runs`, by size, activations follow a line; with one they scale."""
-    (small, low), (large, high) = [(0, {0: 0}), *((size, _curve(each)) for size, each in sorted(dry_runs.items()))][-2:]
+    curves = ((size, _curve(each, memory.most_parked(memory.leanest()))) for size, each in sorted(dry_runs.items()))
+    (small, low), (large, high) = [(0, {0: 0}), *curves][-2:]
     ends = [(made, _at(low, made), _at(high, made)) for made in sorted(low.keys() | high.keys())]
 
     def is_too_large(size: int) -> bool:
@@ -80,10 +85,11 @@ def largest_batch(memory: MemoryModel, dry_runs: dict[int, DryRun], budget: int)
     return bisect.bisect_left(range(1, _MOST_SAMPLES), True, key=is_too_large)
 
 
-def _curve(dry_run: DryRun) -> dict[int, int]:
+def _curve(dry_run: DryRun, most_parked: int) -> dict[int, int]:
     """The least activations, by the gradient elements made so far."""
     calls, curve = [call for call, _ in dry_run.calls()], {0: 0}
-    for made, nbytes in Calls(calls, lambda made: made).moments([0] * len(calls)):
+    forward, levels = Calls(calls, lambda made: made), [0] * len(calls)
+    for made, nbytes in forward.moments(levels, forward.gone(levels, most_parked)):
         curve[made] = max(curve.get(made, 0), nbytes)
     return curve
 

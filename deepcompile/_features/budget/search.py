@@ -5,18 +5,21 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy
 
-from .calls import Call
+from .calls import PARKING_SHARE, Call, Calls
 from .memory import MemoryPlan
 from .simulation import Job, simulate
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # the first n multiples of it lie evenly between 0 and 1, for any n
 _ROOMS = 8  # for which levels are really chosen; the time for others is interpolated
 _MOST_ROUNDS = 3
+_PARKING_STEPS = 16
 _WORTH_IT = 1.001  # a plan that takes more memory must be this much faster
+_PINNING = 1.01  # and one that parks activations counts as this much slower
 
 
 class Choice(NamedTuple):
@@ -27,13 +30,14 @@ class Choice(NamedTuple):
     local: int = 0
     prefetched: int = 0  # beyond the usual one
     offloaded: int = 0
+    parked: int = 0  # in steps, up to what the host's link could hide; a plan parks more if it must
 
 
 class Search:
     """Improves one count at a time, until none gains. What a plan leaves of the budget goes to activations."""
 
     def __init__(self, job: Job, calls: Sequence[Call], budget: int) -> None:
-        self._job, self._model, self._budget, self._calls = job, job.model, budget, job.model.calls(calls)
+        self._job, self._model, self._budget = job, job.model, budget
         layout, config, options, lean = job.model.layout, job.model.config, job.model.options, job.model.leanest()
         spread = {index: (place * _GOLDEN) % 1 for place, index in enumerate(job.order)}  # so the link is used evenly
         trainable = [index for index in job.order if layout.buckets[index].trainable]
@@ -50,21 +54,31 @@ class Search:
         self._movable = sorted(lean.offloaded, key=self._model.offloaded_bytes)  # small ones need small staging buffers
         self._fixed_offload = options.offload_optimizer != "auto"
         in_flight = len(trainable) * sends_shards
-        self._most = Choice(
-            len(self._residents), in_flight, len(self._locals), 2 * config.shards_weights, len(self._movable)
-        )
+        may_hide = min(PARKING_SHARE * job.forward * job.speed.host_bytes, job.spare_host)
+        self._parking_step = int(may_hide / _PARKING_STEPS) if options.offload_activations else 0
+        counts = len(self._residents), in_flight, len(self._locals), 2 * config.shards_weights, len(self._movable)
+        self._most = Choice(*counts, parked=_PARKING_STEPS if self._parking_step else 0)
+        self._hosted = self._least_hosting(calls)
+        self._calls: Calls = job.model.calls(calls, self._hosted)
         self._least_room = self._calls.needs_from([0] * len(calls))[0]
+        self._least_room_parking = functools.cache(self._room_beside)
+        self._host_limit = math.inf
         self._seconds = functools.cache(self._simulate)
 
     def plan(self, choice: Choice) -> MemoryPlan:
-        return MemoryPlan(
+        plan = MemoryPlan(
             prefetch_bytes=self._model.layout.usual_bucket_bytes * (1 + choice.prefetched),
             resident=frozenset(self._residents[: choice.resident]),
             offloaded=frozenset(self._movable[: choice.offloaded]),
             local=frozenset(self._locals[: choice.local]),
             in_flight=2 + max(choice.in_flight - 1, 0),
             runs_on=choice.in_flight > 0 and self._job.micro_batches > 1,
+            hosted=self._hosted,
         )
+        if not (most := self._model.most_parked(plan)):
+            return plan
+        lacking = self._least_room - self._model.room(self._budget, plan)
+        return replace(plan, parked=min(max(choice.parked * self._parking_step, lacking), most))
 
     def best(self) -> MemoryPlan:
         return self.plan(self._best)
@@ -75,6 +89,7 @@ class Search:
     @functools.cached_property
     def _best(self) -> Choice:
         choice = self._least_offloading()
+        self._host_limit = max(self._job.spare_host, sum(self._model.on_host(self.plan(choice)).values()))
         on_host = list(itertools.accumulate(map(self._model.offloaded_bytes, self._movable)))
         self._most = self._most._replace(offloaded=max(choice.offloaded, bisect.bisect(on_host, self._job.spare_host)))
         axes = [name for name in Choice._fields if name != "offloaded" or not self._fixed_offload]
@@ -93,6 +108,25 @@ class Search:
             if choice == before:
                 break
         return choice
+
+    def _least_hosting(self, calls: Sequence[Call]) -> frozenset[int]:
+        """The fewest buckets on the host with which the job fits. Theirs is the slowest way to make room."""
+        model, lean = self._model, self._model.leanest()
+        if model.options.offload_params != "auto":
+            return lean.hosted
+        order = [index for index in model.hosting_order() if index in lean.hosted]
+
+        def fits(count: int) -> bool:
+            plan = replace(lean, hosted=frozenset(order[:count]))
+            need = sum(model.least(calls, plan).values()) - model.fixed(plan) - model.unseen
+            return need <= model.room(self._budget, plan)
+
+        return frozenset(() if fits(0) else order[: 1 + bisect.bisect(range(1, len(order)), False, key=fits)])
+
+    def _room_beside(self, most_parked: int) -> int:
+        """The least room for activations and gradients, if the host takes so much."""
+        levels = [0] * len(self._calls.calls)
+        return max(map(sum, self._calls.moments(levels, self._calls.gone(levels, most_parked))), default=0)
 
     def _least_offloading(self) -> Choice:
         def fits(count: int) -> bool:
@@ -125,15 +159,19 @@ class Search:
         at_update = sum(self._model.usage(plan).values()) - self._model.fixed(plan)
         # Nothing could ask the other ranks to send local buckets early, unless a forward talks to them.
         too_local = not self._model.config.shards_weights and self._model.deferred(plan) > self._budget / 10
-        if room < max(self._least_room, at_update) or too_local:
+        least_room = self._least_room_parking(plan.parked) if room < self._least_room else self._least_room
+        too_parked = plan.parked and sum(self._model.on_host(plan).values()) > self._host_limit
+        if room < max(least_room, at_update) or too_local or too_parked:
             return math.inf
-        return round(simulate(self._job, plan, float(numpy.interp(room, *self._recomputing))).step, 9)
+        seconds = simulate(self._job, plan, float(numpy.interp(room + plan.parked, *self._recomputing))).step
+        return round(seconds * (_PINNING if plan.parked else 1), 9)
 
     @functools.cached_property
     def _recomputing(self) -> tuple[list[int], list[float]]:
         """Rooms for activations, and the seconds that a backward spends on recomputing with each."""
         fastest = [len(call.options) - 1 for call in self._calls.calls]
-        most = min(self._calls.needs_from(fastest)[0], self._model.room(self._budget, self._model.leanest()))
+        most = self._model.room(self._budget, replace(self._model.leanest(), hosted=self._hosted))
+        most = min(self._calls.needs_from(fastest)[0], most + _PARKING_STEPS * self._parking_step)
         rooms = numpy.linspace(self._least_room, max(most, self._least_room), _ROOMS if any(fastest) else 1)
         speed = self._job.speed
         return list(rooms), [self._calls.recomputing(self._calls.keep(math.ceil(room), speed), speed) for room in rooms]

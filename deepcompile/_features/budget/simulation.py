@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .calls import PARKING_SHARE
 from .link import Link
 from .memory import MemoryModel, MemoryPlan
 from .speed import Speed
@@ -70,7 +71,7 @@ class Times(NamedTuple):
     link: float  # for which that is busy
     for_gathers: float  # for which the device waits, like the next two
     for_reductions: float
-    for_host: float  # offloaded state
+    for_host: float  # copies to and from it
 
     @property
     def compute(self) -> float:
@@ -105,7 +106,7 @@ class _Step:
     def __init__(self, job: Job, plan: MemoryPlan, backward_seconds: float) -> None:
         self._job, self._plan, self._backward_seconds = job, plan, backward_seconds
         self._layout, self._config = job.model.layout, job.model.config
-        self._now = self._link_free = self._far_link_free = self._link_busy = 0.0
+        self._now = self._link_free = self._far_link_free = self._host_free = self._link_busy = 0.0
         self._waited = {"gathers": 0.0, "reductions": 0.0, "host": 0.0}
         self._resident: dict[int, float] = {}  # when each arrives, if it has been gathered since the update
         self._in_flight: deque[float] = deque()  # when each reduction ends
@@ -117,12 +118,25 @@ class _Step:
         drag = self._job.speed.drag
         self._now += seconds + drag * min(seconds, max(self._link_free - self._now, 0) / (1 + drag))
 
-    def _send(self, nbytes: int, ranks: int) -> float:
+    def _gather(self, index: int) -> float:
+        """Queues a bucket's all-gather, behind the copy of its shard if that is on the host."""
+        bucket, plan, ready = self._layout.buckets[index], self._plan, self._now
+        if index in plan.hosted:
+            nbytes = self._layout.shard_numel(index) * bucket.stored_dtype(index in plan.offloaded).itemsize
+            ready = self._host_free = max(self._host_free, ready) + nbytes / self._job.speed.host_bytes
+        return self._send(bucket.nbytes, self._layout.shards_of(index), ready)
+
+    def _use_host(self, nbytes: float, beside: float = 0) -> None:
+        """Has the device wait for bytes from or to the host, but for the seconds of work `beside` them."""
+        self._wait(self._now + nbytes / self._job.speed.host_bytes - beside, "host")
+
+    def _send(self, nbytes: int, ranks: int, ready: float = 0) -> float:
         """Queues a collective, and gives the time at which it ends."""
+        ready = max(ready, self._now)
         if not (seconds := self._job.link.seconds(nbytes, ranks)):
-            return self._now
+            return ready
         self._link_busy += seconds
-        self._link_free = max(self._link_free, self._now) + self._job.handover + seconds
+        self._link_free = max(self._link_free, ready) + self._job.handover + seconds
         return self._link_free
 
     def _wait(self, until: float, kind: str) -> None:
@@ -148,7 +162,7 @@ class _Step:
 
         def start_next() -> int:
             index = ahead.popleft()
-            arrivals[index] = self._send(buckets[index].nbytes, self._layout.shards_of(index))
+            arrivals[index] = self._gather(index)
             return 0 if index in plan.resident else buckets[index].nbytes
 
         for index in order:
@@ -163,6 +177,8 @@ class _Step:
             self._wait(arrival or self._resident.get(index, 0), "gathers")
             self._compute(seconds * job.shares[index])
             after(index)
+        self._use_host(plan.parked, beside=PARKING_SHARE * seconds)
+        self._compute(plan.parked / job.speed.memory_bytes)
 
     def _reduce(self, index: int, syncs: bool) -> None:
         job, bucket, layout = self._job, self._layout.buckets[index], self._layout
@@ -174,6 +190,8 @@ class _Step:
             self._compute(summed * _WIDENED_BYTES / job.speed.memory_bytes)
         if is_held_back and not syncs:
             return
+        if index in self._plan.hosted:  # the kernel that adds to the shard's gradient runs at the link's speed
+            self._use_host(layout.shard_numel(index) * self._gradient_itemsize(index))
         nbytes = bucket.numel * bucket.reduce_dtype.itemsize
         if not self._config.shards_state:
             return self._in_flight.append(self._send(2 * nbytes, layout.replicas))
@@ -182,6 +200,10 @@ class _Step:
             self._far_link_free = max(self._far_link_free, ends) + merge
         if self._config.shards_grads:
             self._receive(self._plan.in_flight)
+
+    def _gradient_itemsize(self, index: int) -> int:
+        bucket = self._layout.buckets[index]
+        return (bucket.master_dtype if self._job.micro_batches > 1 else bucket.dtype).itemsize
 
     def _receive(self, most_in_flight: int) -> None:
         while len(self._in_flight) > most_in_flight:
@@ -197,9 +219,11 @@ class _Step:
         self._resident = {index: 0 for index in self._plan.resident if not layout.buckets[index].trainable}
         for index in (index for index in job.order if layout.buckets[index].trainable):
             if index in self._plan.offloaded:  # it comes and goes at the same time
-                self._wait(self._now + job.model.offloaded_bytes(index) / job.speed.host_bytes, "host")
+                self._use_host(job.model.offloaded_bytes(index))
+            if index in self._plan.hosted:  # clipping reads the gradient too
+                self._use_host(2 * layout.shard_numel(index) * self._gradient_itemsize(index))
             self._compute(layout.shard_numel(index) * _UPDATE_BYTES / job.speed.memory_bytes)
             if index in early or not self._config.shards_weights:
-                self._resident[index] = self._send(layout.buckets[index].nbytes, layout.shards_of(index))
+                self._resident[index] = self._gather(index)
         if not self._config.shards_weights:
             self._wait(self._link_free, "gathers")

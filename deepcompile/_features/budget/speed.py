@@ -1,11 +1,14 @@
 """How fast a device is."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+
+from ..._torch import extras
 
 _SETTLING_SECONDS, _TIMED_SECONDS = 0.3, 0.1  # under load, a GPU takes a while to lower its clock
 
@@ -32,6 +35,17 @@ def measure_speed(device: torch.device, dtype: torch.dtype) -> Speed:
     return (
         speed if on_gpu else speed._replace(host_bytes=len(source) / copied, drag=0.5, handover=0)
     )  # gloo takes a core
+
+
+def with_host_link(speed: Speed, device: torch.device) -> Speed:
+    """Times a GPU's copies to and from the host, and takes the slower. All ranks do so at once, as in a step."""
+    near = torch.empty(2**25, dtype=torch.uint8, device=device)
+    far = torch.empty_like(near, device="cpu", pin_memory=True)
+    copies = [functools.partial(target.copy_, source, True) for target, source in ((near, far), (far, near))]
+    seconds = max(min(_seconds(copy, device, 4) for _ in range(2)) for copy in copies)
+    del far, copies
+    extras.free_unused_pinned_memory(device)
+    return speed._replace(host_bytes=len(near) / seconds)
 
 
 def under_load(speed: Speed, device: torch.device, dtype: torch.dtype, send_for: Callable[[float], None]) -> Speed:

@@ -1,8 +1,9 @@
 """Runs one of Dynamo's graphs at the level that the planner chooses, and compiles each when it is first wanted."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -20,6 +21,8 @@ from .footprint import Footprint, estimate
 from .ledger import Entry
 from .planner import planners
 from .recompute import Cut, Leanest, Option
+
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
 class Variant(NamedTuple):
@@ -72,22 +75,26 @@ class Variants:
         # Torch's checkpoint keeps none of it, and other hooks may keep all.
         recomputes = own is not None and own.model.options.recompute
         chooses = recomputes and not hooks and not compat.in_backward()
-        level = 0 if recomputes and hooks not in (None, "torch.utils.checkpoint") else self._fastest
+        level = 0 if recomputes and hooks not in (None, _CHECKPOINT) else self._fastest
         if hooks:
             kept = sum(args[index].numel() * args[index].itemsize for index in self._activations)
             call = Call([options[level].checkpointed(kept)])
         else:
             call = Call(options if chooses else options[-1:])
+        may_park = bool(own and own.parker) and hooks in (None, _CHECKPOINT)
+        calls = {planner: replace(call, may_park=may_park and planner is own) for planner in watching}
         for planner in watching:
-            wanted = planner.before_graph(call, len(self._params), planner is own)
+            wanted = planner.before_graph(calls[planner], len(self._params), planner is own)
             level = wanted if chooses and planner is own else level
         level = self._nearest(level, args)
-        outputs = self._compiled[level].run(*args)
+        parkers = {planner: planner.make_way(call, level if chooses else 0) for planner in watching}
+        with parker.collecting(args) if own and may_park and (parker := parkers[own]) else contextlib.nullcontext():
+            outputs = self._compiled[level].run(*args)
         nodes = (getattr(output, "grad_fn", None) for output in outputs)
         if not compat.in_backward() and (node := next(filter(None, nodes), None)):
             recomputed = self._levels[level].footprint.recomputed
             for planner in watching:
-                planner.after_graph(Entry(call, level if chooses else 0, recomputed, is_own=planner is own), node)
+                planner.after_graph(Entry(calls[planner], level if chooses else 0, recomputed, planner is own), node)
         return outputs
 
     def _nearest(self, level: int, args: Sequence[Any]) -> int:

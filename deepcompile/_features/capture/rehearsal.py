@@ -82,6 +82,7 @@ class Rehearsal:
         after, results = self._workload.situation(self._before.arguments), Nested(result)
         self._check_tensors(results)
         self._check_optimizers()
+        self._check_offloading()
         self._check_changes(after)
         if self.calls.unforeseeable:
             raise Obstacle(f"it calls {self.calls.unforeseeable}. Do that before or after the function.")
@@ -135,6 +136,14 @@ class Rehearsal:
             refuses = any(group.get("capturable") is False for group in optimizer.param_groups)
             if refuses and not fused_adam_of(optimizer):
                 raise Obstacle(f"{self._step_of(optimizer)} isn't capturable. Pass capturable=True, or: {STEP_OUTSIDE}")
+
+    def _check_offloading(self) -> None:
+        for state in self._workload.states:
+            parkers = filter(None, (getattr(feature, "parker", None) for feature in state.features))
+            if getattr(state.weights.placement, "hosted", ()) or any(parker.chunks for parker in parkers):
+                raise Obstacle(
+                    "it has weights or activations on the host. Set offload_params and offload_activations to False."
+                )
 
     def _step_of(self, optimizer: Optimizer) -> str:
         return f"{type(optimizer).__name__}.step(), at {self._steps.get(type(optimizer), 'an unknown line')},"

@@ -1,1 +1,1 @@
-"""offload_optimizer: state in host memory."""
+"""Optimizer state, shards of weights and gradients, and activations in host memory."""

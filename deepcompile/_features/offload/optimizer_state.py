@@ -8,39 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from ..._hooks import Feature, Placement
+from ..._hooks import Placement
 from ..._torch import forks
 from ..._zero.kernels import on_device
-from ..._zero.limits import require
 from ..._zero.state import ModelState
 from ..._zero.step.state import Flats, Work
 from ..._zero.step.update import ShardOptimizer
 from ..optimizers.entries import replace_tensors, tensors_in
+from .mapped import empty_mapped
 
 STAGED_BUCKETS = 3  # one arriving, one being updated, one leaving
 
 
-class OptimizerOffload(Feature):
-    """Puts all of a model's state on the host. With "auto", the budget's planner keeps what fits on the device."""
-
-    def __init__(self, mode: object, zero_stage: object) -> None:
-        require("offload_optimizer", mode, mode is True or mode == "auto", 'True, False or "auto"')
-        if zero_stage == 0:
-            raise ValueError("offload_optimizer needs sharded optimizer state. Use zero_stage=1, 2 or 3.")
-
-    def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        if not state.prepared and state.config.shards_state:  # zero_stage="auto" may have chosen stage 0
-            state.weights.placement = Offload(state.device)
-            state.weights.placement.away = set(range(len(state.layout.buckets)))
-
-
 class Offload(Placement):
-    """Keeps the state of the buckets in `away` on the host."""
+    """Keeps the state of the buckets in `away` on the host, and the weights and gradients of those in `hosted`."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self.hosted: set[int] = set()
         self._on_gpu = device.type == "cuda"
         self._streams: dict[str, torch.cuda.Stream] = {}
         self._leaving: collections.deque[tuple[Any, Flats]] = collections.deque()
@@ -49,15 +35,38 @@ class Offload(Placement):
     def place(self, tensor: Tensor, bucket: int) -> Tensor:
         return self.empty_on_host(tensor).copy_(tensor) if bucket in self.away else super().place(tensor, bucket)
 
-    def move(self, state: ModelState, away: Collection[int]) -> None:
-        """Makes these the buckets whose state is on the host."""
+    def keep(self, flat: Tensor, bucket: int) -> Tensor:
+        return empty_mapped(len(flat), flat.dtype, self.device).copy_(flat) if bucket in self.hosted else flat
+
+    def tell_runtime(self, state: ModelState, index: int) -> None:
+        """Has the runtime gather the bucket from where it lies now, and sum its gradients there."""
+        bucket, is_hosted, home = state.layout.buckets[index], index in self.hosted, None
+        if is_hosted and bucket.trainable:
+            home = empty_mapped(state.layout.shard_numel(index), bucket.master_dtype, self.device)
+        state.runtime.set_weights(index, state.weights.flats[index])
+        state.runtime.set_on_host(index, is_hosted, home)
+
+    def move(self, state: ModelState, away: Collection[int], hosted: Collection[int] = ()) -> None:
+        """Makes these the buckets that are on the host. What leaves goes first, to make room for what arrives."""
+        self._move_weights(state, set(hosted) - self.hosted)
+        self._move_state(state, away)
+        self._move_weights(state, self.hosted - set(hosted))
+
+    def _move_weights(self, state: ModelState, buckets: set[int]) -> None:
+        self.hosted ^= buckets
+        for bucket in buckets:
+            state.weights.flats[bucket] = self.keep(state.weights.flats[bucket].clone(), bucket)
+            self.tell_runtime(state, bucket)
+            state.weights.moves += 1
+
+    def _move_state(self, state: ModelState, away: Collection[int]) -> None:
         weights, leaving, arriving = state.weights, set(away) - self.away, self.away - set(away)
         self.away = set(away)
         for bucket in [*leaving, *arriving]:
             dtype = state.layout.buckets[bucket].stored_dtype(bucket in leaving)
             if dtype != weights.flats[bucket].dtype:  # stage 3 keeps a 16-bit shard only while the master is away
                 master = weights.precise_shard(bucket)
-                weights.flats[bucket] = master.to(dtype)
+                weights.flats[bucket] = self.keep(master.to(dtype), bucket)
                 state.runtime.set_weights(bucket, weights.flats[bucket])
                 weights.moves += 1
                 weights.masters.pop(bucket) if bucket in arriving else weights.masters.update({bucket: master})
@@ -92,7 +101,7 @@ class Offload(Placement):
             # Staging memory belongs to the compute stream, which may reuse it only once the copy is over.
             self.arrive(self._leaving.popleft())
         staged = {key: torch.empty_like(flat, device=self.device) for key, flat in on_host.items()}
-        with self._beside_compute("in") as done:
+        with self.beside_compute("in") as done:
             for key, flat in on_host.items():
                 staged[key].copy_(flat, non_blocking=True)
         return done, staged
@@ -104,7 +113,7 @@ class Offload(Placement):
         return staged
 
     def send_back(self, staged: Flats, on_host: Flats) -> None:
-        with self._beside_compute("out") as done:
+        with self.beside_compute("out") as done:
             for key, tensor in staged.items():
                 on_host[key].copy_(tensor, non_blocking=True)
         self._leaving.append((done, staged))
@@ -116,14 +125,15 @@ class Offload(Placement):
         self._leaving.clear()
 
     @contextlib.contextmanager
-    def _beside_compute(self, direction: str) -> Iterator[Any]:
+    def beside_compute(self, direction: str, after: Any = None) -> Iterator[Any]:
+        """Runs copies on their own stream, behind the current one or `after`. Gives the event that ends them."""
         if not self._on_gpu:
             yield None
             return
         if direction not in self._streams:
             self._streams[direction] = torch.cuda.Stream(self.device)
         stream, done = self._streams[direction], torch.cuda.Event()
-        stream.wait_stream(torch.cuda.current_stream(self.device))
+        stream.wait_stream(after or torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             yield done
             done.record()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._hooks import Feature, Placement
+from ..._hooks import Feature
 from ..._zero.layout import Layout
 from ..._zero.limits import require
 from ..._zero.state import ModelState
@@ -28,7 +28,7 @@ class OtherOptimizers(Feature):
         self._elementwise = elementwise
 
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        offloads = type(state.weights.placement) is not Placement
+        offloads = state.weights.placement.offloads_state
         for each in (each for each in optimizers if not is_elementwise(each)):
             refuse_unsupported(each)
             if state.config.shards_state:

@@ -92,7 +92,7 @@ class Settings:
             source = read_config_file(os.path.expanduser(source))
         self.raw = source
         self.ignored: list[str] = []
-        self.missing_offloads: list[str] = []
+        self._other_offloads: list[str] = []
         self._values = {key: default for key, (_, default, _) in SUPPORTED.items()} | dict(defaults or {})
         self._args, self._overridden = args, overridden
         self._problems: list[str] = []
@@ -106,6 +106,9 @@ class Settings:
         if self["zero_optimization.stage"] == 0:  # DeepSpeed offloads only what it has sharded
             self.ignored += self._offload_keys
             self._offload_keys = []
+        if self["zero_optimization.stage"] not in (3, "auto"):
+            self.ignored += [key for key in self._other_offloads if "param" in key]
+            self._other_offloads = [key for key in self._other_offloads if "param" not in key]
         if DTYPES.get(self["data_types.grad_accum_dtype"]) not in (None, torch.float32):  # sums are always in fp32
             self.ignored.append("data_types.grad_accum_dtype")
         self.shard_key = self._choose_shard_key(world_size)
@@ -139,6 +142,7 @@ class Settings:
             keywords.update(offload_optimizer="auto", memory_budget="auto")
         elif self._offload_keys:
             keywords["offload_optimizer"] = True
+        keywords.update(OFFLOADS[key] for key in sorted(self._other_offloads))  # True comes after "auto"
         if self.shard_key:
             keywords["shard_size"] = self[self.shard_key]
         return keywords
@@ -176,8 +180,8 @@ class Settings:
         if value is None:
             return
         target = value.get("device") if isinstance(value, Mapping) else value
-        if key in OFFLOADS and target not in (None, False, "none"):
-            self.missing_offloads.append(key)
+        if key in OFFLOADS and target in (True, "cpu"):
+            self._other_offloads.append(key)
         elif key in IGNORED or key in self._overridden:
             self.ignored.append(key)
         elif key in UNSUPPORTED:

@@ -102,12 +102,12 @@ IGNORED = {
 # So do all keys of these sections, but for the supported ones.
 MOSTLY_IGNORED = {"checkpoint"}
 
-# Of those, these ask to save device memory, so a job may not fit without them.
+# Of those, these take effect if they are true or name the CPU. Each gives a keyword of prepare() and its value.
 OFFLOADS = {
-    "zero_optimization.offload_param": "parameters",
-    "zero_optimization.cpu_offload_param": "parameters",
-    "compile.offload_parameters": "parameters",
-    "compile.offload_activation": "activations",
+    "zero_optimization.offload_param": ("offload_params", True),
+    "zero_optimization.cpu_offload_param": ("offload_params", True),
+    "compile.offload_parameters": ("offload_params", "auto"),
+    "compile.offload_activation": ("offload_activations", "auto"),
 }
 
 # These would change the results. Each is accepted with one of the values listed, or with "enabled": false.

@@ -16,7 +16,6 @@ import deepcompile
 from ..._zero.limits import shortened
 from ..._zero.ranks import launcher
 from .config import Settings
-from .config_keys import OFFLOADS
 from .engine import Engine, notify
 from .optimizers import build_optimizer, build_scheduler
 
@@ -105,12 +104,6 @@ def keywords_for(settings: Settings, world_size: int) -> dict[str, Any]:
     """The keywords for `prepare`. Also tells the user what the config asks for and won't get."""
     if settings.ignored:
         notify(f"These config keys have no effect here: {shortened(', '.join(settings.ignored), 4000)}.")
-    for key in settings.missing_offloads:
-        notify(
-            f"{key} has no effect: {OFFLOADS[key]} stay on the device, so this job may need more of its memory "
-            "than under DeepSpeed. If it runs out, use more ranks at stage 3, offload_optimizer or "
-            "activation checkpointing."
-        )
     keywords = settings.prepare_keywords()
     if "hpz" in (settings.shard_key or "") and keywords["shard_size"] < world_size:
         notify(

@@ -26,7 +26,7 @@ from . import adapters, whole_weights
 
 _PARAMETERS = inspect.signature(deepcompile.prepare).parameters
 OPTIONS = _PARAMETERS.keys() - {"model", "optimizer", "device", "mesh", "process_group"}
-_FOR_TRAINING = ("grad_transform", "memory_budget", "offload_optimizer", "offload_activations", "recompute")
+_FOR_TRAINING = {"grad_transform", "memory_budget", "recompute"} | {name for name in OPTIONS if "offload" in name}
 
 
 class Original(NamedTuple):

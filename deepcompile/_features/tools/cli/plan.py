@@ -140,6 +140,8 @@ def _memory_models(
             offload_optimizer="auto" if may_offload and config.shards_state else False,
             recompute="auto" if options.recompute or is_auto else False,
             keeps_local=is_auto,
+            offload_params="auto" if is_auto and config.shards_weights else False,
+            offload_activations="auto" if is_auto else False,
         )
         memory = MemoryModel(layout_of(config), config, wanted, {}, one_pass_step=True, host=Host(pins=True))
         if options.micro_batches > 1:

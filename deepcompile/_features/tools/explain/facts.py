@@ -33,7 +33,8 @@ def memory_plan(state: ModelState) -> tuple[MemoryModel, MemoryPlan]:
     """A prepared model's memory model and plan. Without a budget, that is the leanest."""
     if planner := planners.get(state):
         return planner.model, planner.plan
-    options = BudgetOptions(offload_optimizer=bool(state.weights.placement.away))
+    placement = state.weights.placement
+    options = BudgetOptions(None, bool(placement.away), offload_params=bool(getattr(placement, "hosted", ())))
     model = memory_model(state, options, [each.optimizer for each in state.optimizers])
     return model, model.leanest()
 

@@ -173,6 +173,10 @@ def _memory(state: ModelState, records: Sequence[GraphRecord]) -> str:
         notes.append(f"buckets that stay local inside no_sync(): {sorted(plan.local)}")
     if model.options.offload_optimizer:
         notes.append(f"buckets with optimizer state on the host: {sorted(plan.offloaded)}")
+    if model.options.offload_params:
+        notes.append(f"buckets with weights and gradients on the host: {sorted(plan.hosted)}")
+    if model.options.offload_activations:
+        notes.append(f"activations parked on the host: {format_size(plan.parked)}")
     return table(sizes, "<>") + _lines(notes)
 
 

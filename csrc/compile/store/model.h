@@ -53,9 +53,9 @@ struct Bucket {
   at::ScalarType dtype = at::kFloat, reduce_dtype = at::kFloat, accumulate_dtype = at::kFloat;
   std::vector<int> slots;         // by offset
   std::optional<Tensor> weights;  // the whole; with shards_weights the shard, which may be wider than `dtype`
-  bool on_host = false;           // that shard lies in host memory, which the device can address
   // The model's, or for weights that only some of those hold, such as experts, just these.
   std::shared_ptr<Collectives> ranks, replicas;
+  bool on_host = false;  // the shard lies in host memory, which the device can address
 };
 
 struct Event {

@@ -4,8 +4,7 @@
     python benchmarks/fit.py longest one-sequence 70b-lora --timeout 900
 
 row           target
-longest       a step on 327,680 tokens, in sequences of 8,192. Its host needs about 110 GiB. By plan's
-              estimate one block's working set is too large, and --tokens 262144 fits
+longest       a step on 327,680 tokens, in sequences of 8,192. Its host needs about 110 GiB
 one-sequence  a step on a single sequence of 131,072 tokens
 long          1.2 times the throughput of FSDP2 under save_on_cpu, and ahead of it under TRL's offloading
 small-card    twice the throughput of FSDP2 with CPUOffloadPolicy, on 6 GiB

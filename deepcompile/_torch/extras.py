@@ -69,6 +69,12 @@ def forgetting_new_symbols() -> contextlib.AbstractContextManager[None]:
     return mode.shape_env.ignore_fresh_unbacked_symbols()
 
 
+def without_guards() -> contextlib.AbstractContextManager[None]:
+    """A context in which Dynamo doesn't note what is assumed of symbolic sizes."""
+    mode: Any = TracingContext.get().fake_mode
+    return mode.shape_env.suppress_guards()
+
+
 def persistent_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
     """The buffers that belong in a state dict."""
     named = ((each, *item) for each in module.modules() for item in each._buffers.items())

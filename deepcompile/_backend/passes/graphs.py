@@ -80,6 +80,10 @@ def is_unpacking(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_transpose(node: Node) -> bool:
+    return node.target is aten.t.default or (node.target is aten.permute.default and node.args[1] == [1, 0])
+
+
 def is_view(node: Node) -> bool:
     if node.op != "call_function" or not node.all_input_nodes:
         return False

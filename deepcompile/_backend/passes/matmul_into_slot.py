@@ -4,7 +4,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..._torch.ops import dc
-from .graphs import PassContext, add_call, aten, calls
+from .graphs import PassContext, add_call, aten, calls, is_transpose
 
 _CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 
@@ -14,8 +14,8 @@ def matmul_into_slot(module: GraphModule, context: PassContext) -> None:
     for reduce in calls(graph, dc.reduce_grad):
         chain, transposed = [reduce], False
         source = reduce.all_input_nodes[0]
-        while len(source.users) == 1 and (_is_transpose(source) or _is_widening(source)):
-            transposed ^= _is_transpose(source)
+        while len(source.users) == 1 and (is_transpose(source) or _is_widening(source)):
+            transposed ^= is_transpose(source)
             chain.append(source)
             source = source.all_input_nodes[0]
         if reduce.users or len(source.users) > 1 or source.target is not aten.mm.default:
@@ -29,10 +29,6 @@ def matmul_into_slot(module: GraphModule, context: PassContext) -> None:
         add_call(graph, last, dc.reduce_grad_mm, left, right, reduce.args[1])
         for node in [*chain, source]:
             graph.erase_node(node)
-
-
-def _is_transpose(node: Node) -> bool:
-    return node.target is aten.t.default or (node.target is aten.permute.default and node.args[1] == [1, 0])
 
 
 def _is_widening(node: Node) -> bool:

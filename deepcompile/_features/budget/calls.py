@@ -166,15 +166,19 @@ class Calls:
             needs.append(max(own[level], call.options[level].saved + needs[-1]))
         return needs[::-1]
 
-    def keep(self, room: int, speed: Speed) -> list[int]:
-        """Levels that fit. Raises one at a time, first where a byte saves most time."""
+    def keep(self, room: int, speed: Speed, parked: int = 0) -> list[int]:
+        """Levels that fit. Raises one at a time, first where a byte saves most time.
+
+        What is `parked` adds to the room, but for that of a single call and the two before it.
+        """
         levels = [0] * len(self.calls)
         held = itertools.accumulate((call.options[0].saved for call in self.calls), initial=0)
-        spare = _Spare([room - before - needs[0] for before, needs in zip(held, self._needs, strict=False)])
+        spare = _Spare([room + parked - before - needs[0] for before, needs in zip(held, self._needs, strict=False)])
         for _, _, index, level in sorted(self._offers(speed), reverse=True):
             options, needs, current = self.calls[index].options, self._needs[index], levels[index]
             more, own = options[level].saved - options[current].saved, needs[level] - needs[current]
-            if spare.take(index, own, more):
+            fits_by_itself = not parked or needs[level] + min(index, 2) * options[level].saved <= room
+            if fits_by_itself and spare.take(index, own, more):
                 levels[index] = level
         return levels
 

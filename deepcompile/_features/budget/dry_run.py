@@ -23,7 +23,7 @@ from ..._zero.layout import Spec
 from ..._zero.sharded.param import ShardedParam
 from ..._zero.sharded.tensor import Geometry
 from .calls import Activations, Call
-from .recompute import Cut, Leanest
+from .recompute import Cut, Leanest, activations_at
 from .variants import LevelRewriter, options_of
 
 
@@ -78,10 +78,10 @@ class DryRun(extras.FakeTensorMode):
         """The graphs' calls, each with what its options recompute. Calls in between hold what eager code keeps."""
         held = 0
         for before, record in self._graphs:
-            footprints = [each.footprint for each in options_of(record)]
+            levels = options_of(record)
             yield Call([Activations(saved=before - held)]), [{}]
-            yield Call([each.at() for each in footprints], may_park=True), [each.recomputed for each in footprints]
-            held = before + footprints[0].at().saved
+            yield Call(options := activations_at(levels), may_park=True), [each.footprint.recomputed for each in levels]
+            held = before + options[0].saved
         yield Call([Activations(saved=self._held - held)]), [{}]
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -172,10 +172,10 @@ def _lifetimes(
             if is_elementwise(node):
                 kernels[node] = sources
     # Inductor makes a recomputed result in one kernel with later ones from the same sources, so it lives until then.
-    # With just one of those, that makes up for it by overwriting an input.
-    for node in filter(lambda each: each.name in earlier, kernels):
+    # With just one of those, that makes up for it by overwriting an input. Tiles, the last resort, don't count on it.
+    for node in filter(lambda each: each.name in earlier or "is_tile" in each.meta, kernels):
         fused = [born[other] for other, read in kernels.items() if born[other] > born[node] and read & kernels[node]]
-        if len(fused) > 1:
+        if len(fused) > ("is_tile" not in node.meta):
             last_read[node] = max(last_read.get(node, 0), *fused)
     last_read |= {buffer: len(reads) - 1 for node in kept for buffer in reads[node]}
 

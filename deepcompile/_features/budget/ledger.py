@@ -139,9 +139,8 @@ class LevelChooser:
     """Shares out `room` among the calls that a forward is expected to make. Each rank does so for itself."""
 
     def __init__(self, calls: Calls, room: int, speed: Speed, parked: int = 0) -> None:
-        """What is `parked` adds to the room, but for that of a single call."""
         self.calls, self._room, self._parked = calls, room, parked
-        self.levels = calls.keep(room + parked, speed)
+        self.levels = calls.keep(room, speed, parked)
         self._needs = calls.needs_from(self.levels)
         self._most = calls.needs_from([len(call.options) - 1 for call in calls.calls])[0]
         self._done = list(itertools.accumulate(call.options[-1].forward_flops + 1 for call in calls.calls))

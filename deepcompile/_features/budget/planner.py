@@ -24,7 +24,7 @@ from ..._zero.state import ModelState
 from ..offload.activations import Parker
 from ..offload.optimizer_state import Offload
 from . import allocator
-from .calls import Call, pass_seconds
+from .calls import Activations, Call, pass_seconds
 from .costs import Costs
 from .ledger import Entry, Ledger, LevelChooser
 from .memory import MemoryModel, MemoryPlan
@@ -83,6 +83,19 @@ class Planner(_hooks.Feature):
 
     def before_graph(self, call: Call, params: int, is_own: bool) -> int:
         """Gives the call's level, or refuses it. Graphs of other models only count towards the next plan."""
+        if (level := self._level(call, params, is_own)) or len(call.options) == 1:
+            return level
+        # A level in tiles saves as much as the next, so it is of use only to a call that lacks room itself.
+        leanest, next_one = call.options[:2]
+        return int(next_one.saved <= leanest.saved and self._excess(next_one) <= 0)
+
+    def _excess(self, option: Activations) -> int:
+        """By how much the next call would exceed the room, if all gradients stood beside it and nothing was parked."""
+        usage = self.model.usage(self.plan)
+        need = option.peak + usage["gradients"] + usage["buckets in flight"]
+        return self.ledger.held + need - self.model.room(self.budget, self.plan)
+
+    def _level(self, call: Call, params: int, is_own: bool) -> int:
         self._ran_last = is_own if params else self._ran_last
         ledger = self.ledger
         has_begun = ledger.own > 0
@@ -114,9 +127,7 @@ class Planner(_hooks.Feature):
         if not self.parker or not option.curve or compat.in_backward() or _hooks.is_recording():
             return None
         if self.job is None or chooser is None:  # nothing tells what will come, so nothing leaves before it must
-            usage = self.model.usage(self.plan)
-            need = option.peak + usage["gradients"] + usage["buckets in flight"]
-            goals = self.ledger.held + need - self.model.room(self.budget, self.plan), 0
+            goals = self._excess(option), 0
         elif chooser.overflows:
             goals = chooser.to_park(self.ledger, call, level)
         else:

@@ -31,7 +31,7 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
     plan = Search(job, calls, budget).best() if least <= budget else plan
     forward = memory.calls(calls, plan.hosted)
     if least <= budget:
-        levels = forward.keep(memory.room(budget, plan) + plan.parked, speed)
+        levels = forward.keep(memory.room(budget, plan), speed, plan.parked)
     gone = forward.gone(levels, plan.parked if least <= budget else memory.most_parked(plan))
     plan = replace(plan, parked=max(gone))
     usage = memory.usage(plan, max(activations for _, activations in forward.moments(levels, gone)))

@@ -2,7 +2,8 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -26,10 +27,13 @@ from ..._backend.passes.graphs import (
 from ..._backend.rewriter import Graphs
 from ..._torch import compat, extras
 from ..._torch.ops import dc
+from .calls import Activations
 from .footprint import FlopsEstimator, Footprint, flops, kind_of
+from .tiles import run_in_tiles
 
 _STEP = 1 / 8  # between two shares
 _LEAST_GAIN = 1 / 50  # of all that is saved, to be worth another compile
+_TILED_PEAK = 3 / 4  # of the usual one, at most, for tiles to be worth their time
 _LEAST_SHARE = 1e-4  # at zero, torch ignores what must be saved
 _CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin)  # other rounding in backward could choose otherwise
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # of segments
@@ -40,10 +44,11 @@ class Cut(NamedTuple):
     segments: int = 1  # backward recomputes one at a time, from what is saved between them
     loose_inputs: str = ""  # names of those that the usual cut doesn't save, so that other code may change them
     keeps_attention: bool = False  # torch's partitioner takes cuDNN's for free, and would recompute it first
+    in_tiles: bool = False  # see tiles.py; that saves the same, and lowers the peak
 
 
 class Leanest(NamedTuple):
-    """Stands for the first cut that survey() finds."""
+    """Stands for the first cut that survey() finds, tiles aside."""
 
     repeats: int  # how often a forward is thought to run the graph
     sizes: tuple[int, ...] = ()  # symbolic ones, as traced: with others, a share gives another cut
@@ -60,7 +65,17 @@ class Option(NamedTuple):
     footprint: Footprint
 
 
+def activations_at(levels: Sequence[Option], sizes: Mapping[str, int] | None = None) -> list[Activations]:
+    """Each level's activations. On a batch so short that tiles gain little, the next level stands in for theirs."""
+    found = [each.footprint.at(sizes) for each in levels]
+    return [found[1], *found[1:]] if levels[0].cut.in_tiles and found[0].peak > _TILED_PEAK * found[1].peak else found
+
+
 def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graphs]) -> Graphs:
+    if cut.in_tiles:
+        graphs = apply(cut._replace(in_tiles=False), joint, partition)
+        _tile(graphs)
+        return graphs
     if cut.share == 1:
         return partition(joint)
     kept = [*filter(_cannot_be_repeated, joint.graph.nodes), *Splits(joint.graph).boundaries(cut.segments)]
@@ -79,9 +94,9 @@ def apply(cut: Cut, joint: GraphModule, partition: Callable[[GraphModule], Graph
 def survey(
     joint: GraphModule, partition: Callable[[GraphModule], Graphs], estimate: Callable[..., Footprint], repeats: int
 ) -> list[Option]:
-    """Finds the cuts that are worth compiling, from the leanest to the fastest. No two save the same."""
+    """Finds the cuts that are worth compiling, from the leanest to the fastest. But for tiles, no two save the same."""
     usual = partition(_copy(joint))
-    options = [Option(Cut(), estimate(*usual))]
+    options, graphs_of = [Option(Cut(), estimate(*usual))], {Cut(): usual}
     most = options[0].footprint.at().saved
 
     def least() -> int:
@@ -93,6 +108,7 @@ def survey(
         footprint = estimate(*graphs)
         if _is_sound(trial.graph, *graphs) and footprint.at().saved < least() - _LEAST_GAIN * most:
             options.insert(0, Option(cut, footprint))
+            graphs_of[cut] = graphs
 
     segments, loose_inputs = Splits(joint.graph).best_count(most, repeats), _loose_inputs(joint.graph, usual[0].graph)
     cut = Cut(1.0, segments, loose_inputs, keeps_attention=bool(_costly_attention(joint.graph)))
@@ -102,7 +118,20 @@ def survey(
         consider(cut._replace(share=_LEAST_SHARE, keeps_attention=False))
     # Saving less can raise the peak, and such a cut has no use.
     peaks = [(repeats - 1) * each.footprint.at().saved + each.footprint.at().peak for each in options]
-    return options[max(index for index, peak in enumerate(peaks) if peak == min(peaks)) :]
+    options = options[max(index for index, peak in enumerate(peaks) if peak == min(peaks)) :]
+    cut, footprint = options[0]
+    with extras.without_guards():  # these graphs never run
+        if _tile(graphs_of[cut]):
+            tiled = replace(estimate(*graphs_of[cut]), recomputed=footprint.recomputed)
+            options.insert(0, Option(cut._replace(in_tiles=True), tiled))
+    return options
+
+
+def _tile(graphs: Graphs) -> int:
+    """Tiles both graphs, and tells how many have changed."""
+    return sum(
+        run_in_tiles(each, lambda node: node.op != "output" and not _cannot_be_repeated(node)) for each in graphs
+    )
 
 
 def _costly_attention(joint: Graph) -> list[Node]:

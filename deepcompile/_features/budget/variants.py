@@ -54,7 +54,9 @@ class Variants:
 
     def __init__(self, compilation: Compilation, inputs: list[Any]) -> None:
         first = compilation.compile(inputs, functools.partial(LevelRewriter, _first_cut(inputs), True))
-        self._compiled, self._levels = {0: Variant(first.run)}, options_of(first.record)
+        self._levels = options_of(first.record)
+        self._first = int(self._levels[0].cut.in_tiles)  # the level that has been compiled, and takes any arguments
+        self._compiled = {self._first: Variant(first.run)}
         self._symbols = {index: str(value) for index, value in enumerate(inputs) if extras.is_symbolic_size(value)}
         self._params = list(compilation.names)
         is_data = [getattr(value, "requires_grad", False) and not isinstance(value, nn.Parameter) for value in inputs]
@@ -75,7 +77,7 @@ class Variants:
         # Torch's checkpoint keeps none of it, and other hooks may keep all.
         recomputes = own is not None and own.model.options.recompute
         chooses = recomputes and not hooks and not compat.in_backward()
-        level = 0 if recomputes and hooks not in (None, _CHECKPOINT) else self._fastest
+        level = self._first if recomputes and hooks not in (None, _CHECKPOINT) else self._fastest
         if hooks:
             kept = sum(args[index].numel() * args[index].itemsize for index in self._activations)
             call = Call([options[level].checkpointed(kept)])
@@ -86,7 +88,7 @@ class Variants:
         for planner in watching:
             wanted = planner.before_graph(calls[planner], len(self._params), planner is own)
             level = wanted if chooses and planner is own else level
-        level = self._nearest(level, args)
+        level = self._nearest(self._first if options[level] is options[self._first] else level, args)
         parkers = {planner: planner.make_way(call, level if chooses else 0) for planner in watching}
         with parker.collecting(args) if own and may_park and (parker := parkers[own]) else contextlib.nullcontext():
             outputs = self._compiled[level].run(*args)
@@ -98,20 +100,19 @@ class Variants:
         return outputs
 
     def _nearest(self, level: int, args: Sequence[Any]) -> int:
-        """The level itself, or else the next leaner one that can run these arguments."""
-        for candidate in range(level, 0, -1):
+        """The level itself, or else the next leaner one that can run these arguments, or else the first."""
+        for candidate in range(level, -1, -1):
             if candidate not in self._compiled and not _hooks.is_recording():
                 self._compile(candidate)
             if candidate in self._compiled and self._compiled[candidate].accepts(self._sizes(args)):
                 return candidate
-        return 0
+        return self._first
 
     def _sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple(args[index] for index in self._symbols)
 
     def _estimate(self, sizes: tuple[int, ...]) -> list[Activations]:
-        values = dict(zip(self._symbols.values(), sizes, strict=True))
-        return [each.footprint.at(values) for each in self._levels]
+        return recompute.activations_at(self._levels, dict(zip(self._symbols.values(), sizes, strict=True)))
 
     def _compile(self, level: int) -> None:
         with self._context.resumed() as inputs:
@@ -136,11 +137,12 @@ class LevelRewriter(Rewriter):
             gradients = edges.find_gradients(backward, numbers, self.names)
             return estimate(forward, backward, {each.output for each in gradients})
 
-        cut, others = self._cut, list[Option]()
+        cut, levels = self._cut, list[Option]()
         if isinstance(cut, Leanest):
-            (cut, _), *others = recompute.survey(joint, usual, footprint, cut.repeats)
+            levels = recompute.survey(joint, usual, footprint, cut.repeats)
+            cut = levels[0].cut._replace(in_tiles=False)
         graphs = recompute.apply(cut, joint, usual)
-        self._note([Option(cut, footprint(*graphs)), *others])
+        self._note(levels or [Option(cut, footprint(*graphs))])
         return graphs
 
     def rewrite(self, module: GraphModule, kind: str) -> None:
@@ -153,5 +155,5 @@ class LevelRewriter(Rewriter):
 
 
 def options_of(record: GraphRecord) -> list[Option]:
-    """The graph's levels, from the one that was compiled to the fastest."""
+    """The graph's levels, from the leanest to the fastest."""
     return [Option(Cut(*cut), Footprint.from_json(each)) for cut, each in record.notes["levels"]]

@@ -67,24 +67,22 @@ def for_transformers(code):
 
     model = build(decoder)
     if dist.get_rank() == 0:
-        for folder in ("downloads/llama", "llama-safetensors-folder"):
-            model.save_pretrained(folder)
+        model.save_pretrained("downloads/llama")
     dist.barrier()
     loader = [transformers.BatchEncoding(padded_batch(0, dist.get_rank()))] * 2
-    names = {"model": model, "loader": loader, "data": texts(16), "name": "downloads/llama", "config": model.config}
-    names |= {name: getattr(transformers, name) for name in re.findall(r"\b(?:Auto\w+|Llama\w+|Trainer)\b", code)}
-    names["Llama"] = transformers.LlamaForCausalLM
+    names = {"model": model, "loader": loader, "data": texts(16), "name": "downloads/llama"}
+    names |= {name: getattr(transformers, name) for name in re.findall(r"\b(?:Auto\w+|Trainer)\b", code)}
     return names | {"new_size": VOCABULARY + 3, "args": arguments("out", max_steps=2)}
 
 
 def given(code):
     batches = [randn(step, dist.get_rank(), 4, WIDTH) for step in range(3)]
     names = {"torch": torch, "deepcompile": deepcompile, "device": torch.device("cpu"), "step": 0}
-    names |= {"model": build(Normed), "MyModel": Normed, "dataset": randn(0, 0, 16, WIDTH)}
+    names |= {"model": build(Normed), "dataset": randn(0, 0, 16, WIDTH)}
     names |= {"x": batches[0], "loader": batches, "micro_batches": batches}
     if "lightning" in code:
         names |= {"model": build(lightning_module), "loader": torch.utils.data.DataLoader(names["dataset"], 4)}
-    elif re.search(r"Trainer|CausalLM|Llama|\*\*batch", code):
+    elif re.search(r"Trainer|CausalLM|\*\*batch", code):
         names |= for_transformers(code)
     names["optimizer"] = torch.optim.AdamW(names["model"].parameters())
     return names | {"scheduler": torch.optim.lr_scheduler.ExponentialLR(names["optimizer"], 0.9)}
@@ -114,10 +112,10 @@ def run_block(code, folder):
         model, before = names["model"], deepcompile.full_state_dict(names["model"])
         if not PREPARES.search(code):
             deepcompile.prepare(model, names["optimizer"])
-        exec(code, names)
+        exec(code.replace("32768", "8"), names)  # a long sequence would only take time
         if "def job(" in code:
             model, batch = names["job"](dist.get_rank())
-            assert model(*batch).shape == ()
+            assert model(**batch).loss.shape == ()
         after = deepcompile.full_state_dict(names["model"])
         assert "not prepared" not in deepcompile.explain(names["model"]).summary()
         assert all(value.isfinite().all() for value in after.values())

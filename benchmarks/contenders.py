@@ -27,7 +27,6 @@ class Trainer:
     backward: Callable[[Batch, bool], Tensor]  # one micro-batch, and whether it is the step's last
     update: Callable[[], object]
     warm_up_steps: int = 3
-    optimizers: Sequence[torch.optim.Optimizer] = ()  # whose state is measured
     facts: Callable[[], dict[str, float]] = dict  # more columns, once it has warmed up
     explain: Callable[[], str] = str  # for its log
 
@@ -35,17 +34,6 @@ class Trainer:
 def adamw(model: Model, capturable: bool = False) -> torch.optim.AdamW:
     trainable = [each for each in model.parameters() if each.requires_grad]
     return torch.optim.AdamW(trainable, lr=1e-4, fused=True, capturable=capturable)
-
-
-def optimizers_for(model: Model, muon: bool, capturable: bool = False) -> list[torch.optim.Optimizer]:
-    """With `muon`, that takes the hidden matrices. It comes first, which makes rank 0 its busiest owner."""
-    if not muon:
-        return [adamw(model, capturable)]
-    matrices, rest = [], []
-    for name, each in model.named_parameters():
-        if each.requires_grad:
-            (matrices if each.dim() == 2 and "embed" not in name and "head" not in name else rest).append(each)
-    return [torch.optim.Muon(matrices, lr=1e-4), torch.optim.AdamW(rest, lr=1e-4, fused=True, capturable=capturable)]
 
 
 def compute_dtype(setting: Setting) -> torch.dtype:
@@ -126,11 +114,6 @@ def floor(model: Model, setting: Setting) -> Trainer:
     return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), model.zero_grad)
 
 
-def inductor(model: Model, setting: Setting) -> Trainer:
-    """A whole step on one device: the floor, with clipping and the optimizer on the 16-bit weights themselves."""
-    return Trainer(floor(model, setting).backward, stock_updater(model))
-
-
 def recompute_by_hand(model: Any, checkpoint: float, share: float) -> None:
     """Checkpoints this share of the blocks, or has the partitioner keep this share of each graph's activations."""
     torch._functorch.config.activation_memory_budget = share
@@ -154,7 +137,6 @@ def ours(
     model: Model,
     setting: Setting,
     capture: bool = False,
-    muon: bool = False,
     checkpoint: float = 0,
     share: float = 1.0,
     experts: int = 0,  # the ranks that they are dealt out over
@@ -170,7 +152,7 @@ def ours(
             model.to_empty(device=setting.device).apply(model.initialize)
     if is_on_meta(model):
         options |= {"device": setting.device, "init_fn": model.initialize}
-    optimizers = optimizers_for(model, muon)
+    optimizers = [adamw(model)]
     deepcompile.prepare(model, optimizers, param_dtype=compute_dtype(setting), **options)
     if setting.link:
         delay_exchanges(model, setting.link.exchange_seconds(setting.world_size))
@@ -185,7 +167,7 @@ def ours(
     update = updater(optimizers, partial(deepcompile.clip_grad_norm_, model))
     has_budget = {"memory_budget", "recompute"} & options.keys() or options["zero_stage"] == "auto"
     facts = partial(budgets_of, model) if has_budget else dict
-    trainer = Trainer(backward, update, 4 if "recompute" in options else 3, optimizers, facts)
+    trainer = Trainer(backward, update, 4 if "recompute" in options else 3, facts)
     trainer.explain = lambda: deepcompile.explain(model).summary()
     return replayed(trainer, setting, deepcompile.capture) if capture else trainer
 
@@ -244,7 +226,6 @@ def fsdp2(
     offload: bool = False,
     saves: str = "",  # "save_on_cpu" or "trl", which send what forward saves to the host
     capture: bool = False,
-    muon: bool = False,
     checkpoint: float = 0,
     share: float = 1.0,
     experts: int = 0,
@@ -307,14 +288,14 @@ def fsdp2(
         return backpropagate(loss, setting)
 
     captures = capture and setting.device == "cuda"
-    optimizers = optimizers_for(model, muon, capturable=captures)
-    trainer = Trainer(backward, stock_updater(model, optimizers), optimizers=optimizers)
+    optimizers = [adamw(model, capturable=captures)]
+    trainer = Trainer(backward, stock_updater(model, optimizers))
     if experts:
-        trainer = replace(trainer, **update_by_mesh(model))
+        trainer = replace(trainer, update=update_by_mesh(model))
     return replayed(trainer, setting, stock_capture) if captures else trainer
 
 
-def update_by_mesh(model: Model) -> dict[str, Any]:
+def update_by_mesh(model: Model) -> Callable[[], None]:
     """One kernel can't take DTensors of two meshes, so each mesh has its own parameter group and norm."""
     by_mesh: dict[Any, list[Any]] = {}
     for each in model.parameters():
@@ -327,7 +308,7 @@ def update_by_mesh(model: Model) -> dict[str, Any]:
         for group in by_mesh.values():
             torch.nn.utils.clip_grads_with_norm_(group, max_norm, total)
 
-    return {"update": updater([optimizer], clip), "optimizers": [optimizer]}
+    return updater([optimizer], clip)
 
 
 def saved_tensor_hooks(name: str, model: Model, setting: Setting) -> contextlib.AbstractContextManager[Any]:
@@ -432,7 +413,6 @@ class Contender:
 
 CONTENDERS = {
     "floor": Contender(floor, 4, 0),
-    "inductor": Contender(inductor, 8, 0),
     "auto": Contender(partial(ours, zero_stage="auto"), 4, 17),
     "stage0": Contender(partial(ours, zero_stage=0), 19, 0),
     "stage1": Contender(partial(ours, zero_stage=1), 4, 15),

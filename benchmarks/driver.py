@@ -41,7 +41,6 @@ COLUMNS = {
     "of_matmul_rate": ".0%",
     "peak_mib": ",.0f",
     "reserved_mib": ",.0f",
-    "state_mib": ",.0f",
     "first_step_s": ".1f",
     "third_loss": ".4f",
 }
@@ -357,8 +356,6 @@ def summarize(rows: list[Row]) -> list[Row]:
         row |= {key: row["rounds"][-1][key] for key in OF_LAST_ROUND}
         if "matmul_ms" in row:
             row["of_matmul_rate"] = row["matmul_ms"] / row["step_ms"]
-        if state := row["rounds"][-1]["state_mib"]:
-            row["state_mib"] = state
     if timed and timed[0]["contender"] == "floor":
         for row in timed:
             row["x_floor"] = row["step_ms"] / timed[0]["step_ms"]

@@ -14,8 +14,6 @@ from transformers_models import Decoder
 
 SHAPES = {
     "tiny": Shape(width=64, layers=2, heads=2, feed_forward=128, vocabulary=256, context=32),
-    # Ten times as many parameter tensors as "tiny": 210 against 21.
-    "deep": Shape(width=64, layers=23, heads=2, feed_forward=128, vocabulary=256, context=32),
     "narrow": Shape(width=256, layers=2, heads=4, feed_forward=704, vocabulary=2048, context=64),
     "small": Shape(width=512, layers=6, heads=8, feed_forward=1408, vocabulary=8192, context=256),
     "medium": Shape(width=1024, layers=4, heads=8, feed_forward=2816, vocabulary=32000, context=256),

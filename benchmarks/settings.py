@@ -75,28 +75,17 @@ def literal_or_text(text: str) -> Any:
         return text
 
 
-# DDP can't run on the fake group. Peers stand next to their stages, so that they share a wave.
-SHARDED = ("floor", *STAGES[1:], "fsdp2")
 PAIRED = ("ddp", *STAGES, "fsdp2")
-BUDGETED = ("stage3", *(f"stage3:memory_budget={mib}MiB" for mib in (7800, 8100, 8400)), "fsdp2", "fsdp2-keep")
 IN_LOOP = ("stage2", "stage3", "fsdp2")
 TRAINER_REPLAYED = ("trainer2:capture=True", "trainer3:capture=True")
 IN_TRAINER = ("trainer2", "trainer3", "trainer-fsdp2", "trainer-fsdp2-keep")
-REPLAYED = ("stage2", "stage3", *(f"{name}:capture=True" for name in ("stage2", "stage3", "fsdp2", "fsdp2-keep")))
 SETTINGS = {
     setting.name: setting
     for setting in [
         Setting("nccl1", ("floor", *STAGES, "ddp", "fsdp2", "deepspeed1", "deepspeed3"), "nccl", 1),
-        Setting("fake8", SHARDED, "fake", 8, rounds=15),
-        Setting("fake8-16k", SHARDED, "fake", 8, tokens=16384, steps=6),
-        Setting("muon", tuple(f"{name}:muon=True" for name in (*STAGES, "fsdp2")), "fake", 8, rounds=5, steps=4),
-        Setting("1b", (*IN_LOOP, "fsdp2-keep", "simplefsdp", *IN_TRAINER), "fake", 8, "1b", rounds=7, steps=4),
-        Setting("lora", (*IN_LOOP, *IN_TRAINER, *TRAINER_REPLAYED), "fake", 8, "lora", tokens=2048, rounds=7, steps=3),
-        Setting("large-replay", REPLAYED, "fake", 8, rounds=3, steps=30),
-        Setting("1b-replay", REPLAYED, "fake", 8, "1b", rounds=3, steps=12),
-        Setting("lora-replay", REPLAYED, "fake", 8, "lora", tokens=2048, rounds=3, steps=24),
+        Setting("1b", (*IN_LOOP, "fsdp2-keep", "simplefsdp"), "fake", 8, "1b", rounds=7, steps=4),
+        Setting("lora", (*IN_TRAINER, *TRAINER_REPLAYED), "fake", 8, "lora", tokens=2048, rounds=7, steps=3),
         Setting("nccl2", PAIRED, "nccl", 2, rounds=3, steps=2),
-        Setting("nccl2-accumulate", BUDGETED, "nccl", 2, micro_batches=4, rounds=2, steps=1),
         Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=15, steps=1),
     ]
 }

@@ -2,11 +2,9 @@
 
     python benchmarks/step_time.py gloo2
     python benchmarks/step_time.py gloo2-plain    # as under plain torchrun, without launch/gloo.sh's malloc settings
-    python benchmarks/step_time.py nccl1 fake8 --contenders floor stage2 stage2:bucket_mb=100 --profile
+    python benchmarks/step_time.py nccl1 --contenders floor stage2 stage2:bucket_mb=100 --profile
     python benchmarks/step_time.py 1b lora --cold --profile
-    python benchmarks/step_time.py muon
-    python benchmarks/step_time.py lora-replay --profile
-    python benchmarks/step_time.py fake8 --contenders stage3 stage3:checkout=../older-checkout
+    python benchmarks/step_time.py 1b --contenders stage3 stage3:checkout=../older-checkout
 
 step_ms       the median over rounds, each the mean of its steps
 x_floor       step_ms over that of compiled forward and backward alone, in the same wave
@@ -16,8 +14,7 @@ copies_ms     with --profile, the time in which it copies or fills memory withou
 of_matmul_rate  the time that the step's matmuls need at the device's best measured rate, over step_ms
 peak_mib      rank 0's tensors on a GPU; its whole process on a CPU
 reserved_mib  what its CUDA allocator holds, the pools of CUDA graphs included
-state_mib     its optimizer state without master weights, for the stages and FSDP2; stage 0 has all of it
-first_step_s  set-up, compiling and one step, while the others compile too (see `studies.py startup`)
+first_step_s  set-up, compiling and one step, while the others compile too
 third_loss    the ranks' mean at the third step on one batch; meaningless for the floor and on a fake group
 """
 

@@ -3,25 +3,16 @@
 recompute  the 8B model against its budget, beside checkpointing and hand-picked shares; plots with matplotlib
 peaks      the least budget beside the peak of a job that spends nothing
 offload    offload_optimizer="auto" against FSDP2's CPU offload, under a cap on GPU memory
-overlap    the share of communication that is hidden behind compute, on a slow link
-startup    time to the first step, from a cold and from a warm cache, against plain Inductor
-memory     memory per rank by kind, against the ZeRO arithmetic
 scaling    step time on 2 to 16 gloo ranks whose hosts pause at random; wants a core for each rank
 """
 
 import importlib.util
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import driver
-import models
 from driver import GIB, Driver, Row, print_table
-from settings import CARD_GIB, SETTINGS, STAGES, Job, Setting
-
-from deepcompile._torch import build
-
-MIB = 2**20
+from settings import CARD_GIB, SETTINGS, Job, Setting
 
 
 def jobs(setting: Setting) -> list[Job]:
@@ -90,59 +81,6 @@ def offload(bench: Driver) -> None:
     bench.run([Job(setting, contender, memory_cap=cap) for contender in setting.contenders])
 
 
-def overlap(bench: Driver) -> None:
-    """A small model on many tokens, which computes for about as long as it communicates."""
-    contenders = ("ddp", *STAGES, "stage3:memory_budget=16GiB", "fsdp2")
-    setting = replace(SETTINGS["nccl2"], name="overlap", contenders=contenders, model="small", tokens=32768, steps=5)
-    rows = succeeded(bench.run(jobs(bench.adjust(setting)), {}, profile=True))
-    for row in rows:
-        if row["communication_ms"]:  # read from the GPU's kernels
-            row["of_communication"] = row["hidden_ms"] / row["communication_ms"]
-            row["of_compute"] = row["hidden_ms"] / row["compute_ms"]
-    times = dict.fromkeys(["step_ms", "communication_ms", "compute_ms", "hidden_ms"], ".1f")
-    print_table(rows, times | {"of_communication": ".1%", "of_compute": ".1%"})
-
-
-def startup(bench: Driver) -> None:
-    """All compile at once, each with its own cache and share of the cores."""
-    setting = bench.adjust(replace(SETTINGS["nccl1"], contenders=("floor", "inductor", *STAGES), rounds=1, steps=1))
-    build.load()  # built before the clock starts
-    with tempfile.TemporaryDirectory() as folder:
-        for cache in ("cold", "warm-1", "warm-2", "warm-3"):  # a warm start is short, and so noisy
-            batch = jobs(replace(setting, name=f"startup-{cache}"))
-            for index, job in enumerate(batch):
-                job.env = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], f"{folder}/{index}")
-            rows = succeeded(bench.run(batch, {}))
-            baselines = [row for row in rows if row["contender"] in ("floor", "inductor")]
-            for row in rows:
-                row |= {f"x_{other['contender']}": row["first_step_s"] / other["first_step_s"] for other in baselines}
-            print_table(rows, dict.fromkeys(["first_step_s", "x_floor", "x_inductor", "warm_up_s"], ".2f"))
-
-
-def memory(bench: Driver) -> None:
-    """What set-up, the first backward and the first update each leave allocated."""
-    setting = bench.adjust(replace(SETTINGS["fake8"], name="memory", contenders=STAGES, rounds=1, steps=1))
-    if any(job.kind not in STAGES for job in jobs(setting)):
-        raise SystemExit(f"The memory study takes only these contenders: {', '.join(STAGES)}.")
-    rows = succeeded(bench.run(jobs(setting), {}))
-    whole = models.count_parameters(setting.model) / MIB
-    shard = whole / setting.world_size
-    for row in rows:
-        stage = STAGES.index(Job(setting, row["contender"]).kind)
-        built, one_backward, two_backwards = row["held_mib"]
-        row |= {"weights": built, "gradients": one_backward - built, "moments": two_backwards - one_backward}
-        masters = 4 * (shard if stage >= 1 else whole)
-        row["zero_weights"] = masters + (0 if stage == 3 else 2 * whole)
-        row["zero_gradients"] = 2 * (shard if stage >= 2 else whole)
-        row["zero_moments"] = 2 * masters
-        row["total"] = two_backwards
-        row["zero_total"] = row["zero_weights"] + row["zero_gradients"] + row["zero_moments"]
-        row["ratio"] = row["total"] / row["zero_total"]
-    kinds = [prefix + kind for kind in ("weights", "gradients", "moments", "total") for prefix in ("", "zero_")]
-    print("MiB per rank, measured and by the ZeRO arithmetic. Weights include their fp32 masters.")
-    print_table(rows, dict.fromkeys(kinds, ",.0f") | {"ratio": ".3f"})
-
-
 def scaling(bench: Driver) -> None:
     for ranks in bench.args.ranks:
         meshes = [f"stage3:shard_size={ranks // 2}"] * (ranks > 2)
@@ -152,7 +90,7 @@ def scaling(bench: Driver) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (recompute, peaks, offload, overlap, startup, memory, scaling)}
+    studies = {study.__name__: study for study in (recompute, peaks, offload, scaling)}
     parser = driver.parser(__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--cap", type=float, default=8, help="GiB of GPU memory for offload (%(default)s)")

@@ -25,14 +25,12 @@ def gpu_times(events: Events) -> dict[str, float]:
     copies = [event for event in events if event.get("cat") in ("gpu_memcpy", "gpu_memset")]
     sends, computes = [each for each in kernels if is_link(each)], [each for each in kernels if not is_link(each)]
     if not (work := kernels + copies):
-        return dict.fromkeys(["communication_ms", "compute_ms", "copies_ms", "hidden_ms"], 0)
+        return dict.fromkeys(["compute_ms", "copies_ms"], 0)
     span = (max(event["ts"] + event["dur"] for event in work) - min(event["ts"] for event in work)) / 1e3
     sending, working, busy = busy_ms(sends), busy_ms(computes + copies), busy_ms(work)
     return {
-        "communication_ms": sending,
         "compute_ms": busy_ms(computes),
         "copies_ms": busy_ms(copies),
-        "hidden_ms": sending + busy_ms(computes) - busy_ms(kernels),
         "kernels_ms": sum(event["dur"] for event in computes) / 1e3,
         "computes_ms": busy - sending,
         "sends_ms": busy - working,

@@ -24,7 +24,6 @@ import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, pause
 from settings import Job
-from torch import Tensor
 from traces import between_marks, gpu_times, kernel_table
 
 MIB = 2**20
@@ -98,10 +97,10 @@ class Rank:
         began = time.perf_counter()
         self.trainer = CONTENDERS[self.job.kind].build(model, self.setting, **self.job.options)
         self.synchronize()
-        held, losses, set_up, seconds = [self.held_mib()], [], time.perf_counter() - began, []
+        losses, set_up, seconds = [], time.perf_counter() - began, []
         for number in range(1, self.trainer.warm_up_steps + 1):
             began = time.perf_counter()
-            self.step(lambda: held.append(self.held_mib()))
+            self.step()
             self.synchronize()
             seconds.append(time.perf_counter() - began)
             losses.append(self.loss.item())
@@ -115,7 +114,6 @@ class Rank:
             "warm_up_s": set_up + sum(seconds),
             "warm_up_ms": [1e3 * each for each in seconds],
             "warm_up_peak_mib": self.peak_mib(),
-            "held_mib": held[:3],  # after set-up, after the first backward and after the second
             "losses": losses[:3],
             **({} if self.job.checkout else optional(self.trainer.facts) or {}),
         }
@@ -144,7 +142,6 @@ class Rank:
             "reserved_mib": torch.cuda.max_memory_reserved() / MIB,
             "pinned_mib": torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) / MIB if self.cuda else 0,
             "idle_mib": self.held_mib(),
-            "state_mib": self.state_mib(),
             "retries": self.allocator_retries() - retries,
             "loss": self.loss.item(),
             "collectives": self.traffic.collectives,
@@ -223,11 +220,10 @@ class Rank:
         times = {key: value / steps for key, value in gpu_times(events).items()}
         return {"tables": f"Totals over {steps} steps\n" + "\n".join(tables), **times}
 
-    def step(self, before_update: Callable[[], object] = lambda: None) -> None:
+    def step(self) -> None:
         for left in reversed(range(self.setting.micro_batches)):
             pause(self.setting)
             self.loss = self.trainer.backward(self.batch, left == 0).detach()
-        before_update()
         pause(self.setting)
         self.trainer.update()
         if self.setting.reads_loss:
@@ -255,12 +251,6 @@ class Rank:
         if self.cuda:
             return torch.cuda.memory_allocated() / MIB
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / MIB
-
-    def state_mib(self) -> float:
-        """What this rank holds of optimizer.state, which has no master weights."""
-        entries = [entry for optimizer in self.trainer.optimizers for entry in optimizer.state.values()]
-        tensors = [value for entry in entries for value in entry.values() if isinstance(value, Tensor)]
-        return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in tensors) / MIB
 
     def peak_mib(self) -> float:
         """Of tensors on a GPU; of the whole process, compiler included, on a CPU."""

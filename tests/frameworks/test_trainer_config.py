@@ -9,6 +9,8 @@ from support.pretrained import decoder
 from trainers import assert_same_run, logged, trainer_of
 
 import deepcompile
+from deepcompile._features.budget.planner import planners
+from deepcompile._zero.registry import prepared_state
 
 BATCH_KEYS = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
 AUTO = {
@@ -27,15 +29,19 @@ def trainer(folder, zero, **changes):
 
 
 @on_ranks()
-def test_auto_takes_the_arguments(tmp_path):
+def test_auto_takes_the_arguments_and_all_offloads_take_effect(tmp_path):
+    to_host = dict.fromkeys(["offload_param", "offload_optimizer"], {"device": "cpu"})
+    config = AUTO | {"zero_optimization": AUTO["zero_optimization"] | to_host, "compile": {"offload_activation": True}}
     file = tmp_path / f"ds_config_{torch.distributed.get_rank()}.json"
-    file.write_text(json.dumps(AUTO))
+    file.write_text(json.dumps(config))
     theirs = trainer(tmp_path / "ddp", None, weight_decay=0)  # DeepSpeed's optimizer decays the norms too
     ours = trainer(tmp_path / "zero", {"config": file}, weight_decay=0)
     theirs.train()
     ours.train()
     assert_same_run(ours, theirs)
     assert dict(deepcompile.explain(ours.model).sections)["Setup"].startswith("stage 3")
+    planner = planners[prepared_state(ours.model, "the test")]
+    assert planner.plan.hosted and planner.plan.offloaded and planner.parker
 
 
 @on_ranks()

@@ -86,6 +86,7 @@ def test_ligers_loss(ranks, request):
     if request.config.getoption("--device") == "cuda" or os.environ.get("TRITON_INTERPRET"):
         ranks.run(check_within_the_budget, ligers)
     else:
+        pytest.importorskip("triton", "3.7", reason="its interpreter fails with numpy 2.4")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::test_ligers_loss"]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout

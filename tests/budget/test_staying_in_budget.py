@@ -32,17 +32,23 @@ def test_longer_batches_stay_under_the_budget_with_few_compiles():
     scale = 128 if device().type == "cuda" else 1  # cuBLAS and the tuning of kernels take over 100 MiB there
     model = functools.partial(Tower, Block, 8, rows=lambda step, rank: scale * lengths[step] - rank)
     budget = budget_for(0.02, 3, model, with_inductor, step=6, compiler=None) + torch.cuda.memory_allocated()
+    # The planner learns of a batch's own bytes from a GPU's allocator, so on a CPU they stay out of the measure.
+    batches = [model().batch(step, dist.get_rank())[0].cpu() for step in range(len(lengths))]
     counters.clear()
     with measuring() as peak:
         run = with_inductor(start(3, model, compiler=None, recompute="auto", memory_budget=budget))
         kept = []
-        for step in range(len(lengths)):
-            steps(run, [step])
+        for batch in batches:
+            run.model(batch.to(device())).backward()
+            run.optimizer.step()
+            run.optimizer.zero_grad()
             kept.append(choice_of(run).kept / choice_of(run).kept_without)
-    assert 0.85 * budget < peak[0] <= budget
+    assert 0.85 * budget < peak[0] <= budget, (peak, budget)
     assert kept[0] < 0.2 and kept[1] > kept[5] > kept[3] >= kept[6] and kept[4] >= kept[5], kept
     assert kept[3] > kept[6] or device().type == "cuda", kept  # there both lengths take the same levels
-    assert counters["aot_autograd"]["total"] <= 2 * len(planner_of(run).ledger.latest[-1].call.options)
+    # A static graph and a dynamic one. On a CPU, Inductor sums over 4,096 rows otherwise, so tiles of that size add one.
+    graphs = 2 if device().type == "cuda" else 3
+    assert counters["aot_autograd"]["total"] <= graphs * len(planner_of(run).ledger.latest[-1].call.options)
 
 
 def figure_in(error):

@@ -196,14 +196,17 @@ class _Tile:
 def _copy_tile(tensor: Tensor, number: int, after: list[Tensor]) -> Tensor:
     """Copies a tile's rows. Inductor can't see that `after` is unused, so it can't merge the tiles into one kernel."""
     matrix = tensor.flatten(0, -2)
-    rows = len(matrix) // TILES
-    return matrix[number * rows : (number + 1) * rows if number < TILES - 1 else None].clone(memory_format=_DENSE)
+    return matrix[slice(*_bounds(len(matrix), number))].clone(memory_format=_DENSE)
 
 
 @_copy_tile.register_fake
 def _(tensor: Tensor, number: int, after: list[Tensor]) -> Tensor:
-    rows = math.prod(tensor.shape[:-1])
-    return tensor.new_empty(rows // TILES if number < TILES - 1 else rows - rows // TILES * number, tensor.shape[-1])
+    first, end = _bounds(math.prod(tensor.shape[:-1]), number)
+    return tensor.new_empty(end - first, tensor.shape[-1])
+
+
+def _bounds(rows: int, number: int) -> tuple[int, int]:
+    return rows * number // TILES, rows * (number + 1) // TILES
 
 
 def _add(so_far: list[Node], piece: Node) -> Node:

@@ -58,6 +58,9 @@ class Variants:
         self._first = int(self._levels[0].cut.in_tiles)  # the level that has been compiled, and takes any arguments
         self._compiled = {self._first: Variant(first.run)}
         self._symbols = {index: str(value) for index, value in enumerate(inputs) if extras.is_symbolic_size(value)}
+        if self._first and self._symbols:
+            # Nothing leaner could stand in for tiles, so Dynamo must guard the sizes that Inductor assumes for them.
+            self._compiled[0] = Variant(compilation.compile(inputs, self._rewriter(0)).run)
         self._params = list(compilation.names)
         is_data = [getattr(value, "requires_grad", False) and not isinstance(value, nn.Parameter) for value in inputs]
         self._activations = [index for index, holds in enumerate(is_data) if holds]
@@ -116,8 +119,11 @@ class Variants:
 
     def _compile(self, level: int) -> None:
         with self._context.resumed() as inputs:
-            rewriter = functools.partial(LevelRewriter, self._levels[level].cut, False)
-            self._compiled[level] = Variant(self._compilation.compile(inputs, rewriter).run, self._context.guards())
+            compiled = self._compilation.compile(inputs, self._rewriter(level))
+            self._compiled[level] = Variant(compiled.run, self._context.guards())
+
+    def _rewriter(self, level: int) -> Callable[..., Rewriter]:
+        return functools.partial(LevelRewriter, self._levels[level].cut, False)
 
 
 class LevelRewriter(Rewriter):

@@ -30,7 +30,7 @@ def trainer(folder, zero, **changes):
 
 @on_ranks()
 def test_auto_takes_the_arguments_and_all_offloads_take_effect(tmp_path):
-    to_host = dict.fromkeys(["offload_param", "offload_optimizer"], {"device": "cpu"})
+    to_host = {key: {"device": "cpu"} for key in ["offload_param", "offload_optimizer"]}
     config = AUTO | {"zero_optimization": AUTO["zero_optimization"] | to_host, "compile": {"offload_activation": True}}
     file = tmp_path / f"ds_config_{torch.distributed.get_rank()}.json"
     file.write_text(json.dumps(config))

@@ -17,7 +17,8 @@ def traced_like_their_wrappers(inputs: list[Any]) -> Iterator[None]:
         for each in (
             each for each in inputs if isinstance(each, AsyncCollectiveTensor) and torch.__version__ >= "2.12"
         ):
-            each.trigger_wait()
+            with torch.inference_mode(each.is_inference()):  # Dynamo has switched that off
+                each.trigger_wait()
             if each in contexts:  # or it is a fake one, from an earlier compile
                 contexts[each.elem] = contexts[each].inner_contexts["elem"]
             if each.requires_grad and not each.elem.requires_grad:

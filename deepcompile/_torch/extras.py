@@ -182,6 +182,14 @@ def remove_fsdp(model: torch.nn.Module) -> None:
                     del table[number]
 
 
+def start_fake_group(world: int) -> None:
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    _clear_sharding_prop_cache()  # or results would carry an earlier group's equal mesh, which torch can't trace
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+
+
 def backward_will_run(node: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)

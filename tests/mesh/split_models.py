@@ -8,7 +8,7 @@ from support import assert_same, build, device, snapshot
 from support.models import tokens
 from support.pretrained import COMMON, VOCABULARY
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import deepcompile
@@ -47,13 +47,14 @@ class Blocks(nn.Module):
         return {"loss": nn.functional.cross_entropy((self.head(hidden) * self.temperature).mT, labels)}
 
 
-def parallelize(model, mesh):
+def parallelize(model, mesh, use_local_output=True):
+    logits = Replicate() if use_local_output else Shard(-1)
     plan = {
         "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "blocks.*.norm": SequenceParallel(),
         "blocks.*.up": ColwiseParallel(input_layouts=Shard(1)),
         "blocks.*.down": RowwiseParallel(output_layouts=Shard(1)),
-        "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+        "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=logits, use_local_output=use_local_output),
     }
     return parallelize_module(model, mesh, plan)
 
@@ -65,6 +66,50 @@ def by_torch(make, folder, **sizes):
     return parallelize(build(make), mesh["tp"]) if "tp" in sizes else build(make), data, {"mesh": data}
 
 
+class Experts(nn.Module):
+    """Every expert takes every rank's tokens, so that no shape depends on values."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.experts = nn.Linear(8, 12), nn.Linear(12, 8), nn.Parameter(torch.randn(2, 8, 8) / 4)
+
+    def forward(self, hidden):
+        hidden, experts = hidden + self.down(self.up(hidden).tanh()), self.experts
+        if not isinstance(experts, DTensor):
+            return hidden + (hidden @ experts).tanh().sum(0)
+        mesh = experts.device_mesh
+        everyones = DTensor.from_local(hidden, mesh, [Shard(0)]).redistribute(mesh, [Replicate()])
+        own = (everyones.to_local(grad_placements=[Partial()]) @ experts.to_local()).tanh().sum(0)
+        return hidden + DTensor.from_local(own, mesh, [Partial()]).redistribute(mesh, [Shard(0)]).to_local()
+
+
+class Tower(nn.Module):
+    """It repeats each token, so that activations outweigh the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY)
+        self.blocks = nn.ModuleList(Experts() for _ in range(8))
+
+    def forward(self, input_ids, labels):
+        hidden = self.embedding(input_ids.flatten()).repeat(64, 1)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return {"loss": nn.functional.cross_entropy(self.head(hidden.view(64, -1, 8).mean(0)), labels.flatten())}
+
+
+def split_tower(model, mesh):
+    parallelize_module(model, mesh["tp"], {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()})
+    for block in model.blocks:
+        block.experts = nn.Parameter(distribute_tensor(block.experts.detach(), mesh["dp"], [Shard(0)]))
+    return model
+
+
+def with_experts(make, folder, **sizes):
+    mesh = mesh_of(**sizes)
+    return split_tower(build(make), mesh), mesh["dp"], {"mesh": mesh["dp"]}
+
+
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4, **COMMON}
 
 
@@ -72,10 +117,6 @@ def llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     return LlamaForCausalLM(LlamaConfig(intermediate_size=24, use_cache=False, tie_word_embeddings=True, **SIZES))
-
-
-# This interleaves the halves of a fused matrix, so a rank holds two stretches of it.
-PACKED = {"model.layers.*.mlp.gate_up_proj": "packed_colwise", "model.layers.*.mlp.down_proj": "rowwise"}
 
 
 def glm():
@@ -91,7 +132,7 @@ def moe():
     return Qwen3MoeForCausalLM(Qwen3MoeConfig(head_dim=4, use_cache=False, initializer_range=0.2, **experts, **SIZES))
 
 
-def by_transformers(make, folder, **sizes):
+def by_transformers(make, folder, tp_plan=None, **sizes):
     pytest.importorskip("transformers.distributed.expert_parallel")
     from transformers.distributed import DistributedConfig
 
@@ -99,7 +140,7 @@ def by_transformers(make, folder, **sizes):
     plain.save_pretrained(folder / "pretrained")
     dist.barrier()
     torch.distributed.tensor.debug._clear_sharding_prop_cache()
-    config = DistributedConfig(**sizes, tp_plan=PACKED if make is glm else None)
+    config = DistributedConfig(**sizes, tp_plan=tp_plan)
     model = type(plain).from_pretrained(folder / "pretrained", distributed_config=config).train()
     return model, model._mesh_manager.get_mesh(("dp_replicate", "fsdp")), {}
 

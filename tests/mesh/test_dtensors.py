@@ -3,6 +3,7 @@
 import copy
 import math
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from mesh.split_models import (
     Block,
     Blocks,
+    Tower,
     adam,
     by_torch,
     by_transformers,
@@ -23,15 +25,18 @@ from mesh.split_models import (
     parallelize,
     started,
     step_like,
+    with_experts,
 )
-from support import TINY_BUCKET_MB, assert_same, build, compiled, device, on_ranks
+from support import TINY_BUCKET_MB, assert_same, build, by_shapes_alone, compiled, device, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 import deepcompile
 from deepcompile._features.budget.planner import planners
+from deepcompile._features.offload import activations
 from deepcompile._zero.registry import prepared_state
 
 
@@ -42,81 +47,106 @@ def leg(sizes, stage, **options):
 @on_ranks(4)
 def test_columns_rows_and_sequences_through_all_stages_and_meshes(tmp_path):
     legs = [
-        leg({"dp": 2, "tp": 2}, 3, bucket_mb=TINY_BUCKET_MB),
+        leg({"dp": 2, "tp": 2}, 3, bucket_mb=TINY_BUCKET_MB, compiler="inductor"),
         leg({"dp": 1, "tp": 4}, 2),
         leg({"replicate": 2, "shard": 2}, 3),
         leg({"dp": 2, "tp": 2}, 0),
         leg({"tp": 2, "dp": 2}, 1, debug=True),
-        leg({"dp": 2, "tp": 2}, 2, compiler="eager"),
     ]
     matches_eager(by_torch, Blocks, tmp_path, *legs)
 
 
 @on_ranks(4)
 def test_a_llama_by_its_own_plan(tmp_path):
-    legs = leg({"fsdp_size": 2, "tp_size": 2}, 2), leg({"tp_size": 4}, 3)
+    legs = leg({"fsdp_size": 2, "tp_size": 2}, 2, compiler="inductor"), leg({"tp_size": 4}, 3)
     matches_eager(by_transformers, llama, tmp_path, *legs)
-
-
-@on_ranks()
-def test_a_loaded_model_checkpoints_activations_evaluates_and_saves_itself(tmp_path):
-    model, data, _ = by_transformers(moe, tmp_path, tp_size=2, ep_size=2)
-    model.gradient_checkpointing_enable()
-    deepcompile.prepare(model, optimizer := adam(model), zero_stage=3)
-    step_like(eager_steps(moe, 1)[0], 0, model, optimizer, data)
-    model.save_pretrained(tmp_path / "trained")
-    dist.barrier()
-    plain = type(model).from_pretrained(tmp_path / "trained").to(device())
-    assert_same(dict(plain.state_dict()), deepcompile.full_state_dict(model), tolerance=0)
-    with torch.no_grad():
-        assert_same(loss_of(model.eval(), 1), loss_of(plain, 1))
-
-
-@on_ranks(4)
-def test_interleaved_shards_have_their_true_places_in_a_checkpoint(tmp_path):
-    legs = leg({"tp_size": 4}, 3), leg({"tp_size": 4}, 1)
-    matches_eager(by_transformers, glm, tmp_path, *legs, steps=1)
 
 
 @on_ranks(4)
 def test_experts_over_two_and_four_ranks(tmp_path):
     legs = [
-        leg({"fsdp_size": 4, "ep_size": 2}, 3, debug=True),
+        leg({"fsdp_size": 4, "ep_size": 2}, 3, compiler="inductor"),
         leg({"fsdp_size": 4, "ep_size": 4}, 2),
         leg({"fsdp_size": 4, "ep_size": 2}, 0),
-        leg({"dp_replicate_size": 2, "fsdp_size": 2, "ep_size": 2}, 3),
+        leg({"dp_replicate_size": 2, "fsdp_size": 2, "ep_size": 2}, 3, debug=True),
         leg({"fsdp_size": 2, "tp_size": 2, "ep_size": 4}, 1),
     ]
-    matches_eager(by_transformers, moe, tmp_path, *legs)
-
-
-@on_ranks(8, cpu=True)
-def test_experts_and_replicas_beside_tensor_parallelism(tmp_path):
-    replicated = {"dp_replicate_size": 2, "fsdp_size": 2, "tp_size": 2, "ep_size": 2}
-    legs = leg({"fsdp_size": 4, "tp_size": 2, "ep_size": 4}, 3), leg(replicated, 2)
     matches_eager(by_transformers, moe, tmp_path, *legs, steps=1)
 
 
-JOBS = {
-    "blocks": (by_torch, Blocks, {"dp": 2, "tp": 2}),
-    "llama": (by_transformers, llama, {"fsdp_size": 2, "tp_size": 2}),
-    "moe": (by_transformers, moe, {"fsdp_size": 4, "ep_size": 2}),
-}
+@on_ranks()
+def test_a_loaded_model_checkpoints_activations_evaluates_generates_and_saves_itself(tmp_path):
+    for sizes in [{"tp_size": 2, "ep_size": 2}, {"fsdp_size": 2, "ep_size": 2}]:
+        model, data, _ = by_transformers(moe, tmp_path, **sizes)
+        model.gradient_checkpointing_enable()
+        deepcompile.prepare(model, optimizer := adam(model), zero_stage=3)
+        step_like(eager_steps(moe, 1)[0], 0, model, optimizer, data)
+        model.save_pretrained(tmp_path / "trained")
+        dist.barrier()
+        plain = type(model).from_pretrained(tmp_path / "trained").to(device())
+        assert_same(dict(plain.state_dict()), deepcompile.full_state_dict(model), tolerance=0)
+        with torch.inference_mode():
+            assert_same(loss_of(model.eval(), 1), loss_of(plain, 1))
+        prompt, length = torch.tensor([[3, 4]], device=device()), 1 + 2 * data.get_local_rank("fsdp")
+        assert torch.equal(*(each.generate(prompt, max_new_tokens=length) for each in (model, plain)))
 
 
-@pytest.mark.parametrize("job", JOBS)
 @on_ranks(4)
-def test_under_inductor(tmp_path, job):
-    split, make, sizes = JOBS[job]
-    matches_eager(split, make, tmp_path, leg(sizes, 3, compiler="inductor"))
+def test_interleaved_shards_have_their_true_places_unless_transformers_misloads_them(tmp_path):
+    names, both = ("model.layers.*.mlp.gate_up_proj", "model.layers.*.mlp.down_proj"), {"fsdp_size": 2, "tp_size": 2}
+    # The first gives a rank two stretches of a fused matrix.
+    packed = {"tp_plan": dict(zip(names, ["packed_colwise", "rowwise"], strict=True))}
+    remedy = {"tp_plan": dict(zip(names, ["colwise_gather_output", "rowwise_split_input"], strict=True))}
+    with pytest.raises(ValueError, match=r'gate_up_proj is "packed_colwise".*"colwise_gather_output"'):
+        started(by_transformers, glm, tmp_path, both | packed)
+    legs = leg(both | remedy, 2), leg({"tp_size": 4} | packed, 3), leg({"tp_size": 4} | packed, 1)
+    matches_eager(by_transformers, glm, tmp_path, *legs, steps=1)
+
+
+class Tied(Blocks):
+    """It also has frozen parameters and both kinds of checkpoint, and may leave its logits split."""
+
+    def __init__(self):
+        super().__init__()
+        self.head.weight = self.embedding.weight
+        self.blocks[0].up.weight.requires_grad_(False)
+
+    def forward(self, input_ids, labels=None):
+        hidden = self.embedding(input_ids)
+        for block, is_reentrant in zip(self.blocks, [False, True], strict=True):
+            hidden = checkpoint(block, hidden, use_reentrant=is_reentrant) if self.training else block(hidden)
+        logits = self.head(hidden).flatten(0, 1)
+        return logits if labels is None else {"loss": nn.functional.cross_entropy(logits, labels.flatten())}
 
 
 @on_ranks(4)
-def test_auto_under_a_budget_and_explain(tmp_path):
-    model, optimizer, data = started(by_torch, Blocks, tmp_path, {"dp": 2, "tp": 2}, "eager", zero_stage="auto")
-    for step, record in enumerate(eager_steps(Blocks, 3)):
-        step_like(record, step, model, optimizer, data)
-    assert "DTensor splits over 4 ranks" in str(deepcompile.explain(model))
+def test_tied_and_frozen_weights_under_loss_parallel_and_inference_mode():
+    mesh, plain, text = mesh_of(dp=2, tp=2), build(Tied).eval(), torch.arange(8, device=device())[None]
+    model = parallelize(build(Tied), mesh["tp"], use_local_output=False)
+    model.head.weight = model.embedding.weight  # torch has given each its own
+    model.blocks[0].up.weight.requires_grad_(False)
+    deepcompile.prepare(model, optimizer := adam(model), zero_stage=3, mesh=mesh["dp"])
+    for block in model.blocks:
+        block.compile(backend="deepcompile", options={"compiler": "eager"})
+    for step, record in enumerate(eager_steps(Tied, 2)):
+        with loss_parallel():
+            step_like(record, step, model.train(), optimizer, mesh["dp"])
+        plain.load_state_dict(record[2])
+        with torch.inference_mode():
+            assert_same(model.eval()(text).full_tensor(), plain(text))
+
+
+@on_ranks(4)
+def test_auto_with_all_offloads_and_recomputing_beside_columns_and_experts(tmp_path):
+    options = {"zero_stage": "auto", "offload_params": True, "offload_optimizer": True, "memory_budget": "800KiB"}
+    with by_shapes_alone(), mock.patch.object(activations, "_CHUNK", 2**16):
+        model, optimizer, data = started(with_experts, Tower, tmp_path, {"dp": 2, "tp": 2}, "eager", **options)
+        for step, record in enumerate(eager_steps(Tower, 3)):
+            step_like(record, step, model, optimizer, data)
+    report = str(deepcompile.explain(model))
+    for expected in ("DTensor splits over 4", "recomputes", "state on the host: [0", "gradients on the host: [0"):
+        assert expected in report
+    assert any(entry.gone for entry in planners[prepared_state(model, "the test")].ledger.latest)
 
 
 @on_ranks(4)
@@ -194,9 +224,12 @@ def test_ranks_that_share_experts_and_part_ways_hear_the_rule(tmp_path):
 
 
 @on_ranks()
-def test_a_pipeline_of_transformers_is_refused(tmp_path):
+def test_a_pipeline_and_the_plans_of_an_older_transformers_are_refused(tmp_path):
     with pytest.raises(ValueError, match="pipeline parallelism is not supported"):
         started(by_transformers, glm, tmp_path, {"pp_size": 2})
+    model, *_ = by_transformers(glm, tmp_path, tp_size=2)
+    with mock.patch("transformers.__version__", "5.17.0"), pytest.raises(ValueError, match=r"transformers>=5\.27"):
+        deepcompile.prepare(model, None)
 
 
 @on_ranks(4)

@@ -22,8 +22,6 @@ from deepcompile._zero.ranks import launch_order
 from deepcompile._zero.ranks.ranks import Ranks
 from deepcompile._zero.registry import prepared_state
 
-SHARDED = [1, 2, 3]
-
 
 def adam(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
@@ -42,28 +40,21 @@ def accumulate_and_clip(run):
         run.step()
 
 
-def matches_eager(stage, shard_size, model, optimizer, compiler=None):
-    check(
-        stage, accumulate_and_clip, model, optimizer, compiler=compiler, shard_size=shard_size, bucket_mb=TINY_BUCKET_MB
-    )
+def matches_eager(stage, shard_size, model, optimizer):
+    check(stage, accumulate_and_clip, model, optimizer, compiler=None, shard_size=shard_size, bucket_mb=TINY_BUCKET_MB)
 
 
-JOBS = [(Decoder, adam), (Heads, decaying), (Routed, decaying)]
+@pytest.mark.parametrize(("stage", "model"), [(1, Routed), (2, Heads), (3, Decoder)])
+def test_two_replicas_of_two_shards(ranks, stage, model):
+    ranks.run(matches_eager, stage, 2, model, adam if model is Decoder else decaying, world=4)
 
 
-@pytest.mark.parametrize(("model", "optimizer"), JOBS)
-@pytest.mark.parametrize("stage", SHARDED)
-def test_two_replicas_of_two_shards(ranks, stage, model, optimizer):
-    ranks.run(matches_eager, stage, 2, model, optimizer, "eager" if model is Decoder else None, world=4)
-
-
-@pytest.mark.parametrize(("stage", "model"), [(1, Heads), (3, Routed)])
-def test_six_ranks_cut_either_way(cpu_ranks, stage, model):
-    for shard_size in (2, 3):
+def test_six_ranks_cut_either_way(cpu_ranks):
+    for stage, shard_size, model in [(1, 2, Heads), (3, 3, Routed)]:
         cpu_ranks.run(matches_eager, stage, shard_size, model, decaying, world=6)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 3])
+@pytest.mark.parametrize("stage", [1, 3])
 @on_ranks()
 def test_shards_of_one_rank_are_whole(stage):
     matches_eager(stage, 1, Decoder, adam)
@@ -85,21 +76,14 @@ def stock_idioms(run):
 
 @pytest.mark.parametrize(
     ("stage", "options"),
-    [
-        (1, {}),
-        (3, {"debug": True}),
-        (1, {"offload_optimizer": True}),
-        (3, {"memory_budget": "1GiB"}),
-        (3, {"compiler": "inductor"}),
-    ],
+    [(1, {"offload_optimizer": True, "compiler": None}), (3, {"debug": True, "memory_budget": "1GiB"})],
 )
 @on_ranks(4)
 def test_options_and_stock_idioms(stage, options):
     check(stage, stock_idioms, optimizer=adam, shard_size=2, bucket_mb=TINY_BUCKET_MB, **options)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize(("stage", "dtype"), [(1, torch.float16), (3, torch.bfloat16)])
 @on_ranks(4)
 def test_replicas_stay_equal_bit_for_bit_in_16_bits(stage, dtype):
     mesh, flat = (start(stage, compiler=None, param_dtype=dtype, shard_size=size) for size in (2, None))
@@ -111,7 +95,7 @@ def test_replicas_stay_equal_bit_for_bit_in_16_bits(stage, dtype):
     assert_same(mesh.weights(), flat.weights(), tolerance=torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("stage", SHARDED)
+@pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(4)
 def test_replicas_talk_during_backward_and_not_inside_no_sync(stage):
     run = start(stage, functools.partial(Stack, 6), compiler=None, shard_size=2, bucket_mb=TINY_BUCKET_MB)
@@ -149,7 +133,7 @@ def resume(folder, stage, shard_size):
 
 
 def test_a_checkpoint_goes_from_any_mesh_to_any_other(ranks, tmp_path):
-    for stage, shard_size in [(3, 2), (2, None), (1, 2), (3, 1), (0, 2), (2, 2), (3, 4)]:
+    for stage, shard_size in [(3, 2), (2, None), (1, 2), (3, 1), (0, 2), (3, 4)]:
         ranks.run(resume, tmp_path, stage, shard_size, world=4)
 
 

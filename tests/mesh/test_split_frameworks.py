@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from frameworks.trainers import fresh_accelerate, logged, saved, texts, trainer_of
 from mesh.split_models import Blocks, adam, by_transformers, eager_steps, llama, moe, parallelize, step_like
 from support import assert_same, build, device, on_ranks
@@ -10,24 +9,35 @@ from support import assert_same, build, device, on_ranks
 import deepcompile
 
 
+def results(trainer):
+    """The log, and predictions for samples that don't fill the last batch."""
+    trainer.evaluate(texts(8))
+    predictions = torch.from_numpy(trainer.predict(texts(7)).predictions)
+    return logged(trainer, "loss", "grad_norm", "eval_loss") | {"predictions": predictions}
+
+
+def batches(size):
+    return {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
+
+
 def trained_alone(make, folder):
     from transformers import Trainer
 
-    trainer = trainer_of(Trainer, build(make), folder, None, per_device_train_batch_size=4, save_strategy="no")
+    trainer = trainer_of(Trainer, build(make), folder, None, save_strategy="no", **batches(4))
     trainer.train()
-    return logged(trainer, "loss", "grad_norm"), dict(trainer.model.cpu().state_dict())
+    return results(trainer), dict(trainer.model.cpu().state_dict())
 
 
 def trained_split(make, folder, sizes, stage, resume=None):
     from transformers import Trainer
 
     model, data, _ = by_transformers(make, folder, **sizes)
-    changes = {"per_device_train_batch_size": 4 // data.size()}
-    trainer = trainer_of(Trainer, model, folder / f"stage{stage}", {"zero_stage": stage}, **changes)
+    trainer = trainer_of(Trainer, model, folder / f"stage{stage}", {"zero_stage": stage}, **batches(4 // data.size()))
     with torch.compiler.set_stance("force_eager"):
         trainer.train(resume and str(folder / resume))
+        log = results(trainer)
     assert saved(trainer)
-    return logged(trainer, "loss", "grad_norm"), dict(type(model).from_pretrained(trainer.args.output_dir).state_dict())
+    return log, dict(type(model).from_pretrained(trainer.args.output_dir).state_dict())
 
 
 @pytest.mark.parametrize(
@@ -62,12 +72,12 @@ def test_accelerate_honours_its_parallelism_config(tmp_path):
     def prepared():
         accelerator = accelerator_for(dp_shard_size=2, tp_size=2)
         model = parallelize(build(Blocks), accelerator.torch_device_mesh["tp"])
-        return accelerator, *accelerator.prepare(model, adam(model), torch.utils.data.DataLoader(range(4)))
+        return accelerator, *accelerator.prepare(model, adam(model), torch.utils.data.DataLoader(range(3)))
 
     records = eager_steps(Blocks, 2)
     for step, record in enumerate(records):
         accelerator, model, optimizer, loader = prepared()
-        assert [each.item() for each in loader] == [dist.get_rank() // 2, 2 + dist.get_rank() // 2]
+        assert [accelerator.gather_for_metrics(each.tolist()) for each in loader] == [[0, 1], [2]]
         if step:
             accelerator.load_state(tmp_path / "state")
         with torch.compiler.set_stance("force_eager"):

@@ -60,16 +60,17 @@ def predict(memory: MemoryModel, dry_run: DryRun, costs: Costs, micro_batches: i
 
 def _sent(job: Job, plan: MemoryPlan, gathers: Counter[int]) -> tuple[int, int]:
     """The bytes that a rank sends in a step: inside its replica, and to others. An all-reduce counts as two passes."""
-    layout, config, passes = job.model.layout, job.model.config, Counter[int]()
+    layout, config = job.model.layout, job.model.config
+    in_replica, between_replicas = sum(each.sent_bytes() for each in job.model.owners), 0
     for index, bucket in enumerate(layout.buckets):
         sent_once = index in plan.local or not config.shards_grads
-        passes[index] += bucket.trainable * (1 if sent_once else job.micro_batches)
+        passes = bucket.trainable * (1 if sent_once else job.micro_batches)
         gathered_once = index in plan.resident or not config.shards_weights
-        passes[index] += bucket.trainable if gathered_once else gathers[index] * job.micro_batches
-    in_replica = sum(layout.buckets[index].nbytes * count for index, count in passes.items())
-    in_replica = in_replica * (layout.shards - 1) // layout.shards + sum(each.sent_bytes() for each in job.model.owners)
-    whole = sum(bucket.nbytes for bucket in layout.buckets if bucket.trainable)
-    return in_replica, 2 * whole // layout.shards * (layout.replicas - 1) // layout.replicas
+        passes += bucket.trainable if gathered_once else gathers[index] * job.micro_batches
+        shards, replicas = layout.shards_of(index), layout.shards * layout.replicas // max(layout.shards, bucket.spread)
+        in_replica += passes * bucket.nbytes * (shards - 1) // shards
+        between_replicas += 2 * bucket.trainable * bucket.nbytes // shards * (replicas - 1) // replicas
+    return in_replica, between_replicas
 
 
 def largest_batch(memory: MemoryModel, dry_runs: dict[int, DryRun], budget: int) -> int:

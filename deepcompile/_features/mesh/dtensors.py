@@ -21,6 +21,7 @@ from ... import _hooks
 from ..._torch.modules import bucketed_parameters, wrapper_of
 from ..._zero import kernels
 from ..._zero.gradients import Gradients
+from ..._zero.layout import Spec
 from ..._zero.prepare import Draft
 from ..._zero.ranks.ranks import Ranks, ranks_of
 from ..._zero.state import ModelState
@@ -54,28 +55,33 @@ class Splits(_hooks.Feature):
         self._model = model
 
     def draft(self, draft: Draft) -> None:
-        model, ranks, known = self._model, draft.ranks, local.splits_of(self._model)
-        for name, each in [*model.named_parameters(), *model.named_buffers()]:
+        for name, each in [*self._model.named_parameters(), *self._model.named_buffers()]:
             if each.is_meta or isinstance(each, DTensor):
                 raise ValueError(
                     f"{name} is on the meta device, or a DTensor buffer. A model with DTensor parameters can have "
                     "neither. Call to_empty() and initialise or load it before prepare(), and keep buffers plain."
                 )
-        params = bucketed_parameters(model).values()
-        holders = [known.get(id(each)) or (None, Split(each.shape, each.stride())) for each in params]
-        members, job = dist.get_process_group_ranks(ranks.group), _job_of(ranks, [split for _, split in holders])
-        lines = [
-            f"{spec.name} of shape {tuple(split.shape)}, {split.placements}, requires_grad={spec.trainable}"
-            for spec, (_, split) in zip(draft.specs, holders, strict=True)
-        ]
-        if difference := job.first_difference(lines):
-            raise RuntimeError(f"the models differ between ranks: {difference}. Prepare the same model on every rank.")
-        leaders, runs_by_rank = zip(*job.gather((members[0], [split.runs for _, split in holders])), strict=True)
-        for slot, ((module, split), runs) in enumerate(zip(holders, zip(*runs_by_rank, strict=True), strict=True)):
-            split.is_first = leaders[runs.index(split.runs)] == members[0]
-            split.largest = max((tuple(sum(n for _, n in dim) for dim in each) for each in set(runs)), key=math.prod)
-            spread = _spread_of(draft.specs[slot].name, module, split, members, [runs[rank] for rank in members])
-            draft.specs[slot] = replace(draft.specs[slot], split=split, spread=spread)
+        draft.specs = with_splits(draft.specs, self._model, draft.ranks)
+
+
+def with_splits(specs: list[Spec], model: nn.Module, ranks: Ranks) -> list[Spec]:
+    """The specs, each with its split and spread. `ranks` are the data-parallel ones. Collective."""
+    specs, params, known = list(specs), bucketed_parameters(model).values(), local.splits_of(model)
+    holders = [known.get(id(each)) or (None, Split(each.shape, each.stride())) for each in params]
+    members, job = dist.get_process_group_ranks(ranks.group), _job_of(ranks, [split for _, split in holders])
+    lines = [
+        f"{spec.name} of shape {tuple(split.shape)}, {split.placements}, requires_grad={spec.trainable}"
+        for spec, (_, split) in zip(specs, holders, strict=True)
+    ]
+    if difference := job.first_difference(lines):
+        raise RuntimeError(f"the models differ between ranks: {difference}. Prepare the same model on every rank.")
+    leaders, runs_by_rank = zip(*job.gather((members[0], [split.runs for _, split in holders])), strict=True)
+    for slot, ((module, split), runs) in enumerate(zip(holders, zip(*runs_by_rank, strict=True), strict=True)):
+        split.is_first = leaders[runs.index(split.runs)] == members[0]
+        split.largest = max((tuple(sum(n for _, n in dim) for dim in each) for each in set(runs)), key=math.prod)
+        spread = _spread_of(specs[slot].name, module, split, members, [runs[rank] for rank in members])
+        specs[slot] = replace(specs[slot], split=split, spread=spread)
+    return specs
 
 
 class SameLayouts(_hooks.Feature):
@@ -90,12 +96,7 @@ class SameLayouts(_hooks.Feature):
         draft.groups = groups_of(draft.ranks, draft.shards)
 
     def review(self, state: ModelState, optimizers: list[Optimizer]) -> None:
-        for each in optimizers:
-            if each in needs_of and needs_of[each].whole:
-                raise ValueError(
-                    f"{type(each).__name__} needs whole tensors, each on one owner, which a model with DTensor "
-                    "parameters can't give it. Use one such as AdamW, or pass elementwise=True if it is that."
-                )
+        refuse_owners({each: needs_of[each] for each in optimizers if each in needs_of})
         if not state.prepared:
             for spread in sorted({bucket.spread for bucket in state.layout.buckets}):
                 state.groups[spread] = groups_of(state.ranks, state.layout.shards, spread)
@@ -104,6 +105,14 @@ class SameLayouts(_hooks.Feature):
             state.broadcast_copies(range(len(state.params)))
         for each in optimizers:
             each.register_state_dict_pre_hook(_refuse_dcp)
+
+
+def refuse_owners(needs: dict[Optimizer, Any]) -> None:
+    for each in (each for each, need in needs.items() if need.whole):
+        raise ValueError(
+            f"{type(each).__name__} needs whole tensors, each on one owner, which a model with DTensor parameters "
+            "can't give it. Use one such as AdamW, or pass elementwise=True if it is that."
+        )
 
 
 def _refuse_dcp(_: Optimizer) -> None:

@@ -3,12 +3,14 @@
 import functools
 import gc
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Replicate
+from torch.torch_version import TorchVersion
 
 from ..._torch import compat, extras
 from ..._torch.modules import wrapper_of
@@ -20,9 +22,13 @@ from .split import Split
 
 def take_over(root: nn.Module) -> Any:
     """Gives such a model plain parameters, and returns its data-parallel mesh. Collective, and safe to repeat."""
-    model: Any = next((each for each in root.modules() if vars(each).get("_mesh_manager")), None)
+    model: Any = next((each for each in root.modules() if {"_device_mesh", "_tp_plan"} <= vars(each).keys()), None)
     if model is None:
         return None
+    if (version := TorchVersion(sys.modules["transformers"].__version__)) < "5.27":  # its hooks sum param.grad
+        raise ValueError(
+            f'the plans of transformers {version} are not supported. Run pip install "transformers>=5.27".'
+        )
     config = model.config.distributed_config
     if config.pp_size > 1:
         raise ValueError("pipeline parallelism is not supported. Leave pp_size out of the DistributedConfig.")
@@ -32,12 +38,27 @@ def take_over(root: nn.Module) -> Any:
             "Use the options param_dtype and offload_optimizer."
         )
     if "save_pretrained" not in vars(model):
-        if wrapper_of(model) == "FSDP":
+        _refuse_misloaded(model, has_fsdp := wrapper_of(model) == "FSDP")
+        if has_fsdp:
             _remove_fsdp(model)
+        if config.ep_size > config.tp_size and hasattr(model, "generate"):  # ranks serve each other's tokens
+            vars(model)["generate"] = functools.partial(model.generate, synced_gpus=True)
         for module in model.modules():
             _sum_in_backward(module)
         vars(model)["save_pretrained"] = Override(model.save_pretrained, functools.partial(_save_on_rank_0, model))
     return model._mesh_manager.get_mesh(("dp_replicate", "fsdp") if config.dp_replicate_size > 1 else "fsdp")
+
+
+def _refuse_misloaded(model: nn.Module, has_fsdp: bool) -> None:
+    """Refuses a packed linear layer whose rows transformers has dealt out otherwise than its forward reads them."""
+    for path, module in model.named_modules():
+        last: Any = getattr(vars(module)["_parameters"].get("weight"), "placements", [None])[-1]
+        if hasattr(last, "split_factor") and last.dim == 0 and (has_fsdp or getattr(module, "bias", None) is not None):
+            raise ValueError(
+                f'{path} is "packed_colwise". If such a layer has a bias, or data-parallel ranks, transformers loads '
+                'the wrong rows of it. In the tp_plan, make it "colwise_gather_output", and the layer after it '
+                '"rowwise_split_input".'
+            )
 
 
 def _remove_fsdp(model: nn.Module) -> None:

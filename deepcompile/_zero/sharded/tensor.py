@@ -74,7 +74,11 @@ class ShardedTensor(Tensor):
     def view_of_slot(self, geometry: Geometry) -> Self:
         # nn.Parameter() takes a view, which must stay unguarded. Views of the parameter need not.
         guard = self.is_guarded or isinstance(self, torch.nn.Parameter)
-        return self.wrap(self.handle, self.form, geometry, self.token, guard)
+        # A view shares its base's version counter, which a tensor made under inference_mode couldn't.
+        with (
+            torch.inference_mode(self.is_inference()) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+        ):
+            return self.wrap(self.handle, self.form, geometry, self.token, guard)
 
     def run_without_gather(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
@@ -107,6 +111,8 @@ class ShardedTensor(Tensor):
             )
         if op.overloadpacket is aten.set_:
             raise RuntimeError("set_() can't share a sharded tensor's memory, nor replace it. Use copy_() or clone().")
+        if op is aten.detach_.default:  # only inference_mode lets it through
+            return args[0]
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
             raise RuntimeError(f"{op} would reshape a sharded tensor in place. Use the form without the underscore.")
         # Under inference_mode, operators such as reshape and linear arrive undecomposed.

@@ -11,7 +11,7 @@ from typing import Any
 
 import accelerate
 import torch
-from accelerate.utils import DistributedType, DynamoBackend
+from accelerate.utils import DistributedType, DynamoBackend, recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -50,6 +50,7 @@ class Accelerator(accelerate.Accelerator):
         self._compile_settings = self._read_dynamo_plugin()
         self._roots: dict[nn.Module, nn.Module] = {}  # for models that share an optimizer, their container
         self._is_collecting = False
+        self._copies = 1  # during gather_for_metrics(), the neighbouring ranks that have the same batch
         self._saving: contextlib.ExitStack | None = None  # during save_state()
         self._ranks: Ranks | None = None  # once a model is prepared
         self._saves, self._broadcasts = Saves(), Broadcasts()
@@ -218,7 +219,23 @@ class Accelerator(accelerate.Accelerator):
 
     def gather(self, *args: Any, **kwargs: Any) -> Any:
         self._meet("gather()")
-        return super().gather(*args, **kwargs)
+        gathered, copies = super().gather(*args, **kwargs), self._copies
+        if copies == 1:
+            return gathered
+        return recursively_apply(lambda x: x.unflatten(0, (self.num_processes, -1))[::copies].flatten(0, 1), gathered)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Counts a batch once. The stock one counts it for each tensor-parallel rank, and drops the wrong padding."""
+        try:
+            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        self._copies = self.parallelism_config.tp_size if self.parallelism_config else 1
+        try:
+            is_left_out = use_gather_object and self.process_index % self._copies
+            return super().gather_for_metrics([] if is_left_out else input_data, use_gather_object)
+        finally:
+            self._copies = 1
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         self._meet("reduce()")

@@ -17,10 +17,11 @@ from torch import Tensor
 
 from ...._interface import prepare
 from ...._torch import compat
+from ...._torch.modules import is_split
 from ...._zero.state_dict import full_grads
 from ...loading.initializers import tensors_of
 from ..explain.text import table
-from .inputs import BadInput, Job, loss_of, rank_count
+from .inputs import BadInput, Job, as_rank_0_of, loss_of, rank_count
 
 STAGES, STEPS = range(4), 3
 MOST_RANKS = 64  # each is a process on this machine
@@ -38,7 +39,10 @@ def run(options: argparse.Namespace) -> int:
     if options.tolerance is not None and not 0 < options.tolerance < math.inf:
         raise BadInput(f"--tolerance must be a positive number, not {options.tolerance}.")
     job = Job(options.job)
-    model, (args, kwargs) = job.build(0)
+    with as_rank_0_of(options.ranks):
+        model, (args, kwargs) = job.build(0)
+    if job.mesh or is_split(model):
+        raise BadInput("check compares with one plain process, so it can't take a mesh. Return the model unsplit.")
     if elsewhere := {param.device.type for param in model.parameters()} - {"cpu"}:
         raise BadInput(f"check runs on CPUs, but the model is on {elsewhere.pop()}. Build it with no device.")
     with job.running("the model"):

@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import DeviceMesh
 from torch.optim import Optimizer
 
-from ...._torch.modules import is_split, unwrap
+from ...._torch import extras
+from ...._torch.modules import unwrap
 from ...._zero.limits import MAX_RANKS, brief
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]  # a call's arguments and keywords
@@ -30,7 +33,7 @@ def rank_count(text: str, most: int = MAX_RANKS) -> int:
 
 
 class Job:
-    """A user's function that takes a rank and returns (model, args), or (model, args, optimizer)."""
+    """A user's function that takes a rank and returns (model, args). Optimizers may follow, and then a mesh."""
 
     HELP = "a function from the rank to (model, args); model(*args) or model(**args), or its .loss, is the loss"
 
@@ -38,6 +41,7 @@ class Job:
         file, _, self._name = target.rpartition(":")
         self._path = Path(file).resolve()
         self.optimizers: list[Optimizer] = []  # from the latest build(), if the function gave any
+        self.mesh: Any = None  # the data-parallel one, likewise
         if not file.endswith(".py") or not self._name:
             raise BadInput(f"expected FILE.py:FUNCTION, not {target!r}.")
         if not os.path.isfile(self._path):
@@ -56,14 +60,15 @@ class Job:
         with self.running(f"{self._name}({rank})", advice):
             result = self._function(rank)
         match result:
+            case (model, args, *rest, DeviceMesh() as mesh):
+                result, self.mesh = (model, args, *rest), mesh
+        match result:
             case (model, args, Optimizer() | [Optimizer(), *_] as given):
                 result, self.optimizers = (model, args), [given] if isinstance(given, Optimizer) else list(given)
         match result:
             case (nn.Module() as model, tuple() | list() | Mapping() as args):
                 if not any(param.requires_grad for param in model.parameters()):
                     raise BadInput(f"the model from {self._name}() has no trainable parameters.")
-                if is_split(model):
-                    raise BadInput(f"the model from {self._name}() has DTensor parameters. Return the plain model.")
                 return unwrap(model), ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
         raise BadInput(
             f"{self._name}() must return (model, args), a module and a tuple or dict, not {_describe(result)}."
@@ -82,6 +87,17 @@ class Job:
             lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
             place = f" at {self._path.name}:{lines[-1]}" if lines else ""
             raise BadInput(f"{what} raised{place} {summary(error)}. {advice}") from error
+
+
+@contextlib.contextmanager
+def as_rank_0_of(world: int) -> Iterator[None]:
+    """Provides a process group that sends nothing, so that a job can build a mesh. The block may end it early."""
+    extras.start_fake_group(world)
+    try:
+        yield
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def loss_of(output: Any) -> Tensor:

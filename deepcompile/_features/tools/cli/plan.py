@@ -4,15 +4,17 @@ import argparse
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...._backend.blocks import has_compiled_blocks
 from ...._torch import compat, ops
-from ...._torch.modules import bucketed_parameters
+from ...._torch.modules import bucketed_parameters, is_split
 from ...._zero.config import Config
 from ...._zero.layout import Layout, make_layout
 from ...._zero.limits import brief
@@ -28,10 +30,11 @@ from ...budget.optimizers import stages_for, with_optimizers
 from ...budget.options import BudgetOptions
 from ...budget.prediction import largest_batch, predict
 from ...budget.sizes import format_size, parse_size
-from ...mesh.replicas import checked_shard_size
+from ...mesh.dtensors import refuse_owners, take_dtensors, with_splits
+from ...mesh.replicas import checked_shard_size, ranks_in
 from ...optimizers.probe import probe
 from ..explain.text import table
-from .inputs import BadInput, Batch, Job, loss_of, rank_count, summary
+from .inputs import BadInput, Batch, Job, as_rank_0_of, loss_of, rank_count, summary
 
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
@@ -72,31 +75,31 @@ def _bandwidth(text: str) -> float:
 
 def run(options: argparse.Namespace) -> int:
     job, dtype = Job(options.job), _DTYPES.get(options.param_dtype)
-    with torch.device("meta"):
-        model, batch = job.build(0, _NO_VALUES)
-    optimizers = job.optimizers or [torch.optim.AdamW(model.parameters())]
     is_auto, link = (
         options.zero_stage == "auto",
         Link(USUAL_LINK.latency, 1e9 * options.link) if options.link else USUAL_LINK,
     )
     budget = options.memory_budget or (_AUTO_BUDGET if is_auto else None)
     costs = Costs(budget or 0, link, link)
-    memories = _memory_models(job, model, optimizers, options, costs)
-    try:
-        ops.load()
-    except (RuntimeError, OSError) as error:
-        raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
-    dry_run, specs = _dry_run(job, model, batch, memories[0]), [slot.spec for slot in memories[0].layout.slots]
-    shown = {"sent_between_replicas": options.shard_size, "recomputation": memories[0].options.recompute}
+    with _built(job, options.world_size) as (model, batch):
+        try:
+            ops.load()
+        except (RuntimeError, OSError) as error:
+            raise BadInput(f"{summary(error)}. Run deepcompile doctor.") from error
+        optimizers = job.optimizers or [torch.optim.AdamW(model.parameters())]
+        memories = _memory_models(job, model, optimizers, options, costs)
+        dry_run, specs = _dry_run(job, model, batch, memories[0]), [slot.spec for slot in memories[0].layout.slots]
+    replicas = job.mesh.size(0) if job.mesh and job.mesh.ndim > 1 else 0
+    shown = {"sent_between_replicas": options.shard_size or replicas, "recomputation": memories[0].options.recompute}
     shown |= {"seconds": options.link, "limit": options.link, "plan": budget and options.link}
     shown |= {"host_memory": is_auto, "advice": budget}
     stages = [predict(memory, dry_run, costs, options.micro_batches) for memory in memories]
     stages = [{key: value for key, value in stage.items() if shown.get(key, True)} for stage in stages]
     if budget:
-        largest = _largest_batches(job, batch, dry_run, memories, budget)
+        largest = _largest_batches(job, batch, dry_run, memories, budget, options.world_size)
         stages = [stage | {"largest_batch": size} for stage, size in zip(stages, largest, strict=True)]
     result = {
-        "parameters": sum(spec.numel for spec in specs),
+        "parameters": sum(spec.split.shape.numel() if spec.split else spec.numel for spec in specs),
         **({"optimizers": [type(each).__name__ for each in optimizers]} if job.optimizers else {}),
         "world_size": options.world_size,
         **({"shard_size": options.shard_size} if options.shard_size else {}),
@@ -110,6 +113,22 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _built(job: Job, world: int) -> Iterator[tuple[nn.Module, Batch]]:
+    """Rank 0's model and batch on the meta device, with plain parameters in place of any DTensors."""
+    with as_rank_0_of(world):
+        with torch.device("meta"):
+            model, batch = job.build(0, _NO_VALUES)
+        if is_split(model):
+            with job.running("prepare()", "For plan, the function returns mesh= as its last value."):
+                job.mesh = take_dtensors(model, job.optimizers, job.mesh is not None) or job.mesh
+        if job.mesh is None:
+            dist.destroy_process_group()  # or SyncBatchNorm would ask for a GPU
+        elif job.mesh.device_type != "cpu":
+            raise BadInput(f'plan needs a mesh on "cpu", not on "{job.mesh.device_type}". It still predicts GPUs.')
+        yield model, batch
+
+
 def _memory_models(
     job: Job, model: nn.Module, optimizers: list[Any], options: argparse.Namespace, costs: Costs
 ) -> list[MemoryModel]:
@@ -121,6 +140,10 @@ def _memory_models(
         raise BadInput(str(error).replace("shard_size=", "--shard-size ")) from error
     plain, params = Config(param_dtype=_DTYPES.get(options.param_dtype)), list(bucketed_parameters(model).values())
     specs, memories = specs_of(model, optimizers, plain), []
+    if job.mesh:
+        with job.running("prepare()"):
+            ranks, shard_size = ranks_in(job.mesh, cpu, options.shard_size is not None)
+            world, specs = ranks.size, with_splits(specs, model, ranks) if is_split(model) else specs
 
     def layout_of(config: Config) -> Layout:
         shards = shard_size if config.shards_state else 1
@@ -136,6 +159,8 @@ def _memory_models(
         )
         with job.running(f"the optimizer at stage {config.zero_stage}", "Choose another with --zero-stage."):
             needs = {each: probe(each, config, cpu, world) for each in optimizers}
+        with job.running("prepare()"):
+            refuse_owners(needs if is_split(model) else {})
         wanted = BudgetOptions(
             offload_optimizer="auto" if may_offload and config.shards_state else False,
             recompute="auto" if options.recompute or is_auto else False,
@@ -158,22 +183,21 @@ def _dry_run(job: Job, model: nn.Module, batch: Batch, memory: MemoryModel, what
 
 
 def _largest_batches(
-    job: Job, batch: Batch, dry_run: DryRun, memories: list[MemoryModel], budget: int
+    job: Job, batch: Batch, dry_run: DryRun, memories: list[MemoryModel], budget: int, world: int
 ) -> list[int | None]:
     """By stage. A second run, on a batch beyond them all, tells what grows with the batch from what doesn't."""
     size = next((len(each) for each in compat.tree_leaves(batch) if isinstance(each, Tensor) and each.dim()), 0)
     if not size:
         return [None] * len(memories)
     times = 2 * max(largest_batch(memory, {size: dry_run}, budget) for memory in memories) // size + 2
-    with torch.device("meta"):
-        model, batch = job.build(0, _NO_VALUES)
 
     def repeated(tensor: Tensor) -> Tensor:
         return tensor.repeat_interleave(times, 0) if tensor.shape[:1] == (size,) else tensor
 
     what = f"the model, on a batch of {size * times} in place of {size},"
     try:
-        larger = _dry_run(job, model, compat.tree_map_only(Tensor, repeated, batch), memories[0], what)
+        with _built(job, world) as (model, batch):
+            larger = _dry_run(job, model, compat.tree_map_only(Tensor, repeated, batch), memories[0], what)
     except BadInput as error:
         print(f"The largest batch is unknown: {error}", file=sys.stderr)
         return [None] * len(memories)

@@ -1,14 +1,12 @@
 """Measurements beyond step time, one a command.
 
-recompute  the 8B model against its budget, beside checkpointing and hand-picked shares; plots with matplotlib
+recompute  the 8B model against its budget, beside checkpointing and hand-picked shares
 peaks      the least budget beside the peak of a job that spends nothing
 offload    offload_optimizer="auto" against FSDP2's CPU offload, under a cap on GPU memory
 scaling    step time on 2 to 16 gloo ranks whose hosts pause at random; wants a core for each rank
 """
 
-import importlib.util
 from dataclasses import replace
-from pathlib import Path
 
 import driver
 from driver import GIB, Driver, Row, print_table
@@ -37,7 +35,6 @@ def recompute(bench: Driver) -> None:
     seconds = dict.fromkeys(["first_step_s", "warm_up_s"], ".1f")
     sizes = dict.fromkeys(["budget_mib", "least_budget_mib", "warm_up_peak_mib", "peak_mib"], ",.0f")
     print_table(rows, {"step_ms": ".1f"} | sizes | seconds)
-    plot_budget(rows, bench.path.with_suffix(".svg"))
 
 
 def peaks(bench: Driver) -> None:
@@ -48,29 +45,6 @@ def peaks(bench: Driver) -> None:
     for row in rows:
         row["contender"] = f"{row['setting']['model']} {row['contender']}"
     print_table(rows, dict.fromkeys(["least_budget_mib", "peak_mib"], ",.0f"))
-
-
-def plot_budget(measured: list[Row], path: Path) -> None:
-    """Contenders without a budget stand at their peak."""
-    if not importlib.util.find_spec("matplotlib"):
-        return print("matplotlib is not installed: no chart was drawn.")
-    from matplotlib import rcParams
-    from matplotlib.figure import Figure
-
-    rcParams["svg.fonttype"] = "none"
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    points = sorted((row["budget_mib"] / 1024, row["step_ms"]) for row in measured if "budget_mib" in row)
-    axes.plot(*zip(*points, strict=True), "o-", label='recompute="auto"')
-    for kind, marker, label in [("stage3", "x", "ours, by hand"), ("fsdp2", "s", "FSDP2, by hand")]:
-        rows = [row for row in measured if row["contender"].startswith(kind) and "budget_mib" not in row]
-        axes.plot([row["peak_mib"] / 1024 for row in rows], [row["step_ms"] for row in rows], marker, label=label)
-    for row in rows:
-        place = row["peak_mib"] / 1024, row["step_ms"]
-        axes.annotate(row["contender"].partition(":")[2], place, xytext=(7, -3), textcoords="offset points")
-    axes.set(xlabel="the budget, or else the peak, in GiB", ylabel="ms per step", xlim=(20, 80))
-    axes.legend()
-    figure.savefig(path, metadata={"Date": None})
 
 
 def offload(bench: Driver) -> None:

@@ -46,7 +46,7 @@ def test_longer_batches_stay_under_the_budget_with_few_compiles():
     assert 0.85 * budget < peak[0] <= budget, (peak, budget)
     assert kept[0] < 0.2 and kept[1] > kept[5] > kept[3] >= kept[6] and kept[4] >= kept[5], kept
     assert kept[3] > kept[6] or device().type == "cuda", kept  # there both lengths take the same levels
-    # A static graph and a dynamic one. On a CPU, Inductor sums over 4,096 rows otherwise, so tiles of that size add one.
+    # A static graph and a dynamic one. On a CPU a third comes, since Inductor guards whether a tile has 4,096 rows.
     graphs = 2 if device().type == "cuda" else 3
     assert counters["aot_autograd"]["total"] <= graphs * len(planner_of(run).ledger.latest[-1].call.options)
 

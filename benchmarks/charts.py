@@ -1,6 +1,6 @@
 """Draws the manual's charts from the results of other benchmarks. It needs matplotlib, but no GPU.
 
-python benchmarks/wire.py slow --link 10 45 120 400
+python benchmarks/wire.py slow --link 10 45 120 400 --contenders auto fsdp2-keep:no_sync=True fsdp2 zero3
 python benchmarks/charts.py bandwidth build/benchmarks/wire-slow.json
 python benchmarks/studies.py recompute
 python benchmarks/charts.py budget build/benchmarks/recompute.json

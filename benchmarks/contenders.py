@@ -344,20 +344,24 @@ def simple_fsdp(model: Model, setting: Setting) -> Trainer:
     return Trainer(lambda batch, last: backpropagate(compiled(*batch), setting), stock_updater(model))
 
 
-def deepspeed_deepcompile(model: Model, setting: Setting, stage: int, **options: Any) -> Trainer:
+def deepspeed_engine(model: Model, setting: Setting, stage: int, deepcompile: bool = True, **options: Any) -> Trainer:
+    """DeepSpeed's engine. DeepCompile has its own NCCL communicator, so only plain ZeRO runs on an emulated link."""
     import deepspeed
 
+    if is_on_meta(model):
+        model.to(compute_dtype(setting)).to_empty(device=setting.device).apply(model.initialize)
     config = {
         "train_micro_batch_size_per_gpu": setting.tokens // SHAPES[setting.model].context,
         "gradient_accumulation_steps": setting.micro_batches,
         "gradient_clipping": MAX_NORM,
         "bf16": {"enabled": compute_dtype(setting) == torch.bfloat16},
-        "zero_optimization": {"stage": stage},
-        "compile": {"deepcompile": True, **options},
+        "zero_optimization": {"stage": stage, **({} if deepcompile else options)},
+        "compile": {"deepcompile": True, **options} if deepcompile else {},
         "steps_per_print": 10**9,
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
-    engine.compile(backend=setting.compiler)
+    if deepcompile:
+        engine.compile(backend=setting.compiler)
 
     def backward(batch: Batch, last: bool) -> Tensor:
         loss = engine(*batch)
@@ -366,7 +370,8 @@ def deepspeed_deepcompile(model: Model, setting: Setting, stage: int, **options:
             engine.step()  # only counts the micro-batch
         return loss
 
-    return Trainer(backward, engine.step, warm_up_steps=8)  # stage 3 compiles again after five steps
+    warm_up_steps = 8 if deepcompile else 3  # its stage 3 compiles again after five steps
+    return Trainer(backward, engine.step, warm_up_steps=warm_up_steps)
 
 
 def in_trainer(trainer_class: type, model: Decoder, setting: Setting, **arguments: Any) -> Trainer:
@@ -426,6 +431,7 @@ CONTENDERS = {
     "trainer3": Contender(partial(trainer_with_zero, zero_stage=3), 2, 17),
     "trainer-fsdp2": Contender(trainer_with_fsdp2, 1, 16),
     "trainer-fsdp2-keep": Contender(partial(trainer_with_fsdp2, reshard=False), 3, 16),
-    "deepspeed1": Contender(partial(deepspeed_deepcompile, stage=1), 8, 20, "deepspeed"),
-    "deepspeed3": Contender(partial(deepspeed_deepcompile, stage=3), 8, 20, "deepspeed"),
+    "deepspeed1": Contender(partial(deepspeed_engine, stage=1), 8, 20, "deepspeed"),
+    "deepspeed3": Contender(partial(deepspeed_engine, stage=3), 8, 20, "deepspeed"),
+    "zero3": Contender(partial(deepspeed_engine, stage=3, deepcompile=False), 8, 20, "deepspeed"),
 }

@@ -51,6 +51,19 @@ class Tower(Model):
         return x.float().square().mean()
 
 
+def drawn_ahead(make, steps):
+    """`make`, with batches that exist before any measure. A budget learns of a batch only from a GPU's allocator."""
+    draw = make().batch
+    batches = [[draw(step, rank) for rank in range(dist.get_world_size())] for step in range(steps)]
+
+    def made():
+        model = make()
+        model.batch = lambda step, rank: batches[step][rank]
+        return model
+
+    return made
+
+
 def planner_of(run):
     return planners[prepared_state(run.model, "the test")]
 

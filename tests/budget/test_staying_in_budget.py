@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from budgets import Block, Tower, budget_for, by_blocks, choice_of, measuring, planner_of, with_inductor
+from budgets import Block, Tower, budget_for, by_blocks, choice_of, drawn_ahead, measuring, planner_of, with_inductor
 from support import check, device, on_ranks, start, train
 from support.models import randn
 from torch._dynamo.utils import counters
@@ -32,16 +32,13 @@ def test_longer_batches_stay_under_the_budget_with_few_compiles():
     scale = 128 if device().type == "cuda" else 1  # cuBLAS and the tuning of kernels take over 100 MiB there
     model = functools.partial(Tower, Block, 8, rows=lambda step, rank: scale * lengths[step] - rank)
     budget = budget_for(0.02, 3, model, with_inductor, step=6, compiler=None) + torch.cuda.memory_allocated()
-    # The planner learns of a batch's own bytes from a GPU's allocator, so on a CPU they stay out of the measure.
-    batches = [model().batch(step, dist.get_rank())[0].cpu() for step in range(len(lengths))]
+    model = drawn_ahead(model, len(lengths))
     counters.clear()
     with measuring() as peak:
         run = with_inductor(start(3, model, compiler=None, recompute="auto", memory_budget=budget))
         kept = []
-        for batch in batches:
-            run.model(batch.to(device())).backward()
-            run.optimizer.step()
-            run.optimizer.zero_grad()
+        for step in range(len(lengths)):
+            steps(run, [step])
             kept.append(choice_of(run).kept / choice_of(run).kept_without)
     assert 0.85 * budget < peak[0] <= budget, (peak, budget)
     assert kept[0] < 0.2 and kept[1] > kept[5] > kept[3] >= kept[6] and kept[4] >= kept[5], kept

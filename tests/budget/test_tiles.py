@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from budgets import Block, Dropping, Tower, budget_for, by_blocks, measuring, planner_of, with_inductor
+from budgets import Block, Dropping, Tower, budget_for, by_blocks, drawn_ahead, measuring, planner_of, with_inductor
 from support import assert_same_records, build, check, device, on_ranks, start
 from support.models import Model, tokens
 from support.oracle import Oracle, sgd
@@ -88,7 +88,7 @@ class Gated(Block):
 @on_ranks()
 def test_a_job_that_fits_only_in_tiles_stays_under_its_budget():
     scale = 128 if device().type == "cuda" else 1  # cuBLAS and the tuning of kernels take over 100 MiB there
-    model = functools.partial(Tower, Gated, 2, 32, rows=lambda step, rank: scale * (8192 + 1001 * step))
+    model = drawn_ahead(functools.partial(Tower, Gated, 2, 32, rows=lambda step, rank: scale * (8192 + 1001 * step)), 3)
     budget = budget_for(0.01, 3, model, with_inductor, step=2, compiler=None) + torch.cuda.memory_allocated()
 
     def loop(run):
@@ -99,7 +99,7 @@ def test_a_job_that_fits_only_in_tiles_stays_under_its_budget():
     with measuring() as peak:
         loop(run := with_inductor(start(3, model, compiler=None, recompute="auto", memory_budget=budget)))
     call = planner_of(run).ledger.largest[1]
-    assert 0.85 * budget < peak[0] <= budget < call.options[1].peak
+    assert 0.85 * budget < peak[0] <= budget < call.options[1].peak, (peak, budget)
     oracle = Oracle(module := build(model), sgd(module), 3, None)
     loop(oracle)
     assert_same_records(run, oracle)

@@ -40,6 +40,8 @@ class Tape(TorchDispatchMode):
         if has_no_kernel or any("fused_adam" in each.filename for each in frames):
             return op(*args, **kwargs)  # Adam counts its steps on the host
         if op is torch.ops.aten._local_scalar_dense.default:
+            if any((frame.filename, frame.name) == ("<string>", "guard") for frame in frames):
+                return op(*args)  # torch 2.11 guards a Python float by way of a tensor on the host
             if any(".item()" in frame.line for frame in frames):
                 raise RuntimeError("called a synchronizing CUDA operation")
             return 0  # the runtime skips a clip factor of one on a CPU

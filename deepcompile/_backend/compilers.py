@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import GraphModule
 
 from .._torch import compat
@@ -77,7 +78,10 @@ def _compile_with_inductor(graph: GraphModule, inputs: list[Any], rewriter: Rewr
         rewriter.rewrite(part, kind)
         # reduce_grad checks such a length itself, and names the parameter; Inductor's assertions would come first.
         unchecked = {"size_asserts": False, "scalar_asserts": False}
-        with compat.inductor_config.patch(unchecked if _reduces_data_dependent_length(part) else {}):
+        patches = unchecked if _reduces_data_dependent_length(part) else {}
+        if kind == "inference" and _draws_random_numbers(part):
+            patches["reorder_for_locality"] = False  # a reentrant checkpoint's second run must draw in the same order
+        with compat.inductor_config.patch(patches):
             return inductor.compile_fx_inner(part, part_inputs, **kwargs)
 
     settings = settings | {"custom_partitioner_fn": rewriter}
@@ -93,6 +97,10 @@ def with_gathers_in_order(options: Options) -> Options:
         "post_grad_custom_post_pass": ReleaseAfterLastUse(last_pass),
     }
     return options._replace(settings=settings)
+
+
+def _draws_random_numbers(module: GraphModule) -> bool:
+    return any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in module.graph.nodes)
 
 
 def _reduces_data_dependent_length(module: GraphModule) -> bool:

@@ -58,7 +58,8 @@ def test_columns_rows_and_sequences_through_all_stages_and_meshes(tmp_path):
 
 @on_ranks(4)
 def test_a_llama_by_its_own_plan(tmp_path):
-    legs = leg({"fsdp_size": 2, "tp_size": 2}, 2, compiler="inductor"), leg({"tp_size": 4}, 3)
+    compiler = "inductor" if torch.__version__ >= "2.13" else "eager"  # 2.11's fails on a symbolic, uneven shard
+    legs = leg({"fsdp_size": 2, "tp_size": 2}, 2, compiler=compiler), leg({"tp_size": 4}, 3)
     matches_eager(by_transformers, llama, tmp_path, *legs)
 
 
@@ -85,12 +86,13 @@ def test_a_loaded_model_checkpoints_activations_evaluates_generates_and_saves_it
         dist.barrier()
         plain = type(model).from_pretrained(tmp_path / "trained").to(device())
         assert_same(dict(plain.state_dict()), deepcompile.full_state_dict(model), tolerance=0)
-        with torch.inference_mode():
+        with torch.inference_mode() if torch.__version__ >= "2.13" else torch.no_grad():  # for 2.11's all-to-all
             assert_same(loss_of(model.eval(), 1), loss_of(plain, 1))
         prompt, length = torch.tensor([[3, 4]], device=device()), 1 + 2 * data.get_local_rank("fsdp")
         assert torch.equal(*(each.generate(prompt, max_new_tokens=length) for each in (model, plain)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.11 can't gather an interleaved DTensor")
 @on_ranks(4)
 def test_interleaved_shards_have_their_true_places_unless_transformers_misloads_them(tmp_path):
     names, both = ("model.layers.*.mlp.gate_up_proj", "model.layers.*.mlp.down_proj"), {"fsdp_size": 2, "tp_size": 2}

@@ -25,6 +25,8 @@ class Split:
 
     def wrap(self, local: Tensor) -> DTensor:
         """The DTensor that has this local tensor. Its backward settles a partial gradient."""
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            local = local.detach()  # or torch 2.11 calls detach_() on the DTensor, which lacks that
         return DTensor.from_local(local, self.mesh, self.placements, shape=self.shape, stride=self.stride)
 
     def whole(self, local: Tensor) -> Tensor:

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import GraphModule
 
 from .._torch import compat
 from .._torch.ops import dc
 from .passes.gather_params import ReleaseAfterLastUse
-from .passes.graphs import calls
+from .passes.graphs import calls, is_random
 from .passes.verify import verify_gathers
 from .rewriter import Rewriter
 
@@ -79,7 +78,7 @@ def _compile_with_inductor(graph: GraphModule, inputs: list[Any], rewriter: Rewr
         # reduce_grad checks such a length itself, and names the parameter; Inductor's assertions would come first.
         unchecked = {"size_asserts": False, "scalar_asserts": False}
         patches = unchecked if _reduces_data_dependent_length(part) else {}
-        if kind == "inference" and _draws_random_numbers(part):
+        if kind == "inference" and any(map(is_random, part.graph.nodes)):
             patches["reorder_for_locality"] = False  # a reentrant checkpoint's second run must draw in the same order
         with compat.inductor_config.patch(patches):
             return inductor.compile_fx_inner(part, part_inputs, **kwargs)
@@ -97,10 +96,6 @@ def with_gathers_in_order(options: Options) -> Options:
         "post_grad_custom_post_pass": ReleaseAfterLastUse(last_pass),
     }
     return options._replace(settings=settings)
-
-
-def _draws_random_numbers(module: GraphModule) -> bool:
-    return any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in module.graph.nodes)
 
 
 def _reduces_data_dependent_length(module: GraphModule) -> bool:

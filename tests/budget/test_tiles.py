@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from budgets import Block, Dropping, Tower, budget_for, by_blocks, drawn_ahead, measuring, planner_of, with_inductor
-from support import assert_same_records, build, check, device, on_ranks, start
+from support import assert_same_records, build, check, device, on_ranks, start, train
 from support.models import Model, tokens
 from support.oracle import Oracle, sgd
 from support.pretrained import COMMON, VOCABULARY, with_lora
@@ -46,12 +46,6 @@ def check_in_tiles(stage, model, steps=1):
     """Compares with eager, with tiles wherever there are any. Gives the number of graphs that were tiled and run."""
     tiled = []
 
-    def loop(run):
-        by_blocks(run)
-        for step in range(steps):
-            run.loss(step).backward()
-            run.step()
-
     def apply(cut, *args, apply=recompute.apply):
         tiled.append(cut.in_tiles)
         return apply(cut, *args)
@@ -60,7 +54,8 @@ def check_in_tiles(stage, model, steps=1):
         mock.patch.object(Planner, "before_graph", lambda *args: 0),
         mock.patch.multiple(recompute, _TILED_PEAK=100, apply=apply),
     ):
-        check(stage, loop, model, compiler=None, recompute="auto", memory_budget="1GiB")
+        options = {"compiler": None, "recompute": "auto", "memory_budget": "1GiB"}
+        check(stage, lambda run: train(by_blocks(run), steps), model, **options)
     return sum(tiled)
 
 

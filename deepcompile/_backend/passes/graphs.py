@@ -80,6 +80,10 @@ def is_unpacking(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_transpose(node: Node) -> bool:
     return node.target is aten.t.default or (node.target is aten.permute.default and node.args[1] == [1, 0])
 

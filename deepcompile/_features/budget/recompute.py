@@ -17,6 +17,7 @@ from ..._backend.passes.graphs import (
     base_of,
     calls,
     is_number,
+    is_random,
     is_unpacking,
     is_view,
     nbytes,
@@ -177,7 +178,7 @@ def _cannot_be_repeated(node: Node) -> bool:
         return True
     if op.namespace not in ("aten", "prims"):
         return op is not dc.read_param.default
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if is_random(node):
         return _arguments(node).get("dropout_p") != 0
     is_sized_by_values = torch.Tag.dynamic_output_shape in op.tags and compat.data_dependent_sizes([node])
     return bool(is_sized_by_values) or packet_of(node) in _CHOICES

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from ..._backend.passes.graphs import aten, is_transpose, is_unpacking, packet_of, prims, traced_size
+from ..._backend.passes.graphs import aten, is_random, is_transpose, is_unpacking, packet_of, prims, traced_size
 from ..._torch import compat
 
 TILES = 4
@@ -95,7 +95,7 @@ def _keeps_rows(node: Node, first: Node) -> bool:
     tags = getattr(node.target, "tags", ())
     is_pointwise = torch.Tag.pointwise in tags or packet_of(node) in (prims.convert_element_type, aten._to_copy)
     is_aligned = all(len(each) < 2 or str(each[:-1]) == str(shape[:-1]) for each in map(_shape, node.all_input_nodes))
-    return is_pointwise and is_aligned and torch.Tag.nondeterministic_seeded not in tags
+    return is_pointwise and is_aligned and not is_random(node)
 
 
 def _is_by_rows(node: Node, wide: Wide) -> bool:

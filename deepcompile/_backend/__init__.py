@@ -62,7 +62,7 @@ class Compilation:
         self.passes = tuple(dict.fromkeys(each for state in states_of(params) for each in state.passes))  # the user's
         self.identity = records.identity(inputs, options.disabled)
         self.record = GraphRecord.of(graph, inputs, self.identity, options.compiler, len(self.passes))
-        self.can_cache = not self.passes and not records.reads_numbers(graph)  # no key would cover either
+        self.can_cache = not self.passes and not records.escapes_cache_key(graph)  # no key covers users' passes
 
         placeholders = graph.graph.find_nodes(op="placeholder")
         if sharded := [node for node, value in zip(placeholders, inputs, strict=True) if type(value) is ShardedParam]:

@@ -121,7 +121,7 @@ def identity(inputs: list[Any], disabled_passes: Iterable[str]) -> str:
     return repr((source_digest(), params, sorted(disabled_passes), list(map(_wrapping, subclasses))))
 
 
-def reads_numbers(graph: GraphModule) -> bool:
+def escapes_cache_key(graph: GraphModule) -> bool:
     """Whether tracing can build in what AOTAutograd's key omits: the value of an input, or a DTensor's rank."""
     inputs = graph.graph.find_nodes(op="placeholder")
     nodes = (node for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)

@@ -18,7 +18,7 @@ def gather_params(module: GraphModule, context: PassContext) -> None:
     graph = module.graph
     for read in calls(graph, dc.read_param):
         uses = uses_of(read)
-        if any(use.op == "output" or str(use.target).startswith("_c10d_functional") for use in uses):
+        if any(use.op == "output" or _is_collective(use) for use in uses):
             continue  # a result, or what a collective sends, must outlive any release. It stays read_param's copy
         if uses:
             handle = read.args[0]
@@ -27,6 +27,10 @@ def gather_params(module: GraphModule, context: PassContext) -> None:
             read.replace_all_uses_with(whole)
             add_call(graph, _end_of_kernel(uses[-1]), dc.release_param, whole, handle)
         graph.erase_node(read)
+
+
+def _is_collective(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) in ("_c10d_functional", "_c10d_functional_autograd")
 
 
 class ReleaseAfterLastUse(compat.CustomGraphPass):

@@ -19,7 +19,7 @@ from . import recompute
 from .calls import Activations, Call
 from .footprint import Footprint, estimate
 from .ledger import Entry
-from .planner import planners
+from .planner import Planner, planners
 from .recompute import Cut, Leanest, Option
 
 _CHECKPOINT = "torch.utils.checkpoint"
@@ -75,32 +75,41 @@ class Variants:
             return self._compiled[self._nearest(self._fastest, args)].run(*args)
         state = state_of(args[self._params[0]]) if self._params else None
         own, watching = planners.get(state) if state else None, list(planners.values())
-        options, hooks = self._options_at(self._sizes(args)), compat.saved_tensor_hooks()
-        # A checkpoint's second run must save just what its first did, so under any hooks the level is fixed.
-        # Torch's checkpoint keeps none of it, and other hooks may keep all.
-        recomputes = own is not None and own.model.options.recompute
-        chooses = recomputes and not hooks and not compat.in_backward()
-        level = self._first if recomputes and hooks not in (None, _CHECKPOINT) else self._fastest
-        if hooks:
-            kept = sum(args[index].numel() * args[index].itemsize for index in self._activations)
-            call = Call([options[level].checkpointed(kept)])
-        else:
-            call = Call(options if chooses else options[-1:])
-        may_park = bool(own and own.parker) and hooks in (None, _CHECKPOINT)
-        calls = {planner: replace(call, may_park=may_park and planner is own) for planner in watching}
-        for planner in watching:
-            wanted = planner.before_graph(calls[planner], len(self._params), planner is own)
-            level = wanted if chooses and planner is own else level
-        level = self._nearest(self._first if options[level] is options[self._first] else level, args)
-        parkers = {planner: planner.make_way(call, level if chooses else 0) for planner in watching}
-        with parker.collecting(args) if own and may_park and (parker := parkers[own]) else contextlib.nullcontext():
+        call, level, is_open = self._describe(own, args)
+        calls = {planner: call if planner is own else replace(call, may_park=False) for planner in watching}
+        wanted = {each: each.before_graph(calls[each], len(self._params), each is own) for each in watching}
+        level = wanted[own] if own and is_open else level
+        level = self._nearest(self._distinct(level, args), args)
+        option = level if is_open else 0  # a call at a fixed level has one option
+        parkers = {planner: planner.make_way(call, option) for planner in watching}
+        parker = parkers[own] if own and call.may_park else None
+        with parker.collecting(args) if parker else contextlib.nullcontext():
             outputs = self._compiled[level].run(*args)
         nodes = (getattr(output, "grad_fn", None) for output in outputs)
         if not compat.in_backward() and (node := next(filter(None, nodes), None)):
             recomputed = self._levels[level].footprint.recomputed
             for planner in watching:
-                planner.after_graph(Entry(calls[planner], level if chooses else 0, recomputed, planner is own), node)
+                planner.after_graph(Entry(calls[planner], option, recomputed, planner is own), node)
         return outputs
+
+    def _describe(self, own: Planner | None, args: Sequence[Any]) -> tuple[Call, int, bool]:
+        """The call as planners see it, its level, and whether its own planner may choose another."""
+        options, hooks = self._options_at(self._sizes(args)), compat.saved_tensor_hooks()
+        recomputes = own is not None and own.model.options.recompute
+        may_park = bool(own and own.parker) and hooks in (None, _CHECKPOINT)
+        if hooks:
+            # A checkpoint's second run must save just what its first did, so under any hooks the level is fixed.
+            # Torch's checkpoint keeps none of it, and other hooks may keep all.
+            level = self._first if recomputes and hooks != _CHECKPOINT else self._fastest
+            kept = sum(args[index].numel() * args[index].itemsize for index in self._activations)
+            return Call([options[level].checkpointed(kept)], may_park=may_park), level, False
+        is_open = recomputes and not compat.in_backward()
+        return Call(options if is_open else options[-1:], may_park=may_park), self._fastest, is_open
+
+    def _distinct(self, level: int, args: Sequence[Any]) -> int:
+        """The level itself, or the first if they are alike at these sizes, which spares a compilation."""
+        options = self._options_at(self._sizes(args))
+        return self._first if options[level] is options[self._first] else level
 
     def _nearest(self, level: int, args: Sequence[Any]) -> int:
         """The level itself, or else the next leaner one that can run these arguments, or else the first."""

@@ -143,7 +143,7 @@ static void bind_runtime(py::module_& module) {
       .def("set_on_host", guarded<int, bool, std::optional<Tensor>>(
                               [](Runtime& self, int bucket, bool weights, std::optional<Tensor> gradient) {
                                 self.model.buckets.at(bucket).on_host = weights;
-                                self.gradients[bucket].home = gradient.value_or(Tensor());
+                                self.gradients.set_home(bucket, gradient.value_or(Tensor()));
                               }))
       .def("receive", guarded<int>([](Runtime& self, int bucket) { self.gradients.receive(bucket); }))
       .def("sample_waits", guarded<bool>([](Runtime& self, bool next) { self.model.waits.sample(next); }))

@@ -27,18 +27,15 @@ def half_frozen():
     return model
 
 
-def accumulate_clip_and_edit(run, before=lambda: None):
+def accumulate_clip_and_edit(run):
     by_blocks(run)
     for step in range(3):
-        before()
         with run.no_sync():
             run.loss(step).backward()
         run.loss(step + 10).backward()
         run.record("norm", run.clip(0.5))
-        before()
         run.step()
         with run.gathered(), torch.no_grad():
-            before()
             for block in run.model.blocks[:2]:
                 block.up.weight.mul_(0.9)
 
@@ -65,6 +62,17 @@ def test_bf16_gives_the_same_bits_as_on_the_device_and_gradients_stay_in_one_pla
         weights.append(run.weights())
         assert len({each.data_ptr() for each in places}) == (1 if is_hosted else 4)
     assert_same(weights[1], weights[0], tolerance=0)
+
+
+@on_ranks(1)
+def test_a_kept_gradient_returns_to_the_device_with_its_bucket():
+    run = start(3, Mlp, adamw, None, offload_params=True)
+    state = prepared_state(run.model, "the test")
+    run.loss(0).backward()
+    before, on_host = snapshot(run.grads()), state.runtime.bucket(0).reduced
+    state.weights.placement.move(state, away=(), hosted=())
+    assert state.runtime.bucket(0).reduced.data_ptr() != on_host.data_ptr()
+    assert_same(run.grads(), before, tolerance=0)
 
 
 @on_ranks()
@@ -117,7 +125,20 @@ def test_a_wrong_stage_or_value_is_refused(stage, value):
 
 
 def late_loop(run):
-    accumulate_clip_and_edit(run, before=lambda: torch.cuda._sleep(100_000_000))  # about 50 ms
+    """Nothing in the loop makes the host wait, so the next gathers start while an update or an edit is still queued."""
+    delay = functools.partial(torch.cuda._sleep, 100_000_000)  # about 50 ms
+    batches = [[run.batch(step, rank) for rank in range(run.world)] for step in range(4)]
+    by_blocks(run)
+    for step, by_rank in enumerate(batches):
+        run.mean(lambda rank, by_rank=by_rank: run.forward(*by_rank[rank])).backward()
+        delay()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        if step == 2:
+            with run.gathered(), torch.no_grad():
+                delay()
+                run.model.blocks[0].up.weight.mul_(0.9)
+    run.record("weight", run.weights())
 
 
 @pytest.mark.gpu

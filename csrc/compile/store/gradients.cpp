@@ -168,6 +168,13 @@ void GradientStore::add_to_reduced(int index, const Tensor& shard) {
     reduced = home.view(reduced.scalar_type()).narrow(0, 0, reduced.numel()).copy_(reduced);
 }
 
+// A gradient leaves its old home at once, or it would keep that memory and be summed there.
+void GradientStore::set_home(int index, Tensor home) {
+  const Tensor old = std::exchange(buckets_[index].home, std::move(home));
+  Tensor& reduced = buckets_[index].reduced;
+  if (old.defined() && reduced.defined() && reduced.is_alias_of(old)) reduced = reduced.clone();
+}
+
 // Makes `reduced` complete: waits for the reduction and, if there are replicas, for the all-reduce between them.
 void GradientStore::receive(int index) {
   Gradient& gradient = buckets_[index];

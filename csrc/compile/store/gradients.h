@@ -38,6 +38,7 @@ class GradientStore {
   void merge(int bucket);
   void receive(int bucket);  // waits for both
   void receive_all();
+  void set_home(int bucket, Tensor home);
   void take_over(GradientStore& other);
   void clear(int bucket);
   void average_again();  // for whole gradients that the ranks have edited apart

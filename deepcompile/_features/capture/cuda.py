@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ class Recorder:
         if not self._graphs:  # a pool ends with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
+        gc.collect()  # freeing an old model's graphs or mapped memory waits for the device, which would spoil this
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # the pool can't use what plain runs have cached
         with torch.cuda.stream(self._stream):

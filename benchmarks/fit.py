@@ -1,7 +1,7 @@
 """Time jobs that fit only with host memory, as rank 0 of 8. The columns are those of wire.py.
 
     python benchmarks/fit.py long small-card fits
-    python benchmarks/fit.py longest one-sequence 70b-lora --timeout 900
+    python benchmarks/fit.py longest one-sequence 70b-lora --timeout 900  # the first two take minutes each
 
 row           target
 longest       a step on 327,680 tokens, in sequences of 8,192. Its host needs about 110 GiB
@@ -11,7 +11,7 @@ small-card    twice the throughput of FSDP2 with CPUOffloadPolicy, on 6 GiB
 70b-lora      a step on 16 GiB
 fits          no slower than without the offloads, and nothing pinned
 
-The first three need liger-kernel.
+The first three need liger-kernel, and long needs trl too.
 """
 
 import driver

@@ -134,6 +134,8 @@ class Rank:
         each_ms = [a.elapsed_time(b) if self.cuda else 1e3 * (b - a) for a, b in itertools.pairwise(marks)]
         # A step may leave the link at work for the next. The first after a pause would get that for nothing.
         steady_ms = each_ms[1:] if self.emulator else []
+        if self.cuda and "deepcompile" in sys.modules:  # a peer would have to pin its activations anew
+            torch._C._host_emptyCache()  # Inductor's tuning leaves pinned blocks that nothing uses
         return {
             "step_ms": mean(steady_ms) if steady_ms else (time.perf_counter() - began) / steps * 1e3,
             "each_ms": each_ms,

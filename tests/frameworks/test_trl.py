@@ -10,6 +10,7 @@ from trainers import assert_same_run, matches_ddp_through_a_resume, trainer_of
 import deepcompile
 
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(VOCABULARY - 3))]
+ONE_LENGTH = {"pad_to_multiple_of": 16}  # spares each trainer a second, slower compilation
 
 
 def tokenizer():
@@ -37,7 +38,8 @@ def test_sft_with_lora(tmp_path):
     from peft import PeftModel
 
     def make(folder, zero):
-        return trainer_of(trl.SFTTrainer, build(with_lora), folder, zero, trl.SFTConfig, data("prompt", "completion"))
+        keywords = data("prompt", "completion")
+        return trainer_of(trl.SFTTrainer, build(with_lora), folder, zero, trl.SFTConfig, keywords, **ONE_LENGTH)
 
     resumed = matches_ddp_through_a_resume(make, tmp_path, {"zero_stage": 3})
     opened = PeftModel.from_pretrained(build(decoder), tmp_path / "resumed")
@@ -50,7 +52,7 @@ def test_dpo_shards_its_reference_model(tmp_path):
 
     def make(folder, zero):
         keywords = data("prompt", "chosen", "rejected") | {"ref_model": build(decoder, seed=1)}
-        return trainer_of(trl.DPOTrainer, build(decoder), folder, zero, trl.DPOConfig, keywords)
+        return trainer_of(trl.DPOTrainer, build(decoder), folder, zero, trl.DPOConfig, keywords, **ONE_LENGTH)
 
     resumed = matches_ddp_through_a_resume(make, tmp_path, {"zero_stage": 3})
     assert dict(deepcompile.explain(resumed.ref_model).sections)["Setup"].startswith("stage 3")

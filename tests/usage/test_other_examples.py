@@ -26,7 +26,7 @@ def save_a_tiny_model(folder):
     tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], eos_token="<end>")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
     tokenizer.save_pretrained(folder)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=1, n_head=2))
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=2, n_head=2))
     model.save_pretrained(folder)
     return model
 
@@ -49,7 +49,7 @@ def test_sft_saves_a_trained_adapter_and_answers(tmp_path):
     options = ["--model", tmp_path, "--output", tmp_path / "out", "--steps", 2, "--compiler", "eager"]
     assert "do?\nA: " in run(GLOO, EXAMPLES / "sft_lora.py", *options)
     tuned = PeftModel.from_pretrained(base, tmp_path / "out")
-    assert [bool(param.any()) for name, param in tuned.named_parameters() if "lora_B" in name] == [True] * 4
+    assert [bool(param.any()) for name, param in tuned.named_parameters() if "lora_B" in name] == [True] * 8
 
 
 def test_the_custom_pass_clamps_only_the_matrices():

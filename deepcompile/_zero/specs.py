@@ -22,7 +22,7 @@ _MARKS: dict[torch.dtype | None, tuple[str, ...]] = {
     torch.float16: ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"),
 }
 # What wrappers around a layer, such as adapters, insert into a parameter's name.
-_WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save\.\w+|_checkpoint_wrapped_module)\.")
+WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save\.\w+|_checkpoint_wrapped_module)\.")
 AVERAGES = (
     "If it is a moving average, small updates will be rounded away. Keep an average in fp32: copy the model before "
     "prepare(), name the copy in keep_fp32= if it is part of the model, and update it from param.float()."
@@ -107,7 +107,7 @@ def _names(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Every name of each parameter, with and without the wrappers around its module."""
     for name, param in model.named_parameters(remove_duplicate=False):
         yield plain_name(name), param
-        yield _WRAPPERS.sub("", plain_name(name)), param
+        yield WRAPPERS.sub("", plain_name(name)), param
 
 
 def narrows_weights(params: Sequence[Tensor], specs: Sequence[Spec]) -> bool:

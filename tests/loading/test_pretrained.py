@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import Oracle, Subject, assert_same_records, build, device, on_ranks, sgd
+from support import Oracle, Subject, assert_same, assert_same_records, build, device, on_ranks, sgd
 from support.models import Mlp
 from support.pretrained import decoder, encoder, experts, padded_batch, tied, with_lora
 
@@ -74,6 +74,42 @@ def test_lora_layers_on_meta_start_as_peft_starts_them(stage):
     assert [value.any().item() for name, value in weights.items() if "lora_B" in name] == [False, False]
     assert all(value.std() > 0.1 for name, value in weights.items() if "lora_A" in name)
     assert all(value.std() < 0.1 for name, value in weights.items() if "base_layer" in name)
+
+
+def adapted(base, **options):
+    return with_lora(base, modules_to_save=["norm"], **options)
+
+
+@pytest.mark.parametrize("make", [decoder, tied])
+@on_ranks()
+def test_a_bases_files_load_under_lora(tmp_path, make):
+    base = build(make, seed=1)
+    base.model.norm.weight.data.normal_()  # the copy that is trained must get it too
+    base.save_pretrained(tmp_path)
+    dist.barrier()
+    with torch.device("meta"):
+        model = adapted(make())
+    deepcompile.prepare(model, sgd(model), zero_stage=3, device=device())
+    adapters = {key: value for key, value in deepcompile.full_state_dict(model).items() if "lora_" in key}
+    deepcompile.load(tmp_path, model, None)
+    assert_same(model(**padded_batch(0, 0)).loss, base(**padded_batch(0, 0)).loss)
+    assert_same(deepcompile.full_state_dict(model), adapted(base).state_dict() | adapters, tolerance=0)
+
+
+@on_ranks(1)
+def test_files_that_would_leave_a_wrong_base_are_refused(tmp_path):
+    build(decoder).save_pretrained(tmp_path)
+    for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}):
+        with pytest.raises(RuntimeError, match="only into peft's model with plain LoRA"):
+            deepcompile.load(tmp_path, adapted(decoder(), **options), None)
+    with pytest.raises(RuntimeError, match=r"the file lacks .*layers\.2\..*strict=False"):
+        deepcompile.load(tmp_path, adapted(decoder(num_hidden_layers=3)), None)
+    with pytest.raises(RuntimeError, match=r"Build the model that was saved\.$"):  # skipping would load nothing
+        deepcompile.load(tmp_path, Mlp(), None)
+    with torch.device("meta"):
+        empty = decoder()
+    with pytest.raises(RuntimeError, match=r"Call prepare\(device=\) first"):
+        deepcompile.load(tmp_path, empty, None)
 
 
 @on_ranks()

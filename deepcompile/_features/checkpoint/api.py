@@ -170,7 +170,7 @@ def load(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers, *, st
             )
         if not isinstance(source, Checkpoint):
             with peers.together(failed):
-                values = weights.read(source, {}, [], strict)
+                values = weights.read_pretrained(source, strict)
             weights.restore(values, is_pretrained=True)
             return None
 

@@ -148,6 +148,7 @@ class Safetensors:
             files = sorted(path.glob("*.safetensors"))
         self.shapes: dict[str, torch.Size] = {}
         self._files: dict[str, Path] = {}
+        self._stored_as: dict[str, str] = {}  # by a key that rename() has given
         self._opened: dict[Path, Any] = {}  # kept, since opening parses the header of every tensor
         for file in files:
             try:
@@ -163,7 +164,16 @@ class Safetensors:
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
 
+    def rename(self, stored_as: dict[str, str]) -> None:
+        """Offers tensors under other keys, which may be several for one."""
+        self._stored_as = {key: stored for key, stored in stored_as.items() if stored in self.shapes}
+        renamed = {key: self.shapes[stored] for key, stored in self._stored_as.items()}
+        for stored in set(self._stored_as.values()):
+            del self.shapes[stored]
+        self.shapes |= renamed
+
     def weight(self, key: str, shard: FlatRange | None = None) -> torch.Tensor:
+        key = self._stored_as.get(key, key)
         whole = self._opened[self._files[key]].get_tensor(key)  # mapped, so only the pages that are copied get read
         if shard is None:
             return whole

@@ -17,6 +17,7 @@ from ..._zero.sharded.tensor import ShardedTensor
 from ..._zero.state import ModelState
 from ..._zero.state_dict import StateDict, has_master
 from .dcp.ranges import FlatRange, range_of
+from .lora import base_keys
 
 if TYPE_CHECKING:
     from .reader import Checkpoint, Safetensors
@@ -25,6 +26,7 @@ _FROM_PRETRAINED = (
     " A Hub checkpoint's keys and shapes often aren't the model's: load it with from_pretrained() before prepare(), "
     "on rank 0 alone if memory is short, with the other ranks' model on the meta device."
 )
+_ON_META = " Call prepare(device=) first. Under a Trainer, use from_pretrained() on rank 0, and meta on the others."
 
 
 def slot_of(param: Tensor) -> tuple[ModelState, int] | None:
@@ -64,7 +66,8 @@ class Weights:
                 raise RuntimeError(self._state_dict.blame(name, f"{key} stands for shards without being a parameter"))
             if value.is_meta or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 kind = f"{type(value).__name__} on {value.device}"
-                raise RuntimeError(f"{key} is a {kind}. Checkpoints take plain or prepared models.")
+                remedy = _ON_META if value.is_meta else ""
+                raise RuntimeError(f"{key} is a {kind}. Checkpoints take plain or prepared models.{remedy}")
         self.buffers = {key: value for key, value in self.entries.items() if id(value) not in self.keys_of}
 
     def refuse_hidden(self, ids: set[int], consequence: str) -> None:
@@ -174,6 +177,13 @@ class Weights:
                     raise RuntimeError(f"{present[0]} and {key} are tied in the model, but differ in the file.")
         return values
 
+    def read_pretrained(self, source: Safetensors, strict: bool) -> dict[str, Any]:
+        """As read(). If the files hold the base of a model with LoRA, its adapters keep their values."""
+        if (stored_as := base_keys(self.module, self.entries, source.shapes)) is None:
+            return self.read(source, {}, [], strict)
+        source.rename(stored_as)
+        return self.read(source, {}, [key for key in self.entries if key not in stored_as], strict)
+
     def _check_keys(
         self, source: Checkpoint | Safetensors, own: dict[str, Any], omitted: list[str], strict: bool
     ) -> None:
@@ -187,8 +197,8 @@ class Weights:
         problems += [f"the model has no {listed(unknown)}"] if unknown else []
         advice = _FROM_PRETRAINED if hasattr(self.module, "save_pretrained") else ""
         if problems and strict:
-            remedy = "Build the model that was saved, or pass strict=False to skip these keys."
-            raise RuntimeError(f"{', and '.join(problems)}. {remedy}{advice}")
+            skipping = ", or pass strict=False to skip these keys" * (not self.entries.keys().isdisjoint(source.shapes))
+            raise RuntimeError(f"{', and '.join(problems)}. Build the model that was saved{skipping}.{advice}")
         for key, value in self.entries.items():
             shape = getattr(own[key], "shape", None) if key in own else source.shapes.get(key)
             if shape is not None and not key.endswith("_extra_state") and shape != true_shape(value):

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import deepcompile
+
 WIDTH = 256
 
 
@@ -150,6 +152,19 @@ def with_keywords(rank):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = torch.randint(16, (2, 5))
     return LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes)), BatchEncoding({"input_ids": text, "labels": text})
+
+
+def long_text(rank, **keywords):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model, text = LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes)), torch.zeros(1, 2**14, dtype=torch.long)
+    return deepcompile.compile_blocks(model), {"input_ids": text, "labels": text, **keywords}
+
+
+def long_text_without_a_cache(rank):
+    """transformers then reads the positions, to find packed sequences."""
+    return long_text(rank, use_cache=False)
 
 
 def layers_with_muon(rank):

@@ -110,6 +110,12 @@ def test_a_job_that_does_not_fit_gets_its_largest_tensors_and_remedies(plan):
     assert "a smaller batch" in last and "fused loss" not in last
 
 
+def test_transformers_builds_no_mask_that_a_real_run_would_not(plan):
+    options = "--world-size", 1, "--zero-stage", 0, "--json"
+    usual, without = (plan(job, *options)["stages"][0]["peak"] for job in ("long_text", "long_text_without_a_cache"))
+    assert usual == without < 2**28  # a mask's bytes
+
+
 def test_attention_with_fewer_heads_of_keys(plan):
     options = "--world-size", 1, "--zero-stage", 0, "--recompute", "--memory-budget", "1KiB"
     assert re.search(r"recomputes .*\d attention", plan("grouped_attention", *options))

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._backend.compilers import Options, compile_eagerly
+from ..._backend.passes.graphs import aten
 from ..._backend.records import GraphRecord
 from ..._module_hooks import install_casts
 from ..._torch import compat, extras
@@ -25,6 +27,8 @@ from ..._zero.sharded.tensor import Geometry
 from .calls import Activations, Call
 from .recompute import Cut, Leanest, activations_at
 from .variants import LevelRewriter, options_of
+
+_MOST_POSITIONS = 2**24
 
 
 class DryRun(extras.FakeTensorMode):
@@ -39,6 +43,8 @@ class DryRun(extras.FakeTensorMode):
         self.early_gradients = 0  # made before backward needs any weight
         self._held = 0  # bytes alive between forward and backward
         self._slots: dict[torch.UntypedStorage, int] = {}  # by handle
+        self._positions = WeakIdKeyDictionary()  # real tensors of integers, made from arange() alone
+        self._depth = 0  # of operators, which call others
         self._alive: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
     def train(
@@ -85,15 +91,35 @@ class DryRun(extras.FakeTensorMode):
         yield Call([Activations(saved=self._held - held)]), [{}]
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().dispatch(op, types, args, kwargs)
+        run = super().dispatch if self._depth else self._dispatch_with_positions
+        self._depth += 1
+        try:
+            result = run(op, types, args, kwargs)
+        finally:
+            self._depth -= 1
         is_read = op in (dc.allgather_param.default, dc.read_param.default)
         if is_read:
             self.reads[-1].append(self._slots[args[0].untyped_storage()])
         elif op in (dc.reduce_grad.default, dc.reduce_grad_mm.default) and not self.reads[-1]:
             self.early_gradients += 1
         for tensor in compat.tree_leaves(result):
-            if compat.is_fake(tensor) and not isinstance(tensor, ShardedParam) and not tensor.is_sparse:
+            is_made_here = compat.is_fake(tensor) or (isinstance(tensor, Tensor) and tensor in self._positions)
+            if is_made_here and not isinstance(tensor, ShardedParam) and not tensor.is_sparse:
                 self._alive.setdefault(tensor.untyped_storage(), 0 if is_read else tensor.untyped_storage().nbytes())
+        return result
+
+    def _dispatch_with_positions(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operator on fakes, but computes positions: unless it can read them, transformers builds a mask."""
+        tensors = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        follows = all(each in self._positions for each in tensors) if tensors else op.overloadpacket is aten.arange
+        if follows and op is aten._local_scalar_dense.default:
+            return op(*args)
+        if not follows or compat.schema_of(op).is_mutable:
+            return super().dispatch(op, types, args, kwargs)
+        fake = super().dispatch(op, types, *compat.tree_map_only(Tensor, self.from_tensor, (args, kwargs)))
+        if not isinstance(fake, Tensor) or fake.is_floating_point() or fake.numel() > _MOST_POSITIONS:
+            return fake
+        self._positions[result := op(*args, **kwargs or {})] = None
         return result
 
     def _new_param(self, spec: Spec) -> Tensor:

@@ -106,14 +106,15 @@ def test_keys_that_change_no_result_are_listed_and_offloading_takes_effect():
         with mock.patch("deepcompile.prepare", wraps=deepcompile.prepare) as prepare:
             make_engine(3, zero_optimization=zero, **keys)
             make_engine(3, compile={"offload_parameters": True, "offload_activation": True})
+            make_engine(2, activation_checkpointing={"cpu_checkpointing": True})
         make_engine(2, zero_optimization={"offload_param": {"device": "cpu"}})
         make_engine(1, communication_data_type="bf16", **FP32_SUMS)
         make_engine(1, bf16=BF16, data_types={"grad_accum_dtype": "bf16"})
     listed, switched_off, overruled = messages
     assert listed.endswith("comms_config, monitor_config, compile.disable, compile.backend.")
     assert "offload_param" not in listed
-    given = [(each.kwargs["offload_params"], each.kwargs.get("offload_activations")) for each in prepare.call_args_list]
-    assert given == [(True, None), ("auto", "auto")]
+    given = [tuple(map(each.kwargs.get, ("offload_params", "offload_activations"))) for each in prepare.call_args_list]
+    assert given == [(True, None), ("auto", "auto"), (None, "auto")]
     assert switched_off.endswith("no effect here: zero_optimization.offload_param.")
     assert overruled.endswith("no effect here: data_types.grad_accum_dtype.")
 

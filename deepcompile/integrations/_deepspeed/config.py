@@ -179,7 +179,7 @@ class Settings:
             raise ValueError("gradient_clipping is null. Write 0 for no clipping, or the largest norm.")
         if value is None:
             return
-        target = value.get("device") if isinstance(value, Mapping) else value
+        target = value.get("device", value.get("cpu_checkpointing")) if isinstance(value, Mapping) else value
         if key in OFFLOADS and target in (True, "cpu"):
             self._other_offloads.append(key)
         elif key in IGNORED or key in self._overridden:

@@ -102,10 +102,12 @@ IGNORED = {
 # So do all keys of these sections, but for the supported ones.
 MOSTLY_IGNORED = {"checkpoint"}
 
-# Of those, these take effect if they are true or name the CPU. Each gives a keyword of prepare() and its value.
+# Of those, these take effect if they are true, name the CPU, or hold cpu_checkpointing.
+# Each gives a keyword of prepare() and its value.
 OFFLOADS = {
     "zero_optimization.offload_param": ("offload_params", True),
     "zero_optimization.cpu_offload_param": ("offload_params", True),
+    "activation_checkpointing": ("offload_activations", "auto"),
     "compile.offload_parameters": ("offload_params", "auto"),
     "compile.offload_activation": ("offload_activations", "auto"),
 }

@@ -68,6 +68,18 @@ def test_the_least_budget_comes_in_one_error_and_is_near_the_peak(stage):
 
 
 @on_ranks(cpu=True)
+def test_auto_names_a_budget_that_also_holds_the_lower_stage_it_brings():
+    model = functools.partial(Tower, Block, 4, 32, rows=lambda step, rank: 8192)
+    with pytest.raises(RuntimeError, match="may take a lower stage") as refusal:
+        steps(by_blocks(start("auto", model, adamw, None, memory_budget="1MiB")), [0])
+    enough = int(re.search(r"allow (\d+) bytes", str(refusal.value))[1])
+    del refusal
+    gc.collect()
+    steps(run := by_blocks(start("auto", model, adamw, None, memory_budget=enough)), range(2))
+    assert planner_of(run).model.config.zero_stage < 3
+
+
+@on_ranks(cpu=True)
 def test_a_refused_batch_costs_nothing():
     model = functools.partial(Tower, rows=lambda step, rank: 8192 if step == 9 else 256)
 

@@ -20,6 +20,8 @@ from .sizes import format_size
 _SAFETY = 1.02  # the allocator rounds, and a plan's peak moves a little from step to step
 _ANY_HOST = Host()
 _FUSED_LOSS = "a fused loss, which makes no logits (Liger's, TRL's fused head, or torch's linear_cross_entropy)"
+_AUTO_AT_STAGE_3 = 'zero_stage=3 with "auto" for recompute and the offloads'
+MOST_REPLICATED = 1 / 6  # of the budget, below stage 3: a batch may need the rest, and only stage 3 could give it back
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,11 @@ class MemoryModel:
             "optimizer workspace": max(0, workspace - activations - in_flight),
         }
 
+    def replicated(self, shards_state: bool) -> int:
+        """The bytes that each rank holds below stage 3: whole weights and fp32 sums, and at stage 0 Adam's state."""
+        trained = sum(bucket.numel for bucket in self.layout.buckets if bucket.trainable)
+        return sum(bucket.nbytes for bucket in self.layout.buckets) + trained * (4 if shards_state else 16)
+
     def deferred(self, plan: MemoryPlan) -> int:
         """The bytes of whole gradients that the plan keeps beyond the usual ones."""
         buckets = self.layout.buckets
@@ -265,9 +272,17 @@ class MemoryModel:
             )
             raise BudgetError(
                 f"memory_budget is {format_size(budget)}, but the least that can work is "
-                f"{format_size(least, math.ceil)} ({least} bytes): {_parts(usage)}.{unknown} "
+                f"{format_size(least, math.ceil)} ({least} bytes): {_parts(usage)}.{unknown}{self._lower_stage(least)} "
                 f"{self.advice(budget, usage['activations'], calls)}"
             )
+
+    def _lower_stage(self, least: int) -> str:
+        """Says what to allow, if a budget of `least` would let zero_stage="auto" take a stage that needs more."""
+        may_drop = self.options.keeps_local and self.config.shards_weights
+        if not may_drop or self.replicated(shards_state=True) > MOST_REPLICATED * least:
+            return ""
+        enough = min(least + self.replicated(shards_state=False), math.ceil(least / (1 - MOST_REPLICATED)))
+        return f' With so much, "auto" may take a lower stage: allow {enough} bytes.'
 
     def advice(self, budget: int, activations: int, calls: Sequence[Call]) -> str:
         """Names the largest tensors at the least peak, and what would make the job fit."""
@@ -288,12 +303,12 @@ class MemoryModel:
         with_more_host = replace(self, host=_ANY_HOST)
         host_is_full = sum(with_more_host.least(calls).values()) < sum(self.least(calls, lean).values())
         for_activations = {
-            "a smaller batch": True,
+            "a smaller batch or shorter sequences": True,
             'recompute="auto"': not options.recompute,
             'offload_activations="auto"': not options.offload_activations and len(calls) > 3,
         }
         for_the_rest = {
-            "a higher zero_stage": not config.shards_weights,
+            _AUTO_AT_STAGE_3 if options.keeps_local else "a higher zero_stage": not config.shards_weights,
             "offload_optimizer": config.shards_state and not self.options.offload_optimizer,
             "offload_params": config.shards_weights and not options.offload_params,
             "a lower bucket_mb": config.shards_grads,

@@ -47,7 +47,7 @@ class Planner(_hooks.Feature):
             placement.away, placement.hosted = set(self.plan.offloaded), set(self.plan.hosted)
         self.parker = Parker(state.device) if model.options.offload_activations else None
         self._is_parking = False  # around the call that is running
-        self.ledger = Ledger()
+        self.ledger, self.latest_plan = Ledger(), self.plan  # under which the ledger's latest forward ran
         self.job: Job | None = None  # what the latest plan was made for; None in the first step
         self._misses = allocator.Misses(self._state, self.ledger)
         self._unstepped: deque[list[Entry]] = deque(maxlen=64)  # forwards since the last step
@@ -238,7 +238,7 @@ class Planner(_hooks.Feature):
             self.ledger.remember(calls)
             self._outdate()
             self._misses.after_forward(entries)
-        self.ledger.latest = entries
+        self.ledger.latest, self.latest_plan = entries, self.plan
         self._unstepped.append(entries)
 
     def _warn_if_over(self, entries: Sequence[Entry]) -> None:

@@ -10,14 +10,13 @@ from dataclasses import replace
 from ..._zero.config import MIB, Config
 from ..._zero.layout import Layout
 from .costs import Costs
-from .memory import MemoryModel, MemoryPlan
+from .memory import MOST_REPLICATED, MemoryModel, MemoryPlan
 from .options import BudgetOptions
 from .simulation import Job, simulate
 
 _TOKENS = 4096  # of a typical micro-batch
 _HOST_SECONDS = 25e-6  # that stage 3 adds to a step for each parameter, where the host can't run ahead
 _BUCKET_SECONDS = 50e-6  # of the host, for each bucket
-_MOST_REPLICATED = 1 / 6  # of the budget, below stage 3: a batch may need the rest, and only stage 3 could give it back
 _MOST_TRANSIENT = 1 / 5  # of the budget, for buckets that are gathered or in flight
 _LEAST_BUCKET = 4 * MIB
 
@@ -40,11 +39,9 @@ def choose(
 
 def _excess(model: MemoryModel, budget: int, is_last_resort: bool) -> float:
     """By how many bytes the layout takes more than its share of the budget."""
-    buckets, usage = model.layout.buckets, model.usage(model.leanest())
-    trained = sum(bucket.numel for bucket in buckets if bucket.trainable)
-    whole = usage["weights"] + trained * (4 if model.config.shards_state else 16)  # with fp32 sums, and Adam's state
-    if whole > _MOST_REPLICATED * budget and not is_last_resort:
+    if model.replicated(model.config.shards_state) > MOST_REPLICATED * budget and not is_last_resort:
         return math.inf
+    usage = model.usage(model.leanest())
     return max(usage["gathered weights"] + usage["buckets in flight"] - _MOST_TRANSIENT * budget, 0)
 
 

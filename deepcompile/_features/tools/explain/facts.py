@@ -43,7 +43,7 @@ def memory_usage(state: ModelState, records: Sequence[GraphRecord]) -> dict[str,
     """Bytes by kind, at the peak. Only a planner watches which graphs are alive together."""
     model, plan = memory_plan(state)
     if (planner := planners.get(state)) and planner.ledger.latest:
-        return planner.ledger.peak_of(planner.ledger.latest, model, plan)
+        return planner.ledger.peak_of(planner.ledger.latest, model, planner.latest_plan)
     saved = max((record.notes.get("saved bytes", 0) for record in records), default=0)
     return model.least([Call([Activations(saved, saved, [(0, saved)])])], plan)
 

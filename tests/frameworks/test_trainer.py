@@ -104,6 +104,25 @@ def test_a_run_of_ddp_resumes_with_zero(tmp_path, model):
 
 
 @on_ranks()
+@torch.compiler.set_stance("force_eager")
+def test_a_run_of_ddp_resumes_on_meta_only_if_rank_0_can_take_its_weights(tmp_path):
+    from transformers import Trainer
+
+    def resumed(is_on_meta):
+        with torch.device("meta" if is_on_meta else "cpu"):
+            model = decoder()
+        ours = trainer_of(Trainer, model, tmp_path / "zero", {"zero_stage": 3})
+        ours.train(str(tmp_path / "ddp" / "checkpoint-2"))
+        return ours
+
+    (theirs := trainer(decoder, tmp_path / "ddp", None)).train()
+    dist.barrier()
+    with pytest.raises(RuntimeError, match="on meta on rank 0"):
+        resumed(is_on_meta=True)
+    assert_same_run(resumed(is_on_meta=dist.get_rank() > 0), theirs)
+
+
+@on_ranks()
 def test_resuming_without_readable_optimizer_state_is_refused(tmp_path):
     trainer(decoder, tmp_path, None, max_steps=2).train()
     if dist.get_rank() == 0:

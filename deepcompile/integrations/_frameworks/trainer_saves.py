@@ -159,6 +159,12 @@ class StagedSaves(_Saving):
         is_overridden = "_load_from_checkpoint" in self._zero_overridden
         self._zero_lacks_weights = Path(resume_from_checkpoint, SHARDS).exists() and not is_overridden
         if not self._zero_lacks_weights:
+            with together(ranks, "resuming"):
+                if ranks.rank == 0 and any(param.is_meta for param in self.model.parameters()):
+                    raise RuntimeError(
+                        f"Trainer reads the weights of {resume_from_checkpoint} whole, but the model is on meta on "
+                        "rank 0, where they would be lost. Build it on the CPU there."
+                    )
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

@@ -281,8 +281,9 @@ class Driver:
             if reply := group.call("time", setting.steps, deadline=self.deadline(120)):
                 row["rounds"].append(reply)
         row |= group.call("explain", deadline=self.deadline(30)) or {}
-        group.call("profile", 1, self.args.profile, deadline=self.deadline(120))
-        row |= group.call("read_profile", 1, self.args.profile, deadline=self.deadline(60)) or {}
+        if not setting.is_slow:
+            group.call("profile", 1, self.args.profile, deadline=self.deadline(120))
+            row |= group.call("read_profile", 1, self.args.profile, deadline=self.deadline(60)) or {}
         group.close()
         summarize([row])
         row |= {"cap_gib": memory_cap / GIB, "turn_s": time.monotonic() - began}

@@ -23,8 +23,8 @@ CHECKPOINTED = "fsdp2:checkpoint=True"
 ROWS = {
     setting.name: setting
     for setting in [
-        row("longest", "liger-8b", None, AUTO, tokens=327680, steps=1),
-        row("one-sequence", "long-liger-8b", None, AUTO, tokens=131072, steps=1),
+        row("longest", "liger-8b", None, AUTO, tokens=327680, steps=1, is_slow=True),
+        row("one-sequence", "long-liger-8b", None, AUTO, tokens=131072, steps=1, is_slow=True),
         row(
             "long",
             "liger-8b",

@@ -22,6 +22,7 @@ class Setting:
     device: str = "cuda"  # bf16 over fp32 masters on "cuda", fp32 on "cpu"
     rounds: int = 9
     steps: int = 12  # per round
+    is_slow: bool = False  # a step takes most of a minute, so one warms up and none is profiled
     compiler: str = "inductor"
     delay_ms: float = 0  # the mean of a random pause before each forward, backward and update
     link: Link | None = None  # emulated, under a fake group

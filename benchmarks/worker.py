@@ -98,7 +98,7 @@ class Rank:
         self.trainer = CONTENDERS[self.job.kind].build(model, self.setting, **self.job.options)
         self.synchronize()
         losses, set_up, seconds = [], time.perf_counter() - began, []
-        for number in range(1, self.trainer.warm_up_steps + 1):
+        for number in range(1, 2 if self.setting.is_slow else self.trainer.warm_up_steps + 1):
             began = time.perf_counter()
             self.step()
             self.synchronize()

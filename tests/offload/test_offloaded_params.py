@@ -130,7 +130,10 @@ def late_loop(run):
     batches = [[run.batch(step, rank) for rank in range(run.world)] for step in range(4)]
     by_blocks(run)
     for step, by_rank in enumerate(batches):
-        run.mean(lambda rank, by_rank=by_rank: run.forward(*by_rank[rank])).backward()
+        for _ in range(2):
+            run.mean(lambda rank, by_rank=by_rank: run.forward(*by_rank[rank])).backward()
+            delay()
+        run.clip(0.5)
         delay()
         run.optimizer.step()
         run.optimizer.zero_grad()

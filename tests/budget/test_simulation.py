@@ -164,3 +164,13 @@ def test_the_stage_and_the_buckets():
     assert chosen(adapters, GIB // 2)[0] == 3
     (stage, roomy), (_, tight) = (chosen(specs(matrices=8), budget * GIB) for budget in (70, 8))
     assert stage == 3 and tight < roomy and 6 * tight <= 8 * GIB / 5
+
+
+def test_sums_of_hosted_gradients_hide_behind_backward_until_the_hosts_link_is_full():
+    def waits(host_bytes):
+        base = job(0.01, micro_batches=4, speed=IDEAL._replace(host_bytes=host_bytes))
+        return simulate(base, plan(base, hosted=EVERY)).for_host
+
+    read_by_update, summed = 2 * 2 * GIB, (1 + 3 * 2) * 2 * GIB  # the fp32 shards have 2 GiB
+    assert read_by_update / 25e9 < waits(25e9) < 1.1 * read_by_update / 25e9
+    assert waits(1e8) > 0.8 * (read_by_update + summed) / 1e8

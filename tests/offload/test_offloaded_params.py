@@ -162,7 +162,8 @@ def test_a_model_that_is_larger_than_its_peak_with_copies_slower_than_compute():
         options = {"offload_params": is_hosted, "device": device()}
         run = by_blocks(Subject(module, torch.optim.SGD(module.parameters(), 1e-6), 3, None, **options))
         for step in range(3):
-            run.loss(step).backward()
+            for micro_batch in range(1 + step):
+                run.loss(step + 10 * micro_batch).backward()
             run.optimizer.step()
             run.optimizer.zero_grad()
         assert (torch.cuda.max_memory_allocated() - before < 2 * 2**30) == is_hosted

@@ -162,17 +162,9 @@ void GradientStore::add_to_reduced(int index, const Tensor& shard) {
   // Widening a single backward's bf16 gradient would cost a pass and add nothing. An fp16 one has yet to
   // be unscaled, and would underflow.
   const bool keep = shard.scalar_type() == at::kBFloat16 && bucket.dtype == at::kBFloat16;
-  Tensor& reduced = buckets_[index].reduced;
-  accumulate(reduced, shard, keep ? bucket.dtype : bucket.accumulate_dtype, index);
-  if (const Tensor& home = buckets_[index].home; home.defined() && !reduced.is_alias_of(home))
-    reduced = home.view(reduced.scalar_type()).narrow(0, 0, reduced.numel()).copy_(reduced);
-}
-
-// A gradient leaves its old home at once, or it would keep that memory and be summed there.
-void GradientStore::set_home(int index, Tensor home) {
-  const Tensor old = std::exchange(buckets_[index].home, std::move(home));
-  Tensor& reduced = buckets_[index].reduced;
-  if (old.defined() && reduced.defined() && reduced.is_alias_of(old)) reduced = reduced.clone();
+  const auto first_dtype = keep ? bucket.dtype : bucket.accumulate_dtype;
+  if (buckets_[index].home.defined()) return add_at_home(index, shard, first_dtype);
+  accumulate(buckets_[index].reduced, shard, first_dtype, index);
 }
 
 // Makes `reduced` complete: waits for the reduction and, if there are replicas, for the all-reduce between them.
@@ -181,6 +173,7 @@ void GradientStore::receive(int index) {
   finish_reduction(index);
   model_.waits.time(Waits::kReductions, gradient.merger, model_.device);
   if (gradient.merging.defined()) add_to_reduced(index, std::exchange(gradient.merging, {}));
+  gradient.way_home.wait();
 }
 
 // Runtime calls this when backward ends, or at the latest before clipping and the step.

@@ -1,6 +1,7 @@
 // The path of a gradient: into its slot, and through a collective into this rank's shard.
 #pragma once
 
+#include "store/beside.h"
 #include "store/model.h"
 
 namespace dc {
@@ -21,7 +22,7 @@ class GradientStore {
   struct Gradient {
     Tensor local, arriving, unmerged, merging, reduced;
     Tensor home;  // if there is one, `reduced` lies in it: host memory, which the device can address
-    Transfer reduction, merger;
+    Transfer reduction, merger, way_home;
     bool stays_local = false;  // later backwards will add to this one, so `local` is fp32 at least until it is sent
     int64_t reduces = 0, merges = 0;
   };
@@ -36,7 +37,7 @@ class GradientStore {
 
   void reduce(int bucket);
   void merge(int bucket);
-  void receive(int bucket);  // waits for both
+  void receive(int bucket);  // waits for both, and for the way home
   void receive_all();
   void set_home(int bucket, Tensor home);
   void take_over(GradientStore& other);
@@ -63,10 +64,13 @@ class GradientStore {
   void finish_reduction(int bucket);
   void accumulate(Tensor& sum, const Tensor& shard, at::ScalarType first_dtype, int bucket) const;
   void add_to_reduced(int bucket, const Tensor& shard);
+  void add_at_home(int bucket, const Tensor& shard, at::ScalarType first_dtype);
 
   Model& model_;
   std::vector<Gradient> buckets_;
   std::deque<int> in_flight_;  // reductions that hold a buffer which their wait frees
+  Beside beside_{model_.device};
+  int last_sent_home_ = 0;
 };
 
 }  // namespace dc

@@ -1,4 +1,4 @@
-// Sums of reduced shards: with other replicas', and with those that a rank received while it served a plan.
+// Sums of reduced shards: with other replicas', with those received while serving a plan, and in host memory.
 #include "store/gradients.h"
 
 namespace dc {
@@ -29,6 +29,30 @@ void GradientStore::take_over(GradientStore& other) {
     buckets_[index].reduces += theirs.reduces;
     buckets_[index].merges += theirs.merges;
   }
+}
+
+// Fetches the earlier sum, adds the shard, and sends the result home. A kernel that added in place would hold the whole
+// device for as long as those copies take. One bucket travels at a time, which bounds the buffers.
+void GradientStore::add_at_home(int index, const Tensor& shard, at::ScalarType first_dtype) {
+  buckets_[std::exchange(last_sent_home_, index)].way_home.wait();
+  Gradient& gradient = buckets_[index];
+  const Tensor earlier = gradient.reduced;
+  const Tensor fetched = earlier.defined() ? at::empty_like(earlier) : Tensor();
+  const auto dtype = earlier.defined() ? model_.buckets[index].accumulate_dtype : first_dtype;
+  const Tensor sum = shard.to(dtype, false, /*copy=*/true);
+  gradient.reduced = gradient.home.view(dtype).narrow(0, 0, sum.numel());
+  const auto add = [&] { gradient.reduced.copy_(earlier.defined() ? sum.add_(fetched.copy_(earlier)) : sum); };
+  const auto finish = beside_.start(add, {earlier, fetched, sum});
+  gradient.way_home = {model_.ranks->job_rank, "sum of " + model_.buckets[index].label, {}, {}, finish};
+}
+
+// A gradient leaves its old home at once, or it would keep that memory.
+void GradientStore::set_home(int index, Tensor home) {
+  Gradient& gradient = buckets_[index];
+  gradient.way_home.wait();
+  const Tensor old = std::exchange(gradient.home, std::move(home));
+  if (old.defined() && gradient.reduced.defined() && gradient.reduced.is_alias_of(old))
+    gradient.reduced = gradient.reduced.clone();
 }
 
 }  // namespace dc

@@ -1,8 +1,7 @@
 // Whole weights: gathered after a step at stages 1 and 2, and around each use at stage 3.
 #pragma once
 
-#include <c10/core/StreamGuard.h>
-
+#include "store/beside.h"
 #include "store/model.h"
 
 namespace dc {
@@ -69,26 +68,14 @@ class WeightStore {
     model_.note("gather", index);
   }
 
-  // Copies the shard from the host on a stream of its own. The collective follows that stream.
+  // Copies the shard from the host, and the collective follows that copy. A new plan may replace the shard meanwhile.
   void start_beside(int index, const Tensor& whole, const Tensor& shard) {
-    const at::Device device = model_.device;
-    const c10::impl::VirtualGuardImpl streams(device.type());
-    if (!beside_) beside_ = streams.getStreamFromGlobalPool(device);
-    c10::Event ready(device.type());  // by then the shard is up to date, and nothing else uses the memory of `whole`
-    ready.record(streams.getStream(device));
-    ready.block(*beside_);
-    const c10::StreamGuard guard(*beside_);
-    start(index, whole, model_.buckets[index].ranks->own_shard(whole).copy_(shard));
-    const auto copied = std::make_shared<c10::Event>(device.type());
-    copied->record(*beside_);
-    // A world of one has no collective to wait for. The transfer also keeps the shard, which a new plan may replace.
-    buckets_[index].transfer.finish = [copied, device, shard] {
-      copied->block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-    };
+    const auto gather = [&] { start(index, whole, model_.buckets[index].ranks->own_shard(whole).copy_(shard)); };
+    buckets_[index].transfer.finish = beside_.start(gather, {shard});  // a world of one has no collective to wait for
   }
 
   Model& model_;
-  std::optional<c10::Stream> beside_;
+  Beside beside_{model_.device};
   std::vector<Gathered> buckets_;
 };
 

@@ -155,7 +155,7 @@ class MemoryModel:
             in_flight += reduced
         if hosted := sum(layout.shard_numel(index) for index in plan.hosted if layout.buckets[index].trainable):
             grads -= grads * hosted // sum(numel for _, numel in own)
-            in_flight = max(in_flight, sum(sorted(local)[-3:])) + 4 * max(numel for _, numel in own)
+            in_flight = max(in_flight, sum(sorted(local)[-3:])) + self._on_way_home(plan)
         gathered = 0
         if config.shards_weights:
             # A lone shard on the device is the whole.
@@ -203,7 +203,14 @@ class MemoryModel:
         sent = sorted((each.numel * each.reduce_dtype.itemsize for each in buckets if each.trainable), reverse=True)
         local = sum(buckets[index].numel * max(buckets[index].reduce_dtype.itemsize, 4) for index in plan.local)
         local -= sum(4 * self.layout.shard_numel(index) for index in plan.local)  # no shard is summed beside them
-        return local + sum(sent[: plan.in_flight] if plan.runs_on else sent[3 : plan.in_flight + 1])
+        if plan.runs_on:
+            return local + sum(sent[: plan.in_flight]) + self._on_way_home(plan)
+        return local + sum(sent[3 : plan.in_flight + 1])
+
+    def _on_way_home(self, plan: MemoryPlan) -> int:
+        """The bytes of a hosted bucket's new sum of gradients, and of the earlier one that is added to it."""
+        shards = (self.layout.shard_numel(index) for index in plan.hosted if self.layout.buckets[index].trainable)
+        return (8 if self.accumulates else 4) * max(shards, default=0)
 
     def owners_workspace(self, plan: MemoryPlan) -> int:
         return max((each.workspace_bytes(plan.offloaded) for each in self.owners), default=0)

@@ -110,6 +110,8 @@ class _Step:
         self._waited = {"gathers": 0.0, "reductions": 0.0, "host": 0.0}
         self._resident: dict[int, float] = {}  # when each arrives, if it has been gathered since the update
         self._in_flight: deque[float] = deque()  # when each reduction ends
+        self._summed = 0.0  # when the latest gradient reaches the host
+        self._has_sum: set[int] = set()  # the buckets that have one there
 
     def times(self) -> Times:
         return Times(self._now, self._link_busy, *self._waited.values())
@@ -190,8 +192,8 @@ class _Step:
             self._compute(summed * _WIDENED_BYTES / job.speed.memory_bytes)
         if is_held_back and not syncs:
             return
-        if index in self._plan.hosted:  # the kernel that adds to the shard's gradient runs at the link's speed
-            self._use_host(layout.shard_numel(index) * self._gradient_itemsize(index))
+        if index in self._plan.hosted:
+            self._sum_on_host(index)
         nbytes = bucket.numel * bucket.reduce_dtype.itemsize
         if not self._config.shards_state:
             return self._in_flight.append(self._send(2 * nbytes, layout.replicas))
@@ -200,6 +202,16 @@ class _Step:
             self._far_link_free = max(self._far_link_free, ends) + merge
         if self._config.shards_grads:
             self._receive(self._plan.in_flight)
+
+    def _sum_on_host(self, index: int) -> None:
+        """Queues a gradient's way to the host. An earlier sum comes from there first, as the weights do."""
+        self._wait(self._summed, "host")
+        seconds = self._layout.shard_numel(index) * self._gradient_itemsize(index) / self._job.speed.host_bytes
+        self._summed = self._now + seconds
+        if index in self._has_sum:
+            self._host_free = max(self._host_free, self._now) + seconds
+            self._summed = self._host_free + seconds
+        self._has_sum.add(index)
 
     def _gradient_itemsize(self, index: int) -> int:
         bucket = self._layout.buckets[index]
@@ -212,6 +224,7 @@ class _Step:
     def finish_reductions(self) -> None:
         self._receive(0)
         self._wait(self._far_link_free, "reductions")
+        self._wait(self._summed, "host")
 
     def update(self) -> None:
         job, layout, early = self._job, self._layout, self._job.gathered_early(self._plan)

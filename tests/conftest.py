@@ -8,6 +8,7 @@ from support import RankError
 from support.pool import Pool
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer to the Hub
+os.environ["USE_HUB_KERNELS"] = "NO"  # or on a GPU, from_pretrained() downloads kernels
 
 
 def pytest_addoption(parser):

@@ -34,10 +34,9 @@ class WriterPeers(Peers):
             self._spares = _spares.setdefault(group, [])
             self._gloo = self._spares.pop() if self._spares else None
             if not all(peers.gather(self._gloo is not None)):
-                store = dist.PrefixStore(f"deepcompile-{name}", group.get_group_store())
                 reached = torch.device(dist.get_backend_config(group).partition(":")[0])  # the model's may not be
                 # This connects the ranks that are a power of two apart, so the writers never need the store.
-                self._gloo = connect_gloo(store, self.rank, self.size, compat.group_timeout(group, reached))
+                self._gloo = connect_gloo(name, self.rank, self.size, compat.group_timeout(group, reached))
                 forks.keep_in_children(self._gloo)
 
     def gather(self, value: Any, *, rank0_only: bool = False) -> list[Any]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -94,8 +94,7 @@ def coordinator_of(group: dist.ProcessGroup, device: torch.device) -> Any:
         # A store may hold the keys of an earlier group. Summing a new prefix also waits for every rank.
         nonce = torch.tensor([secrets.randbits(40)], device=device)
         dist.all_reduce(nonce, group=group)
-        store = dist.PrefixStore(f"deepcompile-{nonce.item()}", group.get_group_store())
-        channel = ops.load().GlooChannel(connect_gloo(store, group.rank(), group.size(), timeout))
+        channel = ops.load().GlooChannel(connect_gloo(nonce.item(), group.rank(), group.size(), timeout))
         weakref.finalize(dist.group.WORLD, channel.close)
         by_members[members] = ops.load().Coordinator(channel)
     forks.keep_in_children(group)
@@ -104,9 +103,11 @@ def coordinator_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     return by_members[members]
 
 
-def connect_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+def connect_gloo(name: object, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
     """Makes a gloo group. Its one timeout must outlast compiling, so a thread connects, and gets less time."""
     control: Future[dist.ProcessGroupGloo] = Future()
+    # Not a subgroup's store: the ranks of a split NCCL group may each have another name for it, and so other keys.
+    store = dist.PrefixStore(f"deepcompile-{name}", cast(dist.ProcessGroup, dist.group.WORLD).get_group_store())
 
     def connect() -> None:
         try:

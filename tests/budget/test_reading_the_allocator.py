@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import gc
+from unittest import mock
 
 import pytest
 from budgets import Tower, by_blocks, choice_of, planner_of
 from support import on_ranks, start
+from test_memory import Deep, adamw, gathers_per_step, held_bytes
 
+import deepcompile
 from deepcompile._features.budget import allocator
 
 BUDGET = 900_000
@@ -79,3 +82,30 @@ def test_nor_does_a_batch_that_is_given_up(runs_out):
             job.run.optimizer.zero_grad()
         gc.collect()
         assert [job.step(), job.step()] == [before, before]
+
+
+@on_ranks(cpu=True)
+def test_an_update_that_takes_a_little_more_than_was_thought_leaves_the_weights_resident():
+    def resident_after(excess):
+        run = start(3, Deep, adamw, compiler=None, memory_budget="1GiB")
+        planner, reading = planner_of(by_blocks(run)), [allocator.Reading()]
+        with mock.patch.object(allocator, "read", lambda _: reading[0]):
+            gathers_per_step(run, 2)
+            peak = sum(planner.model.usage(planner.plan).values())
+            planner.budget, reading[0] = int(1.25 * peak), allocator.Reading(peak=peak + excess)
+            for _ in range(2):
+                gathers_per_step(run, 2)
+        return planner.plan.resident
+
+    assert resident_after(1000) == resident_after(0) != frozenset()
+
+
+@on_ranks(cpu=True)
+def test_the_state_of_a_resumed_optimizer_counts_once(tmp_path):
+    first, resumed = (start(3, Deep, adamw, compiler=None, memory_budget="1GiB") for _ in range(2))
+    gathers_per_step(first, 1)
+    deepcompile.save(tmp_path, first.model, first.optimizer)
+    deepcompile.load(tmp_path, resumed.model, resumed.optimizer)
+    with mock.patch.object(allocator, "read", lambda _: allocator.Reading(*[sum(held_bytes(resumed).values())] * 2)):
+        gathers_per_step(resumed, 1)
+    assert planner_of(resumed).model.unseen == 0

@@ -200,6 +200,7 @@ def test_no_race_when_a_stream_is_late(slow):
             run.loss(step + 20)  # dropped while copies are under way
             for micro_batch in range(2):
                 run.loss(step + 10 * micro_batch).backward()
+            run.clip(0.5)  # or the weights would overflow
             run.step()
 
     with mock.patch.object(Offload, "beside_compute", delayed):

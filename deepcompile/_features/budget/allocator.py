@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ..._zero.state import ModelState
+from ..._zero.step.optimizers import tables_of
+from ..optimizers.entries import tensors_in
 from . import host
 from .calls import Call
 from .ledger import Entry, Ledger
@@ -53,6 +55,7 @@ class Misses:
         self._last = read(state.device)._replace(peak=0)
         self._ends: list[tuple[Sequence[Entry], int]] = []  # this step's new forwards, each with the peak so far
         self.was_refused = False
+        self.at_start = 0  # bytes beside the model's when its first forward began: the batch, for one
 
     def _new_peak(self) -> Reading | None:
         """Reads the allocator, if it has a new peak. The peak of a batch that was given up is forgotten."""
@@ -65,13 +68,23 @@ class Misses:
 
     def before_step(self, model: MemoryModel, plan: MemoryPlan) -> bool:
         """Books what ran since the last step, such as an evaluation. Tells whether that needed more than was known."""
-        if not (now := self._new_peak()) or self._state.steps == 0:
+        if self._state.steps == 0:
+            self.at_start = read(self._state.device).current - self._at_rest(model, plan)
+            return False
+        if not (now := self._new_peak()):
             return False
         self._last, usage = now, model.usage(plan)
         if now.peak <= sum(usage.values()) + model.unseen:  # the update's own
             return False
-        self._ledger.remember([Call(after=now.peak - usage["weights"] - usage["optimizer state"] - model.unseen)])
+        known = self._at_rest(model, plan) + model.unseen + _kept_gradients(model, plan)
+        self._ledger.remember([Call(after=now.peak - known)])
         return True
+
+    def _at_rest(self, model: MemoryModel, plan: MemoryPlan) -> int:
+        """The bytes of weights and optimizer state that exist now, between steps."""
+        usage, buckets = model.usage(plan), map(self._state.runtime.bucket, range(len(model.layout.buckets)))
+        gathered = min(sum(each.whole.nbytes for each in buckets if each.whole is not None), usage["gathered weights"])
+        return usage["weights"] + gathered + usage["optimizer state"] - self._state_to_come(model, plan)
 
     def after_forward(self, entries: Sequence[Entry]) -> None:
         if now := self._new_peak():
@@ -87,13 +100,21 @@ class Misses:
         model = replace(model, unseen=max(model.unseen, standing))
         for entries, peak in ends:
             known = model.fixed(plan) + model.unseen + sum(entry.saved for entry in entries) - entries[-1].gone
-            known += usage["gradients"] if model.accumulates or model.keeps_gradients else 0
+            known += _kept_gradients(model, plan)
             self._ledger.remember([*[Call()] * (len(entries) - 1), Call(after=max(peak + to_come - known, 0))])
         predicted = max(sum(self._ledger.peak_of(entries, model, plan).values()) for entries in [[], *forwards])
         return model.unseen + max(now.peak + to_come - predicted, 0)
 
     def _state_to_come(self, model: MemoryModel, plan: MemoryPlan) -> int:
-        """The bytes of state that an optimizer has yet to make, in its first update."""
-        state = self._state
-        masters = sum(master.nbytes for master in state.weights.masters.values() if master.device == state.device)
-        return model.usage(plan)["optimizer state"] - masters if state.steps == 0 else 0
+        """The bytes of state that an optimizer has yet to make, in its first update. A resumed one has made it."""
+        if (state := self._state).steps:
+            return 0
+        tables = [table for each in state.optimizers for table in tables_of(each.optimizer)]
+        made = tensors_in([*state.weights.masters.values(), *(list(table.values()) for table in tables)])
+        on_device = sum(each.nbytes for each in made if each.device == state.device)
+        return max(model.usage(plan)["optimizer state"] - on_device, 0)
+
+
+def _kept_gradients(model: MemoryModel, plan: MemoryPlan) -> int:
+    """The bytes of gradients that the memory model counts during a forward."""
+    return model.usage(plan)["gradients"] if model.accumulates or model.keeps_gradients else 0

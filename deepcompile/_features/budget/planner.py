@@ -93,6 +93,7 @@ class Planner(_hooks.Feature):
         """By how much the next call would exceed the room, if all gradients stood beside it and nothing was parked."""
         usage = self.model.usage(self.plan)
         need = option.peak + usage["gradients"] + usage["buckets in flight"]
+        need += max(self._misses.at_start - self.model.unseen, 0) if self.job is None else 0
         return self.ledger.held + need - self.model.room(self.budget, self.plan)
 
     def _level(self, call: Call, params: int, is_own: bool) -> int:

@@ -138,6 +138,11 @@ class Emulator:
         for name, kernel in self._kernels().items():
             self._library.impl(name, kernel, device.upper(), allow_override=True)
 
+    def drain(self) -> None:
+        """Lets go of the collectives that nobody has waited for, such as a discarded model's early gathers."""
+        for arrival in self._arrivals:
+            arrival.wait()
+
     def _kernels(self) -> dict[str, Any]:
         """By c10d's schemas. The dispatcher leaves out trailing arguments that have their defaults."""
 

@@ -69,6 +69,8 @@ class Rank:
         except Exception:  # such as a lack of memory, which the others share for now
             traceback.print_exc()
         trainer = None
+        if self.emulator:
+            self.emulator.drain()
         self.synchronize()
         for _ in range(2):  # finalizers free more
             gc.collect()

@@ -179,7 +179,10 @@ class _Step:
             self._wait(arrival or self._resident.get(index, 0), "gathers")
             self._compute(seconds * job.shares[index])
             after(index)
-        self._use_host(plan.parked, beside=PARKING_SHARE * seconds)
+        # A hosted bucket's copy queues behind activations that come back, and the device waits for both.
+        hidden = 1 - len(plan.hosted) / len(buckets) if least_reads > 1 else 1
+        self._use_host(plan.parked * (1 - hidden))
+        self._use_host(plan.parked * hidden, beside=PARKING_SHARE * seconds)
         self._compute(plan.parked / job.speed.memory_bytes)
 
     def _reduce(self, index: int, syncs: bool) -> None:

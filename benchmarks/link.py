@@ -136,7 +136,8 @@ class Emulator:
             self._queues = torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1)  # inside, between
         self._library = torch.library.Library("c10d", "IMPL")
         for name, kernel in self._kernels().items():
-            self._library.impl(name, kernel, device.upper(), allow_override=True)
+            # After a graph break Dynamo would trace it, as it would any Python function.
+            self._library.impl(name, torch.compiler.disable(kernel), device.upper(), allow_override=True)
 
     def drain(self) -> None:
         """Lets go of the collectives that nobody has waited for, such as a discarded model's early gathers."""

@@ -89,8 +89,8 @@ ROWS = {
             "auto:experts=8",
             "stage3:experts=8,recompute=auto",
             "auto",
-            "fsdp2-keep:experts=8,share=0.3,prefetch=2",
-            "fsdp2:experts=8,checkpoint=True",
+            "fsdp2:experts=8,checkpoint=0.35,prefetch=2,expandable=True",
+            "fsdp2-keep:experts=8,checkpoint=0.6,prefetch=2,expandable=True",
             steps=4,
         ),
         row(

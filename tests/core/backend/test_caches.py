@@ -52,6 +52,7 @@ def test_one_cache_folder_serves_plain_inductor_and_every_stage(ranks, tmp_path)
     def compilations(stage, world=2, **options):
         return sum(ranks.run(in_cache, tmp_path, check, stage, compiler="inductor", world=world, **options))
 
+    ranks.restart()  # a process that has had a budget compiles by levels, under other keys
     assert sum(ranks.run(in_cache, tmp_path, plain_inductor_gives_local_gradients)) > 0
     assert compilations(ALONE) > 0
     for stage in (2, 3):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import UserDict
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from support.tape import replaying
 from torch.utils.checkpoint import checkpoint
 
 import deepcompile
+from deepcompile import _hooks
+from deepcompile._features.budget.planner import Planner
 from deepcompile._features.capture.decision import MOST_GRAPHS
 
 
@@ -71,6 +74,17 @@ def test_fifty_steps_with_all_that_a_job_does(ranks, tmp_path, stage, world):
 )
 def test_fifty_steps_with_options(ranks, tmp_path, stage, options):
     ranks.run(long_job, stage, tmp_path, **options)
+
+
+@on_ranks()
+def test_planning_again_costs_no_replay_if_the_plan_stays():
+    def count():
+        run = check_captured(3, lambda run, capture: calls(run, capture(whole_step(run))), memory_budget="1GiB")
+        return replays(run.model)
+
+    usual = count()
+    with mock.patch.object(Planner, "wants_meeting", lambda _: not _hooks.is_recording()):  # as on each new peak
+        assert count() == usual > 0
 
 
 @pytest.mark.gpu

@@ -287,7 +287,8 @@ class Planner(_hooks.Feature):
         plan = MemoryPlan.from_integers(ranks.maximum(plan.as_integers(len(gathers)), _MEETING))
         if has_fallen_back or _agreed_part(plan) != _agreed_part(self.plan):
             state.runtime.set_memory_plan(plan.prefetch_bytes, sorted(plan.resident), sorted(plan.local))
-        state.gathers_early = self.job.gathered_early(plan)
+        # Under capture(), weights that a step leaves gathered would lie elsewhere at each call, and prevent replays.
+        state.gathers_early = () if _hooks.observer else self.job.gathered_early(plan)
         self._take(plan)
         self._is_outdated = self._has_fallen_back = False
 

@@ -209,8 +209,11 @@ def matches_eager(split, make, folder, *legs, steps=2):
 
 
 def assert_blocks_reduce_in_their_graphs(model):
+    from deepcompile._backend.records import records_of
     from deepcompile._zero.registry import prepared_state
 
+    breaks = [each.graph_break or "" for each in records_of(model.parameters())]
+    assert not any("mesh/local.py" in each for each in breaks), breaks
     state = prepared_state(model, "the test")
     eager = [slot.name for slot, took in zip(state.layout.slots, state.runtime.took_eager_path, strict=True) if took]
     assert not [name for name in eager if "blocks" in name or "layers" in name]

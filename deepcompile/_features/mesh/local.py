@@ -90,7 +90,9 @@ def _refuse_copy(*_: Any) -> NoReturn:
 
 def _read(module: Any, name: str) -> Tensor | None:
     local, split = module._parameters[name], module._deepcompile_splits[name]
-    if local is None or isinstance(local, DTensor) or (module._runs_locally and module._runs_locally(module)):
+    if local is None or isinstance(local, DTensor):
+        return local
+    if module._runs_locally is not None and module._runs_locally(module):  # torch 2.11 can't trace a method's truth
         return local
     return split.wrap(local).to_local(grad_placements=[Partial()]) if split.is_summed else split.wrap(local)
 

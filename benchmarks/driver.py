@@ -242,18 +242,17 @@ class Driver:
                 groups, coming = coming, self.launch(waves[index + 1], stack) if waves[index + 1 :] else []
                 room = self.rehearse(groups)
                 for group in groups:
-                    self.take_turn(group, min(room, group.job.memory_cap or room))
-                    self.rows.append(group.row)
-                    self.save()
-                    print_table([group.row], columns)
-                print(f"\n{wave[0].setting.name}:")
-                print_table([group.row for group in groups], columns)
+                    print_table(self.take_turn(group, min(room, group.job.memory_cap or room)), columns)
+        timed = [row for row in self.rows if "setting" in row]
+        for name in dict.fromkeys(row["setting"]["name"] for row in timed):
+            print(f"\n{name}:")
+            print_table([row for row in timed if row["setting"]["name"] == name], columns)
 
     def build_kernels(self, jobs: Sequence[Job]) -> None:
         """Once for all workers, while they import."""
         if any(job.setting.link and job.setting.device == "cuda" for job in jobs):
             link.build_kernel()
-        if any(job.kind.startswith(("auto", "stage")) and not job.checkout for job in jobs):
+        if any(job.is_ours and not job.checkout for job in jobs):
             from deepcompile._torch import build
 
             build.load()
@@ -273,23 +272,33 @@ class Driver:
                 rooms.append(reply["room"])
         return min(rooms, default=float("inf")) - 0.25 * GIB  # for kernels and libraries that load later
 
-    def take_turn(self, group: Group, memory_cap: float) -> None:
+    def take_turn(self, group: Group, memory_cap: float) -> list[Row]:
         """Builds, warms up, times and profiles one job, and ends its process, which frees the GPU."""
-        began, setting, row = time.monotonic(), group.job.setting, group.row
+        began, job, row = time.monotonic(), group.job, group.row
         row |= group.call("start", memory_cap, deadline=self.deadline(self.args.timeout)) or {}
-        for _ in range(setting.rounds):
-            if reply := group.call("time", setting.steps, deadline=self.deadline(120)):
-                row["rounds"].append(reply)
+        row |= {"rounds": self.time_rounds(group), "cap_gib": memory_cap / GIB}
         row |= group.call("explain", deadline=self.deadline(30)) or {}
-        if not setting.is_slow:
+        rows = [row]
+        if self.args.profile or (job.is_ours and not job.setting.is_slow):
             group.call("profile", 1, self.args.profile, deadline=self.deadline(120))
             row |= group.call("read_profile", 1, self.args.profile, deadline=self.deadline(60)) or {}
+        for setting in job.also_in:
+            group.call("relink", setting.link, deadline=self.deadline(10))
+            if rounds := self.time_rounds(group):
+                rows.append({"contender": job.contender, "setting": asdict(setting), "rounds": rounds})
         group.close()
-        summarize([row])
-        row |= {"cap_gib": memory_cap / GIB, "turn_s": time.monotonic() - began}
+        row["turn_s"] = time.monotonic() - began
         with self.path.with_suffix(".log").open("a") as file:
             log = group.log.read_text(errors="replace")
             print(f"=== {group.log.stem}", log, row.pop("tables", ""), sep="\n", file=file)
+        self.rows += summarize(rows)
+        self.save()
+        return rows
+
+    def time_rounds(self, group: Group) -> list[Row]:
+        setting = group.job.setting
+        replies = (group.call("time", setting.steps, deadline=self.deadline(120)) for _ in range(setting.rounds))
+        return [reply for reply in replies if reply]
 
     def give_up(self, jobs: Sequence[Job]) -> None:
         print("No time was left for:", *(job.contender for job in jobs))

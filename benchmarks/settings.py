@@ -40,10 +40,15 @@ class Job:
     contender: str  # NAME or NAME:KEY=VALUE,KEY=VALUE
     memory_cap: int | None = None  # bytes that the CUDA allocator may reserve
     env: dict[str, str] = field(default_factory=dict)
+    also_in: tuple[Setting, ...] = ()  # the same but for the link; only for a contender that doesn't plan by it
 
     @property
     def kind(self) -> str:
         return self.contender.partition(":")[0]
+
+    @property
+    def is_ours(self) -> bool:
+        return self.kind.startswith(("auto", "stage"))
 
     @property
     def options(self) -> dict[str, Any]:

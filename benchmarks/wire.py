@@ -12,7 +12,7 @@ CUDA allocator. Beside the results lies a log with each contender's output, expl
 step_ms      the median over rounds, each the mean of its steps but the first; each_ms has the last round's steps
 warm_up_ms   the steps before those; the first compiles the head and the loss
 sent_gb      what this rank sends in a step, and wire_ms what the link alone needs for that
-computes_ms  in one more step under the profiler, how long the GPU only computed. It only sent for sends_ms, and so on
+computes_ms  in one more step of ours under the profiler, how long the GPU only computed. Likewise the next three
 kernels_ms   the sum of that step's kernels, without the link's
 retries      times that the allocator ran into the cap in a round, and had to wait for the GPU
 loss         of the last timed step. It only shows that the values are sane: zeros and NaNs make matmuls faster
@@ -143,6 +143,14 @@ def at_speed(setting: Setting, gb_per_s: float) -> Setting:
     return replace(setting, name=f"{setting.name}@{gb_per_s:g}", link=link if gb_per_s else None)
 
 
+def jobs_of(contender: str, settings: list[Setting], cap: int) -> list[Job]:
+    """Ours plans for its link, and so starts anew on each. A peer goes through them all in one turn."""
+    jobs = [Job(each, contender, cap) for each in settings]
+    if jobs[0].is_ours or not all(each.link for each in settings):
+        return jobs
+    return [replace(jobs[0], also_in=tuple(settings[1:]))]
+
+
 def main() -> None:
     parser = driver.parser(__doc__)
     parser.add_argument("rows", nargs="+", choices=ROWS)
@@ -157,9 +165,8 @@ def main() -> None:
         cap = int((args.cap or CAPS_GIB.get(name, CARD_GIB)) * driver.GIB)
         contenders = [each for place, each in enumerate(setting.contenders) if not args.only or place in args.only]
         settings = [at_speed(setting, gb_per_s) for gb_per_s in args.link] if args.link else [setting]
-        for each in settings:
-            jobs = [Job(each, contender, cap) for contender in contenders]
-            waves += [jobs[first : first + WAVE] for first in range(0, len(jobs), WAVE)]
+        jobs = [job for contender in contenders for job in jobs_of(contender, settings, cap)]
+        waves += [jobs[first : first + WAVE] for first in range(0, len(jobs), WAVE)]
     if not waves:
         parser.error("--only names no contender of these rows")
     bench.run_in_turns(waves, COLUMNS)

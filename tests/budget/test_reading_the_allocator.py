@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import gc
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from budgets import Tower, by_blocks, choice_of, planner_of
-from support import on_ranks, start
+from support import by_shapes_alone, on_ranks, start
 from test_memory import Deep, adamw, gathers_per_step, held_bytes
 
 import deepcompile
@@ -59,6 +60,32 @@ def test_another_model_and_an_eager_loss():
 
     half = BUDGET // 2
     assert kept_beside(half, half // 2) < kept_beside(half, 0) < kept_beside(0, 0) > kept_beside(0, half)
+
+
+@on_ranks(world=1, cpu=True)
+def test_a_first_step_that_parks_learns_all_that_stands_beside_the_next_ones_peak():
+    """The counts lack gradients, for which the memory model allows ever more as backward goes on."""
+    budget, other_model, peaks = 20_000_000, 3_000_000, [0]
+    model = functools.partial(Tower, depth=24, width=64)
+    with by_shapes_alone():
+        run = by_blocks(start(3, model, compiler=None, memory_budget=budget, offload_activations="auto"))
+    planner = planner_of(run)
+    planner.model = replace(planner.model, pools_buckets=False)  # as on a GPU
+
+    def watch(_, args, output):
+        held, option = planner.ledger.held - planner.ledger.last.saved, planner.ledger.last.call.options[0]
+        usage = planner.model.usage(planner.plan)
+        need = usage["weights"] + usage["optimizer state"] * step + other_model + option.peak
+        args[0].register_hook(lambda _: peaks.append(need + max(held - planner.parker.gone, 0)))
+
+    for block in run.model.blocks[1:]:
+        block.register_forward_hook(watch)
+    with mock.patch.object(allocator, "read", lambda _: allocator.Reading(peak=max(peaks))):
+        for step in range(2):
+            first_of_step = len(peaks)
+            run.loss(step).backward()
+            run.step()
+    assert planner.plan.parked and 0.9 * budget < max(peaks[first_of_step:]) <= budget
 
 
 @on_ranks(world=1, cpu=True)

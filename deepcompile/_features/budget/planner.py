@@ -140,7 +140,8 @@ class Planner(_hooks.Feature):
     def after_graph(self, entry: Entry, node: Any) -> None:
         if self.parker and self._is_parking:
             entry.gone = self.parker.gone
-            self.parker.bring_back_at(node)
+            if self.job:
+                self.parker.bring_back_at(node)
         self.ledger.add(entry, node, weakref.WeakMethod(self._at_backward))
 
     def _before_passing(self, peak: int) -> None:
@@ -232,6 +233,10 @@ class Planner(_hooks.Feature):
     def _at_backward(self) -> None:
         entries = self.ledger.waiting
         calls = [entry.call for entry in entries]
+        if self.job is None:
+            # Nothing comes back before it is needed. So this step peaks where later ones do, and shows what they lack.
+            for entry in entries:
+                entry.gone = entries[-1].gone
         if any(self.ledger.is_new(place, call) for place, call in enumerate(calls)):
             if self._ran_last:
                 self._check(calls, is_whole=True)

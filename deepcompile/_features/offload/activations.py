@@ -69,7 +69,7 @@ class Parker:
         self._leaving = self._send(beside, most)
 
     def bring_back_at(self, node: Any) -> None:
-        """Runs after the call, which has this autograd node."""
+        """Runs after the call, which has this autograd node. Without this, each tensor comes when it is needed."""
         batch = self._earlier = list(self._leaving)
 
         def start(_: object) -> None:

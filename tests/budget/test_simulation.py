@@ -142,12 +142,13 @@ def test_activations_are_parked_where_they_must_be_or_the_hosts_link_hides_them(
     base, blocks = job(0.1, speed=Speed()), [replace(call, may_park=True) for call in calls()]
     model = replace(base.model, options=replace(base.model.options, offload_activations="auto"))
 
-    def parked(budget, host_bytes=25e9, spare_host=64 * GIB):
+    def parked(budget, host_bytes=25e9, spare_host=64 * GIB, blocks=blocks):
         speed = Speed(host_bytes=host_bytes)
         return Search(replace(base, model=model, speed=speed, spare_host=spare_host), blocks, budget).best().parked
 
     assert parked(64 * GIB) == 0
     assert parked(16 * GIB, host_bytes=1e8) == 0 < parked(16 * GIB, spare_host=4 * GIB) <= 4 * GIB < parked(16 * GIB)
+    assert parked(16 * GIB, blocks=blocks + [Call(may_park=True)] * 2000) == 0  # the host's work on each graph
     too_small = sum(base.model.least(blocks).values()) - GIB // 2
     assert GIB // 2 <= parked(too_small, host_bytes=1e8, spare_host=0) < GIB
 
@@ -164,6 +165,13 @@ def test_the_stage_and_the_buckets():
     assert chosen(adapters, GIB // 2)[0] == 3
     (stage, roomy), (_, tight) = (chosen(specs(matrices=8), budget * GIB) for budget in (70, 8))
     assert stage == 3 and tight < roomy and 6 * tight <= 8 * GIB / 5
+
+
+def test_a_large_embedding_on_a_small_card_leaves_matrices_together():
+    embedding = Spec("embedding", (2**17, 4096), (4096, 1), torch.bfloat16)
+    model, costs = [embedding, *specs(2048, matrices=16)], Costs(5 * GIB)
+    config = stages.choose(Config(3), [3], lambda each: layout_of(model, each), costs, "cuda")
+    assert len(layout_of(model, config).buckets) <= 1 + 2 * BLOCKS
 
 
 def test_sums_of_hosted_gradients_hide_behind_backward_until_the_hosts_link_is_full():

@@ -20,6 +20,7 @@ _MOST_ROUNDS = 3
 _PARKING_STEPS = 16
 _WORTH_IT = 1.001  # a plan that takes more memory must be this much faster
 _PINNING = 1.01  # and one that parks activations counts as this much slower
+_PARKING_SECONDS = 5e-4  # that the host spends on each graph's saved tensors; with many small graphs it is the limit
 
 
 class Choice(NamedTuple):
@@ -62,6 +63,7 @@ class Search:
         self._calls: Calls = job.model.calls(calls, self._hosted)
         self._least_room = self._calls.needs_from([0] * len(calls))[0]
         self._least_room_parking = functools.cache(self._room_beside)
+        self._parking_seconds = _PARKING_SECONDS * job.micro_batches * sum(call.may_park for call in calls)
         self._host_limit = math.inf
         self._seconds = functools.cache(self._simulate)
 
@@ -164,7 +166,7 @@ class Search:
         if room < max(least_room, at_update) or too_local or too_parked:
             return math.inf
         seconds = simulate(self._job, plan, float(numpy.interp(room + plan.parked, *self._recomputing))).step
-        return round(seconds * (_PINNING if plan.parked else 1), 9)
+        return round(seconds * _PINNING + self._parking_seconds if plan.parked else seconds, 9)
 
     @functools.cached_property
     def _recomputing(self) -> tuple[list[int], list[float]]:

@@ -3,7 +3,6 @@
 No batch has been seen by then, so it simulates a typical one.
 """
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ _TOKENS = 4096  # of a typical micro-batch
 _HOST_SECONDS = 25e-6  # that stage 3 adds to a step for each parameter, where the host can't run ahead
 _BUCKET_SECONDS = 50e-6  # of the host, for each bucket
 _MOST_TRANSIENT = 1 / 5  # of the budget, for buckets that are gathered or in flight
+_SLACK = 1 / 10  # of it, that they may take beyond the smallest buckets, in which a large tensor is still whole
 _LEAST_BUCKET = 4 * MIB
 
 
@@ -25,24 +25,22 @@ def choose(
     config: Config, stages: Collection[int], layout_of: Callable[[Config], Layout], costs: Costs, device_type: str
 ) -> Config:
     """The config with the best of these stages and, unless it has one, the best bucket size."""
-    best, least = config, (math.inf, math.inf)
+    models: list[MemoryModel] = []
     for stage in stages:
         staged = replace(config, zero_stage=stage)
         usual = staged.bucket_bytes(device_type, sum(bucket.nbytes for bucket in layout_of(staged).buckets))
         sizes = [] if config.bucket_mb else [usual >> halvings for halvings in range(1, 7)]
-        for each in [staged, *(replace(staged, bucket_mb=size / MIB) for size in sizes if size >= _LEAST_BUCKET)]:
-            model = MemoryModel(layout_of(each), each, BudgetOptions(), {}, one_pass_step=True)
-            if (score := (_excess(model, costs.budget, stage == max(stages)), _seconds(model, costs))) < least:
-                best, least = each, score
-    return best
+        configs = [staged, *(replace(staged, bucket_mb=size / MIB) for size in sizes if size >= _LEAST_BUCKET)]
+        tried = [MemoryModel(layout_of(each), each, BudgetOptions(), {}, one_pass_step=True) for each in configs]
+        if stage == max(stages) or tried[0].replicated(staged.shards_state) <= MOST_REPLICATED * costs.budget:
+            most = max(_MOST_TRANSIENT * costs.budget, min(map(_transient, tried)) + _SLACK * costs.budget)
+            models += [model for model in tried if _transient(model) <= most]
+    return min(models, key=lambda model: _seconds(model, costs)).config
 
 
-def _excess(model: MemoryModel, budget: int, is_last_resort: bool) -> float:
-    """By how many bytes the layout takes more than its share of the budget."""
-    if model.replicated(model.config.shards_state) > MOST_REPLICATED * budget and not is_last_resort:
-        return math.inf
+def _transient(model: MemoryModel) -> int:
     usage = model.usage(model.leanest())
-    return max(usage["gathered weights"] + usage["buckets in flight"] - _MOST_TRANSIENT * budget, 0)
+    return usage["gathered weights"] + usage["buckets in flight"]
 
 
 def _seconds(model: MemoryModel, costs: Costs) -> float:

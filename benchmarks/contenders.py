@@ -1,10 +1,7 @@
 """Each contender's training step, with the same precision, clipping and optimizer for all."""
 
 import contextlib
-import os
-import random
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +16,6 @@ from torch.utils import flop_counter
 from transformers_models import spread
 
 MAX_NORM = 1.0
-_delays = random.Random(os.environ.get("RANK"))  # the same for every contender
 
 
 @dataclass
@@ -44,14 +40,7 @@ def stock_compile(function: Any, setting: Setting) -> Any:
     return torch.compile(function, backend="inductor" if setting.compiler == "inductor" else "aot_eager")
 
 
-def pause(setting: Setting) -> None:
-    """Stands for what holds up one host and not the others: loading data, logging, collecting garbage."""
-    if setting.delay_ms:
-        time.sleep(_delays.expovariate(1e3 / setting.delay_ms))
-
-
 def backpropagate(loss: Tensor, setting: Setting) -> Tensor:
-    pause(setting)
     (loss / setting.micro_batches if setting.micro_batches > 1 else loss).backward()
     return loss
 
@@ -186,9 +175,7 @@ def budgets_of(model: Model) -> dict[str, float]:
     from deepcompile._features.budget.planner import planners
     from deepcompile._zero.registry import prepared_state
 
-    planner = planners[prepared_state(model, "a benchmark")]
-    least = sum(planner.model.least(planner.ledger.largest).values())
-    return {"budget_mib": planner.budget / 2**20, "least_budget_mib": least / 2**20}
+    return {"budget_mib": planners[prepared_state(model, "a benchmark")].budget / 2**20}
 
 
 def ddp(model: Model, setting: Setting, **options: Any) -> Trainer:
@@ -374,39 +361,6 @@ def deepspeed_engine(model: Model, setting: Setting, stage: int, deepcompile: bo
     return Trainer(backward, engine.step, warm_up_steps=warm_up_steps)
 
 
-def in_trainer(trainer_class: type, model: Decoder, setting: Setting, **arguments: Any) -> Trainer:
-    from trainer_loop import SteppedTrainer
-
-    loop = SteppedTrainer(trainer_class, model.inner, setting, max_grad_norm=MAX_NORM, **arguments)
-
-    def backward(batch: Batch, last: bool) -> Tensor:
-        if last:
-            loop.step(batch[0])
-        return torch.tensor(float("nan"))  # Trainer keeps its losses to itself
-
-    return Trainer(backward, lambda: None, warm_up_steps=6)
-
-
-def trainer_with_zero(model: Decoder, setting: Setting, **options: Any) -> Trainer:
-    import transformers
-
-    from deepcompile.integrations.transformers import with_zero
-
-    backend = None if setting.compiler == "inductor" else "aot_eager"
-    options = {"param_dtype": compute_dtype(setting)} | options  # bf16=True alone is autocast over fp32 weights
-    return in_trainer(with_zero(transformers.Trainer, **options), model, setting, torch_compile_backend=backend)
-
-
-def trainer_with_fsdp2(model: Decoder, setting: Setting, reshard: bool = True, compile: bool = True) -> Trainer:
-    """Compiled by hand, since Accelerate's regional compilation leaves out the loss."""
-    import transformers
-
-    if compile:
-        model.compile_by_blocks(partial(stock_compile, setting=setting))
-    config = {"version": 2, "reshard_after_forward": reshard}
-    return in_trainer(transformers.Trainer, model, setting, fsdp=True, fsdp_config=config)
-
-
 @dataclass(frozen=True)
 class Contender:
     build: Callable[..., Trainer]
@@ -427,10 +381,6 @@ CONTENDERS = {
     "fsdp2": Contender(fsdp2, 1, 16),
     "fsdp2-keep": Contender(partial(fsdp2, reshard=False), 3, 16),
     "simplefsdp": Contender(simple_fsdp, 3, 16, "torchtitan"),
-    "trainer2": Contender(partial(trainer_with_zero, zero_stage=2), 3, 16),
-    "trainer3": Contender(partial(trainer_with_zero, zero_stage=3), 2, 17),
-    "trainer-fsdp2": Contender(trainer_with_fsdp2, 1, 16),
-    "trainer-fsdp2-keep": Contender(partial(trainer_with_fsdp2, reshard=False), 3, 16),
     "deepspeed1": Contender(partial(deepspeed_engine, stage=1), 8, 20, "deepspeed"),
     "deepspeed3": Contender(partial(deepspeed_engine, stage=3), 8, 20, "deepspeed"),
     "zero3": Contender(partial(deepspeed_engine, stage=3, deepcompile=False), 8, 20, "deepspeed"),

@@ -28,7 +28,6 @@ from settings import Job, Setting
 
 GIB = 2**30
 CORES = len(os.sched_getaffinity(0))
-MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}  # as in launch/gloo.sh
 Row = dict[str, Any]
 OF_LAST_ROUND = "each_ms", "peak_mib", "reserved_mib", "retries", "loss", "collectives", "sent_gb", "wire_ms"
 OF_LAST_ROUND += ("pinned_mib",)
@@ -81,15 +80,14 @@ class Group:
         return {
             "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
             "OMP_NUM_THREADS": str(1 if setting.device == "cpu" else max(1, CORES // setting.processes)),
-            **(MALLOC if setting.device == "cpu" and setting.tunes_malloc else {}),
-            **{key: value for key, value in os.environ.items() if setting.tunes_malloc or key not in MALLOC},
+            **os.environ,
             **({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if self.job.expandable else {}),
             "PYTHONPATH": paths,
             **dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] * self.cold, self.scratch.name),
             "RANK": str(rank),
             "LOCAL_RANK": "0",
             "WORLD_SIZE": str(setting.world_size),
-            "MASTER_ADDR": "127.0.0.1",  # Accelerate asks for it, though the group exists by then
+            "MASTER_ADDR": "127.0.0.1",  # DeepSpeed may ask for it, though the group exists by then
             "GLOO_SOCKET_IFNAME": "lo",
             # NCCL lets two ranks share a GPU if it takes them for two hosts.
             "NCCL_HOSTID": f"rank{rank}",
@@ -157,7 +155,7 @@ def expected_bytes(job: Job) -> float:
     per_parameter = contender.replicated_bytes + contender.sharded_bytes / setting.world_size
     per_token = 2 * shape.layers * (8 * shape.width + 2 * shape.feed_forward) + 6 * shape.vocabulary
     tensors = per_parameter * models.count_parameters(setting.model) + per_token * setting.tokens
-    return setting.processes * ((job.memory_cap or tensors) + 0.9 * GIB)  # the rest is CUDA's context
+    return setting.processes * (tensors + 0.9 * GIB)  # the rest is CUDA's context
 
 
 class Driver:
@@ -182,35 +180,29 @@ class Driver:
         changes = {key: getattr(self.args, key) for key in ("contenders", "tokens", "rounds", "steps")}
         return replace(setting, **{key: value for key, value in changes.items() if value})
 
-    def run(self, jobs: Sequence[Job], columns: dict[str, str] = COLUMNS, profile: bool = False) -> list[Row]:
+    def run(self, jobs: Sequence[Job]) -> None:
         """Measure the jobs in as few waves as fit on the GPU. The floor takes part in every wave."""
         for package in {CONTENDERS[job.kind].package for job in jobs}:
             if not importlib.util.find_spec(package):
                 print(f"{package} is not installed: its contenders are left out.")
                 jobs = [job for job in jobs if CONTENDERS[job.kind].package != package]
-        if left_out := [job for job in jobs if "trainer-fsdp2" in job.kind and job.setting.device == "cpu"]:
-            print("Trainer runs FSDP2 on GPUs only: those contenders are left out.")
-            jobs = [job for job in jobs if job not in left_out]
         waiting = [job for job in jobs if job.kind != "floor"] or list(jobs)
         floors = [job for job in jobs if job not in waiting]
-        rows: list[Row] = []
         retried: list[Job] = []
         while waiting and time.monotonic() < self.end:
             wave = self.next_wave(floors, waiting)
-            measured = self.run_wave(wave, profile or self.args.profile)
+            measured = self.run_wave(wave)
             for job, row in zip(wave, measured, strict=True):
-                crowded_out = "out of memory" in row.get("error", "") and not job.memory_cap
+                crowded_out = "out of memory" in row.get("error", "")
                 if crowded_out and job not in floors + retried:
                     retried.append(job)
                     waiting.append(job)
                 else:
-                    rows.append(row)
                     self.rows.append(row)
-            print_table(measured, columns)
+            print_table(measured, COLUMNS)
             self.save()
         if waiting:
             self.give_up(waiting)
-        return rows
 
     def next_wave(self, floors: list[Job], waiting: list[Job]) -> list[Job]:
         wave = [*floors, waiting.pop(0)]
@@ -305,12 +297,12 @@ class Driver:
         self.rows += [{"contender": job.contender, "error": "no time left"} for job in jobs]
         self.save()
 
-    def run_wave(self, jobs: list[Job], profile: bool) -> list[Row]:
+    def run_wave(self, jobs: list[Job]) -> list[Row]:
         print(f"\n{jobs[0].setting.name}: compiling", *(job.contender for job in jobs), flush=True)
         with contextlib.ExitStack() as stack:
             groups = self.launch(jobs, stack)
             for group in groups:
-                group.send("start", group.job.memory_cap)
+                group.send("start", None)
             collect(groups, self.deadline(self.args.timeout))
             for group in groups:
                 if not group.failed:
@@ -322,7 +314,7 @@ class Driver:
                     if reply := group.call("time", group.job.setting.steps, deadline=self.deadline(60)):
                         group.row["rounds"].append(reply)
             self.compare_with_matmuls([group for group in groups if not group.failed])
-            if profile:
+            if self.args.profile:
                 self.profile(groups)
         return summarize([group.row for group in groups])
 
@@ -378,8 +370,6 @@ def cell(value: Any, spec: str) -> str:
 
 
 def print_table(rows: list[Row], columns: dict[str, str]) -> None:
-    if not columns:
-        return
     lines = [["contender", *columns]]
     for row in rows:
         cells = [cell(row[key], spec) if key in row else "-" for key, spec in columns.items()]

@@ -1,4 +1,4 @@
-"""The benchmarks' models. The last functions also suit `deepcompile plan benchmarks/models.py:large`."""
+"""The benchmarks' models. The last functions are for `deepcompile plan benchmarks/models.py:short`."""
 
 import contextlib
 import sys
@@ -18,7 +18,6 @@ SHAPES = {
     "small": Shape(width=512, layers=6, heads=8, feed_forward=1408, vocabulary=8192, context=256),
     "medium": Shape(width=1024, layers=4, heads=8, feed_forward=2816, vocabulary=32000, context=256),
     "large": Shape(width=2048, layers=8, heads=16, feed_forward=5632, vocabulary=32000, context=2048),
-    "70b": Shape(8192, 80, 64, 28672, 128256, context=4096, key_value_heads=8),
     **transformers_models.SHAPES,
 }
 
@@ -58,23 +57,24 @@ def matmul_flops(name: str, tokens: int) -> int:
     return tokens * (2 * products * weights + 6 * shape.layers * shape.width * shape.context)
 
 
-def large(rank: int) -> tuple[Model, Batch]:
-    return build("large", 4096, rank)
-
-
-def llama_1b(rank: int) -> tuple[Model, Batch]:
-    return _by_blocks(*build("1b", 4096, rank))
-
-
-def llama_8b(rank: int) -> tuple[Model, Batch]:
-    return _by_blocks(*build("8b", 16384, rank))
-
-
-def _by_blocks(model: Model, batch: Batch) -> tuple[Model, Batch]:
+def _by_blocks(name: str, tokens: int, rank: int) -> tuple[Model, Batch]:
     import deepcompile
 
+    model, batch = build(name, tokens, rank)
     return deepcompile.compile_blocks(model), batch
 
 
+def short(rank: int) -> tuple[Model, Batch]:
+    return _by_blocks("8b", 4096, rank)
+
+
+def full(rank: int) -> tuple[Model, Batch]:
+    return _by_blocks("8b", 16384, rank)
+
+
 def llama_70b(rank: int) -> tuple[Model, Batch]:
-    return build("70b", 4096, rank)
+    return _by_blocks("llama70b", 2048, rank)
+
+
+def moe(rank: int) -> tuple[Model, Batch]:
+    return _by_blocks("moe", 4096, rank)

@@ -1,7 +1,7 @@
 """What is measured: a setting says where and on what, and a job adds the contender."""
 
 import ast
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from link import Link
@@ -24,10 +24,8 @@ class Setting:
     steps: int = 12  # per round
     is_slow: bool = False  # a step takes most of a minute, so one warms up and none is profiled
     compiler: str = "inductor"
-    delay_ms: float = 0  # the mean of a random pause before each forward, backward and update
     link: Link | None = None  # emulated, under a fake group
     reads_loss: bool = False  # at each step, so the host can't run ahead
-    tunes_malloc: bool = True  # on a CPU, as launch/gloo.sh does and plain torchrun doesn't
 
     @property
     def processes(self) -> int:
@@ -81,18 +79,11 @@ def literal_or_text(text: str) -> Any:
         return text
 
 
-PAIRED = ("ddp", *STAGES, "fsdp2")
-IN_LOOP = ("stage2", "stage3", "fsdp2")
-TRAINER_REPLAYED = ("trainer2:capture=True", "trainer3:capture=True")
-IN_TRAINER = ("trainer2", "trainer3", "trainer-fsdp2", "trainer-fsdp2-keep")
 SETTINGS = {
     setting.name: setting
     for setting in [
         Setting("nccl1", ("floor", *STAGES, "ddp", "fsdp2", "deepspeed1", "deepspeed3"), "nccl", 1),
-        Setting("1b", (*IN_LOOP, "fsdp2-keep", "simplefsdp"), "fake", 8, "1b", rounds=7, steps=4),
-        Setting("lora", (*IN_TRAINER, *TRAINER_REPLAYED), "fake", 8, "lora", tokens=2048, rounds=7, steps=3),
-        Setting("nccl2", PAIRED, "nccl", 2, rounds=3, steps=2),
-        Setting("gloo2", ("floor", *PAIRED), "gloo", 2, "small", tokens=256, device="cpu", rounds=15, steps=1),
+        Setting("1b", ("stage2", "stage3", "fsdp2", "fsdp2-keep", "simplefsdp"), "fake", 8, "1b", rounds=7, steps=4),
+        Setting("gloo2", ("ddp", *STAGES, "fsdp2"), "gloo", 2, "small", tokens=256, device="cpu", rounds=41, steps=1),
     ]
 }
-SETTINGS["gloo2-plain"] = replace(SETTINGS["gloo2"], name="gloo2-plain", contenders=PAIRED[:4], tunes_malloc=False)

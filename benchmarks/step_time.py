@@ -1,9 +1,8 @@
 """Time a training step of each stage beside the floor, DDP, FSDP2, SimpleFSDP and DeepSpeed's DeepCompile.
 
     python benchmarks/step_time.py gloo2
-    python benchmarks/step_time.py gloo2-plain    # as under plain torchrun, without launch/gloo.sh's malloc settings
     python benchmarks/step_time.py nccl1 --contenders floor stage2 stage2:bucket_mb=100 --profile
-    python benchmarks/step_time.py 1b lora --cold --profile
+    python benchmarks/step_time.py 1b --cold --profile
     python benchmarks/step_time.py 1b --contenders stage3 stage3:checkout=../older-checkout
 
 step_ms       the median over rounds, each the mean of its steps

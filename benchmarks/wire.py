@@ -3,7 +3,7 @@
     python benchmarks/wire.py slow 70b
     python benchmarks/wire.py short --contenders auto fsdp2:keep=0.5,prefetch=2 --link 10 45 400
     python benchmarks/wire.py slow full --contenders auto stage3:checkout=../older-checkout
-    python benchmarks/wire.py experts --link 45 360
+    python benchmarks/wire.py experts --link 360 45
     python benchmarks/wire.py moe lora --smoke
 
 A contender's options are prepare()'s, or those of fsdp2() in contenders.py. Any also takes expandable=True, for the
@@ -89,8 +89,7 @@ ROWS = {
             "auto:experts=8",
             "stage3:experts=8,recompute=auto",
             "auto",
-            "fsdp2:experts=8,checkpoint=0.35,prefetch=2,expandable=True",
-            "fsdp2-keep:experts=8,checkpoint=0.6,prefetch=2,expandable=True",
+            "fsdp2:experts=8,keep=1,prefetch=2,expandable=True",
             steps=4,
         ),
         row(
@@ -101,7 +100,7 @@ ROWS = {
             "stage2:capture=True",
             "fsdp2-keep:capture=True",
             "fsdp2-keep:capture=True,shard_frozen=False,group=6",
-            "fsdp2:capture=True",
+            "auto",
             tokens=2048,
             reads_loss=True,
             rounds=3,

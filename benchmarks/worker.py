@@ -22,7 +22,7 @@ import link
 import models
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, pause
+from contenders import CONTENDERS
 from settings import Job
 from traces import between_marks, gpu_times, kernel_table
 
@@ -226,9 +226,7 @@ class Rank:
 
     def step(self) -> None:
         for left in reversed(range(self.setting.micro_batches)):
-            pause(self.setting)
             self.loss = self.trainer.backward(self.batch, left == 0).detach()
-        pause(self.setting)
         self.trainer.update()
         if self.setting.reads_loss:
             self.loss.item()
@@ -270,8 +268,6 @@ def join_group(job: Job, rank: int, store: str) -> None:
 
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
         return
-    if backend == "nccl" and job.options.get("offload"):  # FSDP2 then takes the norm on the CPU
-        backend = "cuda:nccl,cpu:gloo"
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world_size)
 
 

@@ -45,7 +45,10 @@ def llama():
     shapes = {"embedding": (VOCABULARY, WIDTH)}
     shapes |= {f"layers.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
     shapes |= {"norm": (WIDTH,), "head": (VOCABULARY, WIDTH)}
-    return [Spec(name, shape, (*shape[1:], 1), torch.bfloat16) for name, shape in shapes.items()]
+    return [
+        Spec(name, shape, (*shape[1:], 1), torch.bfloat16, block=name.rpartition(".")[0])
+        for name, shape in shapes.items()
+    ]
 
 
 def shards_of(layout, shard):
@@ -96,7 +99,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=1000)
     parser.add_argument("--shards", type=int, help="fewer than --ranks makes replicas")
     parser.add_argument("--index", action="store_true", help="also time writing the index; needs several GB")
-    parser.add_argument("--torch", action="store_true", help="also time dcp.save()'s planning; try 64 ranks first")
+    parser.add_argument("--torch", action="store_true", help="also time dcp.save()'s planning; it is slow")
     args = parser.parse_args()
 
     specs = llama()

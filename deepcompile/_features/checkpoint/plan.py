@@ -1,7 +1,6 @@
 """Plans a save: the blocks that each tensor is stored as, and the rank that writes each. It needs no process group.
 
-torch's own planner takes in every rank's blocks on rank 0, which is a hundred times slower at 128 ranks. See
-benchmarks/save_planning.py.
+torch's own planner takes in every rank's blocks on rank 0, which is far slower: see benchmarks/save_planning.py.
 """
 
 import collections

@@ -38,6 +38,7 @@ def train_until_killed(folder: Path, name: str, trial: int, rank: int, world: in
     while True:
         for _ in range(2):
             model(*batch).backward()
+            deepcompile.clip_grad_norm_(model, 1.0)
             optimizer.step()
             optimizer.zero_grad()
         step += 2

@@ -53,8 +53,7 @@ def matmul_flops(name: str, tokens: int) -> int:
     shape = SHAPES[name]
     with torch.device("meta"):
         weights = sum(each.weight.numel() for each in Llama(shape).modules() if isinstance(each, torch.nn.Linear))
-    products = 2 if name.endswith("lora") else 3  # a frozen weight gets no gradient
-    return tokens * (2 * products * weights + 6 * shape.layers * shape.width * shape.context)
+    return tokens * (6 * weights + 6 * shape.layers * shape.width * shape.context)
 
 
 def _by_blocks(name: str, tokens: int, rank: int) -> tuple[Model, Batch]:

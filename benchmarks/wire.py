@@ -100,7 +100,8 @@ ROWS = {
             "stage2:capture=True",
             "fsdp2-keep:capture=True",
             "fsdp2-keep:capture=True,shard_frozen=False,group=6",
-            "auto",
+            "fsdp2:capture=True",
+            "auto",  # not replayed
             tokens=2048,
             reads_loss=True,
             rounds=3,

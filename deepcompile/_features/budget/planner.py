@@ -140,7 +140,7 @@ class Planner(_hooks.Feature):
     def after_graph(self, entry: Entry, node: Any) -> None:
         if self.parker and self._is_parking:
             entry.gone = self.parker.gone
-            if self.job:
+            if self.job:  # not in the first step: see _at_backward()
                 self.parker.bring_back_at(node)
         self.ledger.add(entry, node, weakref.WeakMethod(self._at_backward))
 

@@ -17,7 +17,7 @@ _TOKENS = 4096  # of a typical micro-batch
 _HOST_SECONDS = 25e-6  # that stage 3 adds to a step for each parameter, where the host can't run ahead
 _BUCKET_SECONDS = 50e-6  # of the host, for each bucket
 _MOST_TRANSIENT = 1 / 5  # of the budget, for buckets that are gathered or in flight
-_SLACK = 1 / 10  # of it, that they may take beyond the smallest buckets, in which a large tensor is still whole
+_SLACK = 1 / 10  # of the budget; they may always take this much more than the smallest buckets would
 _LEAST_BUCKET = 4 * MIB
 
 

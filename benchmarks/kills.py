@@ -1,6 +1,6 @@
 """Kills gloo ranks at random moments while they save in the background, and checks what then loads.
 
-python benchmarks/kills.py --kills 60
+python benchmarks/kills.py --kills 180
 """
 
 import argparse
@@ -20,6 +20,8 @@ import torch.distributed as dist
 
 import deepcompile
 
+TIMEOUT = 60  # seconds, of the group. Gloo may miss a death in the middle of a message, and then waits so long.
+
 
 def digest(weights: dict[str, torch.Tensor]) -> str:
     return hashlib.sha256(b"".join(value.numpy().tobytes() for _, value in sorted(weights.items()))).hexdigest()
@@ -30,7 +32,7 @@ def train_until_killed(folder: Path, name: str, trial: int, rank: int, world: in
     os.dup2(os.open(folder / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / f"store{trial}"), world)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=5))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=TIMEOUT))
     model, batch = models.build(name, models.SHAPES[name].context, rank)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     deepcompile.prepare(model, optimizer, zero_stage=trial % 4)
@@ -52,7 +54,7 @@ def kills(args: argparse.Namespace, folder: Path) -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "torch._dynamo"])
     plain, asked, committed = models.construct(name), {}, (0, 0)
-    lost = wrong = hung = in_flight = 0
+    lost = wrong = hung = late = in_flight = 0
     for trial in range(args.kills):
         world = choose.choice([2, 3])
         events, sender = context.Pipe(duplex=False)
@@ -80,7 +82,9 @@ def kills(args: argparse.Namespace, folder: Path) -> None:
                         for process in choose.choice([ranks, [choose.choice(ranks)]]):
                             process.kill()
                         for process in ranks:  # the others must end by themselves
-                            process.join(60)
+                            process.join(TIMEOUT / 2)
+                            late += process.is_alive()
+                            process.join(TIMEOUT)
                             hung += process.is_alive()
                             process.kill()
         finally:
@@ -94,14 +98,15 @@ def kills(args: argparse.Namespace, folder: Path) -> None:
         wrong += digest(plain.state_dict()) != asked[found]
         in_flight += found < max(asked)
     print(f"{args.kills} kills, {in_flight} of them between a call and its commit.")
-    print(f"Committed checkpoints lost: {lost}. With other weights than at the call: {wrong}. Ranks that hung: {hung}.")
+    print(f"Committed checkpoints lost: {lost}. With other weights than at the call: {wrong}.")
+    print(f"Ranks that waited for the group's timeout: {late}, of which {hung} hung beyond it.")
     raise SystemExit(bool(lost or wrong or hung))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=models.SHAPES, default="narrow")
-    parser.add_argument("--kills", type=int, default=60)
+    parser.add_argument("--kills", type=int, default=180)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", help="on the disk to write to; the temporary folder by default")
     args = parser.parse_args()

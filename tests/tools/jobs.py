@@ -1,5 +1,6 @@
 """Functions for `deepcompile plan` and `deepcompile check`."""
 
+import gc
 import signal
 
 import torch
@@ -165,6 +166,15 @@ def long_text(rank, **keywords):
 def long_text_without_a_cache(rank):
     """transformers then reads the positions, to find packed sequences."""
     return long_text(rank, use_cache=False)
+
+
+def long_text_that_collects_garbage(rank):
+    def collect(*_):
+        gc.collect()
+
+    model, batch = long_text(rank)
+    model.lm_head.register_forward_pre_hook(collect)
+    return model, batch
 
 
 def layers_with_muon(rank):

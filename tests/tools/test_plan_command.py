@@ -1,5 +1,6 @@
 """`deepcompile plan` predicts what a real run does, with no weights."""
 
+import gc
 import json
 import re
 
@@ -114,6 +115,15 @@ def test_transformers_builds_no_mask_that_a_real_run_would_not(plan):
     options = "--world-size", 1, "--zero-stage", 0, "--json"
     usual, without = (plan(job, *options)["stages"][0]["peak"] for job in ("long_text", "long_text_without_a_cache"))
     assert usual == without < 2**28  # a mask's bytes
+
+
+def test_the_peak_does_not_depend_on_when_garbage_is_collected(plan):
+    options = "--world-size", 1, "--zero-stage", 0, "--json"
+    gc.disable()
+    try:
+        assert plan("long_text", *options) == plan("long_text_that_collects_garbage", *options)
+    finally:
+        gc.enable()
 
 
 def test_attention_with_fewer_heads_of_keys(plan):

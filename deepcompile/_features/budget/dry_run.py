@@ -4,6 +4,7 @@ The parameters are sharded, so that one trace serves all stages: the others save
 """
 
 import contextlib
+import gc
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -138,6 +139,8 @@ class DryRun(extras.FakeTensorMode):
 
         def run(*args: Any) -> Any:
             if len(self.reads) == 1:
+                if not any(each is record for _, each in self._graphs):
+                    gc.collect()  # compiling leaves cycles that hold tensors, which would count as alive
                 self._graphs.append((sum(self._alive.values()), record))
             return compiled(*args)
 

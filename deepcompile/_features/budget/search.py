@@ -20,7 +20,7 @@ _MOST_ROUNDS = 3
 _PARKING_STEPS = 16
 _WORTH_IT = 1.001  # a plan that takes more memory must be this much faster
 _PINNING = 1.01  # and one that parks activations counts as this much slower
-_PARKING_SECONDS = 5e-4  # that the host spends on each graph's saved tensors; with many small graphs it is the limit
+_PARKING_SECONDS = 1e-3  # that the host spends on each graph's saved tensors; with many small graphs it is the limit
 
 
 class Choice(NamedTuple):

@@ -338,7 +338,7 @@ def deepspeed_engine(model: Model, setting: Setting, stage: int, deepcompile: bo
     if is_on_meta(model):
         model.to(compute_dtype(setting)).to_empty(device=setting.device).apply(model.initialize)
     config = {
-        "train_micro_batch_size_per_gpu": setting.tokens // SHAPES[setting.model].context,
+        "train_micro_batch_size_per_gpu": max(setting.tokens // SHAPES[setting.model].context, 1),
         "gradient_accumulation_steps": setting.micro_batches,
         "gradient_clipping": MAX_NORM,
         "bf16": {"enabled": compute_dtype(setting) == torch.bfloat16},

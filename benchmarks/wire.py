@@ -90,7 +90,7 @@ ROWS = {
             "stage3:experts=8,recompute=auto",
             "auto",
             "fsdp2:experts=8,keep=1,prefetch=2,expandable=True",
-            steps=4,
+            rounds=3,  # the host sets the pace, and varies
         ),
         row(
             "lora",

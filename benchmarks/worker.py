@@ -110,6 +110,7 @@ class Rank:
             if number == 1:
                 gc.collect()
                 torch.cuda.empty_cache()  # leave what set-up reserved to the other contenders
+        gc.collect()  # or what compiling has left would bring on a full collection in a timed step
         result = {
             "set_up_s": set_up,
             "first_step_s": set_up + seconds[0],

@@ -46,7 +46,7 @@ ROWS = {
     setting.name: setting
     for setting in [
         row("slow", "8b", PCIE, "auto", "stage1", *SENDS_LEAST, "fsdp2", micro_batches=4),
-        row("slower", "8b", Link(Level(20)), "auto", "stage1", *SENDS_LEAST, micro_batches=4),
+        row("slower", "8b", Link(Level(20)), "auto", "stage1", *SENDS_LEAST, "fsdp2", micro_batches=4),
         row(
             "70b",
             "llama70b",

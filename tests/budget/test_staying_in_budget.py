@@ -80,6 +80,26 @@ def test_auto_names_a_budget_that_also_holds_the_lower_stage_it_brings():
 
 
 @on_ranks(cpu=True)
+def test_a_refusal_in_the_first_forward_names_a_budget_that_holds_micro_batches():
+    def accumulate(budget):
+        model = functools.partial(Tower, Block, 4, 32, rows=lambda step, rank: 8192)
+        run = by_blocks(start(1, model, adamw, None, memory_budget=budget))
+        for step in range(2):
+            with deepcompile.no_sync(run.model):
+                run.loss(step).backward()
+            steps(run, [step])
+
+    with pytest.raises(RuntimeError) as refusal:
+        accumulate("1MiB")
+    alone, enough = figure_in(refusal.value), int(re.search(r"micro-batches, it is (\d+)", str(refusal.value))[1])
+    del refusal
+    gc.collect()
+    accumulate(enough)
+    with pytest.raises(RuntimeError, match="least that can work"):
+        accumulate(alone)
+
+
+@on_ranks(cpu=True)
 def test_a_refused_batch_costs_nothing():
     model = functools.partial(Tower, rows=lambda step, rank: 8192 if step == 9 else 256)
 

@@ -251,6 +251,10 @@ class MemoryModel:
         forward, most = self.calls(calls, plan.hosted), self.most_parked(plan) if parked is None else parked
         return self.peak(plan, forward, levels, forward.gone(levels, most) if most else ())
 
+    def accumulating(self) -> "MemoryModel":
+        """The same model, in a step of several micro-batches under no_sync()."""
+        return replace(self, accumulates=True, sums_locally=not self.config.shards_grads)
+
     def room(self, budget: int, plan: MemoryPlan) -> int:
         """The bytes that the plan leaves for activations and gradients."""
         return int(budget / _SAFETY) - self.fixed(plan) - self.unseen
@@ -274,12 +278,15 @@ class MemoryModel:
     def require(self, budget: int, usage: Mapping[str, int], calls: Sequence[Call], is_whole: bool = True) -> None:
         """Refuses a budget below this peak of these calls. Unless it `is_whole`, more activations may come."""
         if (least := sum(usage.values())) > budget:
-            unknown = (
-                "" if is_whole else f" {'More activations' if usage['activations'] else 'Activations'} come on top."
-            )
+            unknown, most = "", least
+            if not is_whole:
+                unknown = f" {'More activations' if usage['activations'] else 'Activations'} come on top."
+            elif not self.accumulates:  # a step's first forward can't tell whether more will follow
+                most = max(least, sum(self.accumulating().least(calls).values()))
+                unknown = f" With micro-batches, it is {most} bytes." if most > least else ""
             raise BudgetError(
                 f"memory_budget is {format_size(budget)}, but the least that can work is "
-                f"{format_size(least, math.ceil)} ({least} bytes): {_parts(usage)}.{unknown}{self._lower_stage(least)} "
+                f"{format_size(least, math.ceil)} ({least} bytes): {_parts(usage)}.{unknown}{self._lower_stage(most)} "
                 f"{self.advice(budget, usage['activations'], calls)}"
             )
 

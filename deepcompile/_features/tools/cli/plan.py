@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="FILE.py:FUNCTION", help=Job.HELP)
     parser.add_argument("--world-size", type=rank_count, required=True, metavar="N", help="ranks in all")
     parser.add_argument("--shard-size", type=rank_count, metavar="S", help="ranks to shard over; default: all")
-    parser.add_argument("--zero-stage", choices=[*"0123", "auto"], help="default: all four")
+    parser.add_argument("--zero-stage", choices=[*"0123", "auto"], help="auto assumes an 80 GB card; default: all four")
     parser.add_argument("--param-dtype", choices=_DTYPES, metavar="D", help="such as bfloat16; default: the model's")
     parser.add_argument("--memory-budget", type=_size, metavar="B", help="per rank, such as 60GiB")
     parser.add_argument("--recompute", action="store_true", help='as with recompute="auto"')
@@ -170,7 +170,7 @@ def _memory_models(
         )
         memory = MemoryModel(layout_of(config), config, wanted, {}, one_pass_step=True, host=Host(pins=True))
         if options.micro_batches > 1:
-            memory = replace(memory, accumulates=True, sums_locally=not config.shards_grads)
+            memory = memory.accumulating()
         memories.append(with_optimizers(memory, params, needs))
     return memories
 

@@ -119,6 +119,16 @@ def test_a_hugging_face_llama_built_on_meta(ranks, tmp_path, tied):
     ranks.run(fills_a_meta_llama, tmp_path, tied)
 
 
+def test_a_folder_with_only_a_config_is_told_to_lack_its_weights(tmp_path):
+    model, fresh = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(RuntimeError, match="no weights as safetensors"):
+        deepcompile.load(tmp_path, fresh, None)
+    write(tmp_path / "model.safetensors", model.state_dict())
+    deepcompile.load(tmp_path, fresh, None)
+    assert torch.equal(fresh.weight, model.weight)
+
+
 def test_an_old_export_does_not_pass_for_a_checkpoint_that_lost_its_manifest(tmp_path):
     model = torch.nn.Linear(2, 2)
     deepcompile.save(tmp_path, model, None)

@@ -188,4 +188,6 @@ def open_source(path: Path, rank: int, world: int) -> Checkpoint | Safetensors:
     is_checkpoint = (path / MANIFEST).exists() or any(path.glob(f"data-*/{first_shards}"))  # or what is left of one
     if not is_checkpoint and (path.is_file() or any(path.glob("*.safetensors"))):
         return Safetensors(path)
+    if not is_checkpoint and (path / "config.json").exists():
+        raise RuntimeError("it has a config.json, but no weights as safetensors. Put those beside it.")
     return Checkpoint(path, rank, world)

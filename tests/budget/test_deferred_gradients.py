@@ -106,7 +106,7 @@ def test_on_a_slow_link_each_bucket_travels_once_each_way_and_nothing_is_negotia
     assert prepared_state(run.model, "the test").agreement.last_step.negotiations == 0
     summary = deepcompile.explain(run.model).summary()
     assert "6 resident, 6 local" in summary and "the device waited" in summary
-    assert "To shorten that:\na link twice as fast, for about" in str(deepcompile.explain(run.model))
+    assert "To shorten that:\na link twice as fast, which saves" in str(deepcompile.explain(run.model))
 
 
 @on_ranks()

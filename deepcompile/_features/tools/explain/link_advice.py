@@ -63,4 +63,4 @@ def _simulated(planner: Planner) -> Iterator[str]:
     now = seconds(job)
     for change in sorted(changes, key=changes.__getitem__):
         if (share := 1 - changes[change] / now) > _WORTH_SAYING:
-            yield f"{change}, for about {share:.0%} of the step"
+            yield f"{change}, which saves {share:.0%} of a simulated step"

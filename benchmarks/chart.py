@@ -17,7 +17,7 @@ LABELS = {
     "auto": 'deepcompile, zero_stage="auto"',
     "fsdp2-keep:no_sync=True": "FSDP2, tuned",
     "fsdp2": "FSDP2, usual",
-    "zero3": "DeepSpeed's ZeRO-3, untuned and not compiled",
+    "zero3": "DeepSpeed's ZeRO-3, keeping weights, not compiled",
 }
 STYLES = "o-", "x--", "s-", "+:"  # lines that tie still show
 

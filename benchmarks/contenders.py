@@ -16,6 +16,12 @@ from torch.utils import flop_counter
 from transformers_models import spread
 
 MAX_NORM = 1.0
+KEEPS_WEIGHTS = {  # has ZeRO-3 keep an 8B model gathered, which halves its gathers
+    "stage3_max_live_parameters": 10**10,
+    "stage3_max_reuse_distance": 10**11,
+    "stage3_prefetch_bucket_size": 5 * 10**8,
+    "stage3_param_persistence_threshold": 10**5,
+}
 
 
 @dataclass
@@ -383,5 +389,5 @@ CONTENDERS = {
     "simplefsdp": Contender(simple_fsdp, 3, 16, "torchtitan"),
     "deepspeed1": Contender(partial(deepspeed_engine, stage=1), 8, 20, "deepspeed"),
     "deepspeed3": Contender(partial(deepspeed_engine, stage=3), 8, 20, "deepspeed"),
-    "zero3": Contender(partial(deepspeed_engine, stage=3, deepcompile=False), 8, 20, "deepspeed"),
+    "zero3": Contender(partial(deepspeed_engine, stage=3, deepcompile=False, **KEEPS_WEIGHTS), 8, 20, "deepspeed"),
 }

@@ -30,7 +30,7 @@ _NOTHING = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.allow_abbrev = "%(prog)s [options] (SCRIPT | -m MODULE) [arguments]", False
-    group = parser.add_argument_group("options of prepare()", argument_default=argparse.SUPPRESS)
+    group = parser.add_argument_group("options of prepare()", "See docs/api.md.", argument_default=argparse.SUPPRESS)
     for name, parameter in inspect.signature(prepare, eval_str=True).parameters.items():
         if name in OPTIONS and (settings := _flag_for(parameter.annotation)):
             group.add_argument(f"--{name.replace('_', '-')}", **settings)

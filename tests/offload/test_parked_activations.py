@@ -14,7 +14,9 @@ from support.models import Model, tokens
 from support.pretrained import VOCABULARY, decoder
 from torch.utils.checkpoint import checkpoint
 
+import deepcompile
 from deepcompile._features.budget import host
+from deepcompile._features.budget.sizes import format_size
 from deepcompile._features.offload import activations
 from deepcompile._features.offload.optimizer_state import Offload
 
@@ -112,6 +114,20 @@ def test_an_edit_of_a_parked_tensor_raises_as_in_eager():
         x.add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@on_ranks(1)
+def test_explain_tells_what_was_parked_and_not_what_the_plan_allows():
+    with small_chunks():
+        run = by_blocks(start(2, tower(rows=lambda step, rank: ROWS >> step), memory_budget=80 * HIDDEN, **OPTIONS))
+        train(run, 2)
+        loss = run.loss(1)
+        gone = planner_of(run).parker.gone
+        loss.backward()
+    report = deepcompile.explain(run.model)
+    assert 0 < gone < planner_of(run).plan.parked
+    assert f"{format_size(gone)} of activations parked" in report.summary()
+    assert f"activations parked on the host: {format_size(gone)}" in str(report)
 
 
 @on_ranks()

@@ -235,7 +235,7 @@ class Planner(_hooks.Feature):
         calls = [entry.call for entry in entries]
         if self.job is None:
             # Nothing comes back before it is needed. So this step peaks where later ones do, and shows what they lack.
-            for entry in entries:
+            for entry in entries[1:]:  # the first belongs to every later forward too
                 entry.gone = entries[-1].gone
         if any(self.ledger.is_new(place, call) for place, call in enumerate(calls)):
             if self._ran_last:

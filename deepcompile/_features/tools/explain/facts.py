@@ -1,6 +1,7 @@
 """What both the full report and its summary say of a model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...._backend.records import GraphRecord
 from ...._zero.state import ModelState
@@ -30,9 +31,13 @@ def eager_slots(state: ModelState) -> list[int]:
 
 
 def memory_plan(state: ModelState) -> tuple[MemoryModel, MemoryPlan]:
-    """A prepared model's memory model and plan. Without a budget, that is the leanest."""
+    """A prepared model's memory model and plan. Without a budget, that is the leanest.
+
+    `parked` is what the last forward did send to the host, which may be far less than the plan allows.
+    """
     if planner := planners.get(state):
-        return planner.model, planner.plan
+        parked = max((entry.gone for entry in planner.ledger.latest), default=0)
+        return planner.model, replace(planner.plan, parked=parked)
     placement = state.weights.placement
     options = BudgetOptions(None, bool(placement.away), offload_params=bool(getattr(placement, "hosted", ())))
     model = memory_model(state, options, [each.optimizer for each in state.optimizers])

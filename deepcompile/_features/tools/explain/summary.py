@@ -47,7 +47,7 @@ def _rows(state: ModelState, records: Sequence[GraphRecord]) -> Iterator[tuple[s
         budget = f", budget {format_size(facts.budget_of(state))}" if facts.budget_of(state) else ""
         yield "memory", f"{format_size(sum(usage.values()))} planned{budget}; {most} {format_size(usage[most])}"
         if state in planners:
-            yield "plan", planners[state].plan.describe(len(buckets))
+            yield "plan", facts.memory_plan(state)[1].describe(len(buckets))
         if choice := facts.choice(state):
             yield "recompute", choice
     yield "last step", f"{talk.waited} waits for other hosts, {talk.negotiations} negotiations"
